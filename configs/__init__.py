@@ -1,0 +1,1 @@
+"""Presets, one folder per recipe. They install as `toolkit.configs`."""

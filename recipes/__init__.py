@@ -1,0 +1,1 @@
+"""Training scripts to run or to copy. They install as `toolkit.recipes`."""

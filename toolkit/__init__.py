@@ -1,0 +1,36 @@
+"""What every training loop calls. Domain packages, such as `toolkit.surface`, are imported by name."""
+
+from toolkit.training.accelerator import make_accelerator
+from toolkit.training.command_line import main
+from toolkit.training.ema import EMA
+from toolkit.training.errors import InputError
+from toolkit.training.loader import Batch, StepLoader
+from toolkit.training.randomness import Noise
+from toolkit.training.run import Run
+from toolkit.training.schedules import Weight, exponential_decay, ramp, scale_lr, warmup_cosine
+from toolkit.training.settings import Adjustable, RecipeConfig, RunSettings, Settings
+from toolkit.training.update import guarded_step, masked_mean
+from toolkit.training.weights import load_trained
+
+__all__ = [
+    "EMA",
+    "Adjustable",
+    "Batch",
+    "InputError",
+    "Noise",
+    "RecipeConfig",
+    "Run",
+    "RunSettings",
+    "Settings",
+    "StepLoader",
+    "Weight",
+    "exponential_decay",
+    "guarded_step",
+    "load_trained",
+    "main",
+    "make_accelerator",
+    "masked_mean",
+    "ramp",
+    "scale_lr",
+    "warmup_cosine",
+]

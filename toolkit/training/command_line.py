@@ -1,0 +1,99 @@
+"""`RECIPE.py [VERB] [FILE.yaml ...] [key=value ...]`"""
+
+import inspect
+import json
+import sys
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import torch
+
+from toolkit.training.config_files import is_override, load_config, recipe_file, recipe_name
+from toolkit.training.errors import InputError, did_you_mean
+from toolkit.training.settings import RecipeConfig, flatten, leaf_fields
+
+Verb = Callable[[Any], object]
+
+
+def main(train: Verb, *other_verbs: Verb) -> None:
+    """Call the verb that the command line names, `train` by default, with the config that it describes.
+
+    The type of `train`'s argument is the config class. An `InputError` ends the process with status 2.
+    """
+    config = get_type_hints(train)[next(iter(inspect.signature(train).parameters))]
+    verbs = {verb.__name__: verb for verb in (train, *other_verbs)}
+    words = sys.argv[1:]
+    if "--help" in words or "-h" in words:
+        print(_help(config, verbs))
+        return
+    try:
+        verb = verbs[words.pop(0)] if words and words[0] in verbs else train
+        _check_words(words, verbs)
+        cfg = load_config(config, words)
+        if verb is train:
+            _mention_presets(config, words)
+        elif cfg.run.resume is not None:
+            raise InputError(f"{verb.__name__} finds a trained run through run.dir, not run.resume.")
+        if verb is train and cfg.out is not None:
+            raise InputError("Training writes into its run folder. Set run.dir in place of out.")
+        verb(cfg)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+def _check_words(words: list[str], verbs: dict[str, Verb]) -> None:
+    for word in words:
+        if word.startswith("-"):
+            name, _, value = word.lstrip("-").partition("=")
+            raise InputError(f"Settings take no dashes: write {name}={value or 'VALUE'} in place of {word}.")
+        if word in verbs:
+            raise InputError(f"The verb {word} must come first, right after the recipe.")
+        if is_override(word) or Path(word).is_file() or word.endswith((".yaml", ".yml")):
+            continue
+        hint = f" For data, write data.path={word}." if Path(word).is_dir() else did_you_mean(word, verbs)
+        raise InputError(f"{word} is not a verb ({', '.join(verbs)}), a YAML file or key=value.{hint}")
+
+
+def _presets(config: type[RecipeConfig]) -> list[Path]:
+    """Recipes lie beside their presets' folder, in a checkout and in the installed package alike."""
+    source = recipe_file(config)
+    found = sorted((source.resolve().parents[1] / "configs" / source.stem).glob("*.yaml")) if source else []
+    return [path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path for path in found]
+
+
+def _mention_presets(config: type[RecipeConfig], words: list[str]) -> None:
+    own_data = any(word.startswith("data.path=") for word in words)
+    if own_data and all(map(is_override, words)) and (presets := _presets(config)):
+        print(f"The defaults suit the small built-in data. Presets: {', '.join(map(str, presets))}")
+
+
+def _help(config: type[RecipeConfig], verbs: dict[str, Verb]) -> str:
+    about = inspect.getdoc(sys.modules[config.__module__]) or ""
+    lines = [
+        f"usage: {recipe_name(config)}.py [VERB] [FILE.yaml ...] [key=value ...]",
+        "",
+        about,
+        "",
+        "verbs:",
+    ]
+    for name, verb in verbs.items():
+        lines.append(f"  {name:10} {(inspect.getdoc(verb) or '').partition(chr(10))[0]}")
+    if presets := _presets(config):
+        lines += ["", "presets:", *(f"  {path}" for path in presets)]
+    lines += ["", "settings, with their defaults:"]
+    defaults = flatten(config().model_dump(mode="json"))
+    # The recipe's own keys come before the many that all recipes share.
+    for key, field, _ in sorted(leaf_fields(config), key=lambda entry: entry[0].startswith("run.")):
+        default = defaults[key] if isinstance(defaults[key], str) else json.dumps(defaults[key])
+        lines.append(f"  {key}={default}")
+        lines += textwrap.wrap(
+            field.description or "", 100, initial_indent=" " * 6, subsequent_indent=" " * 6
+        )
+    return "\n".join(lines)

@@ -1,0 +1,121 @@
+"""Layered configuration: defaults, a run's saved settings, YAML files from left to right, overrides."""
+
+import inspect
+import re
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import yaml
+
+from toolkit.training.checkpoints import newest_checkpoint
+from toolkit.training.errors import InputError
+from toolkit.training.files import read_text
+from toolkit.training.run_folder import find_resume_source
+from toolkit.training.settings import (
+    RecipeConfig,
+    explain_unknown_key,
+    flatten,
+    leaf_fields,
+    marked_keys,
+    validate,
+)
+
+ConfigT = TypeVar("ConfigT", bound=RecipeConfig)
+_OVERRIDE = re.compile(r"([\w.\-]+)=(.*)", re.DOTALL)
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the field's type to convert. YAML 1.1 would make `no` false and `010` 8."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    """The file's settings under dotted keys."""
+    try:
+        content = yaml.load(read_text(path), _TextLoader)
+        if not isinstance(content, dict | None):
+            raise InputError(f"{path} does not hold settings. Write lines such as `steps: 1000`.")
+        return flatten(content or {})
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: {error.problem}. Correct the YAML there.") from None
+    except (yaml.YAMLError, RecursionError):
+        raise InputError(f"{path} is not a YAML file of settings. Check the path.") from None
+
+
+def _parse_override(key: str, text: str, takes_list: bool) -> Any:
+    if text in ("null", "None", ""):
+        return None
+    if not (takes_list and text.startswith("[")):
+        return text
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.YAMLError:
+        raise InputError(f"{key}={text} is not a list. Write it as {key}='[a, b]'.") from None
+
+
+def is_override(word: str) -> bool:
+    return _OVERRIDE.fullmatch(word) is not None and not Path(word).is_file()
+
+
+def recipe_file(config: type[RecipeConfig]) -> Path | None:
+    """The file that defines a config class, unless that was a notebook cell."""
+    try:
+        path = Path(inspect.getfile(config))
+    except (OSError, TypeError):
+        return None
+    return path if path.is_file() else None
+
+
+def recipe_name(config: type[RecipeConfig]) -> str:
+    path = recipe_file(config)
+    return path.stem if path else "notebook"
+
+
+def load_config(config: type[ConfigT], words: Sequence[str]) -> ConfigT:
+    """Build a config from the file names and `key=value` words of a command line."""
+    fields = {key: field for key, field, _ in leaf_fields(config)}
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+
+    def add(key: str, value: Any, origin: str) -> None:
+        if key not in fields:
+            if origin and value is None and any(name.startswith(f"{key}.") for name in fields):
+                return  # a section whose lines are all commented out
+            raise InputError(origin + explain_unknown_key(key, config))
+        values[key], origins[key] = value, origin
+
+    for path in (Path(word) for word in words if not is_override(word)):
+        for key, value in read_settings_file(path).items():
+            add(key, value, f"{path}: ")
+    for word in filter(is_override, words):
+        key, _, text = word.partition("=")
+        takes_list = key in fields and re.search("tuple|list", str(fields[key].annotation)) is not None
+        add(key, _parse_override(key, text, takes_list), "")
+
+    # The run's settings go first and alone: the other keys may only be valid together with saved ones.
+    given = {key: value for key, value in values.items() if key.startswith("run.")}
+    run = validate(config, given, origins).run
+    checkpoint = newest_checkpoint(run.dir) if run.dir else None
+    if checkpoint is None and run.resume is not None:
+        checkpoint = find_resume_source(run.resume, recipe_name(config))
+    if checkpoint is not None:
+        not_inherited = marked_keys(config, "per command")
+        for key, value in read_settings_file(checkpoint / "config.yaml").items():
+            # A saved key that the recipe has lost is reported when the run compares its settings.
+            if key in fields and key not in values and key not in not_inherited:
+                add(key, value, f"{checkpoint / 'config.yaml'}: ")
+    return validate(config, values, origins)

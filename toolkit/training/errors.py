@@ -1,0 +1,21 @@
+"""The one exception for input that the user can correct."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A bad setting or file. The message names it, the cause and the way out."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the nearest choice, or nothing. Dotted keys also match by their last part."""
+    choices = list(choices)
+    leaf = word.rpartition(".")[2]
+    same_leaf = [choice for choice in choices if choice.rpartition(".")[2] == leaf]
+    matches = (
+        difflib.get_close_matches(word, choices, n=1, cutoff=0.8)
+        or same_leaf[:3]
+        or difflib.get_close_matches(word, choices, n=1)
+    )
+    return f" Did you mean {' or '.join(matches)}?" if matches else ""

@@ -1,0 +1,112 @@
+"""Choosing a run's folder, and the files that say what ran in it."""
+
+import importlib.metadata
+import os
+import platform
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from toolkit.training.checkpoints import find_damage, list_checkpoints, newest_checkpoint
+from toolkit.training.errors import InputError
+from toolkit.training.settings import RunSettings
+
+_OWN_FILES = (
+    "config.yaml",
+    "recipe.py",
+    "environment.json",
+    "train.log",
+    "metrics.jsonl",
+    "model.safetensors",
+)
+
+
+def find_resume_source(resume: str | Path, recipe: str) -> Path:
+    """The checkpoint that `run.resume` names."""
+    if resume == "latest":
+        written = [path for folder in Path("runs", recipe).glob("*") for path in list_checkpoints(folder)]
+        if not written:
+            raise InputError(
+                f"run.resume=latest, but runs/{recipe} holds no checkpoint. Name the run folder."
+            )
+        resume = max(written, key=lambda path: path.stat().st_mtime).parents[1]
+    path = Path(resume).expanduser().absolute()
+    if (path / "manifest.json").is_file():
+        if damage := find_damage(path):
+            raise InputError(f"{path} is damaged: {damage}. Name its run folder to use the newest whole one.")
+        return path
+    if checkpoint := newest_checkpoint(path):
+        return checkpoint
+    cause = "holds no checkpoint" if path.exists() else "does not exist"
+    raise InputError(f"run.resume: {path} {cause}. Check the path, or leave run.resume out to start anew.")
+
+
+def choose_folder(run: RunSettings, recipe: str) -> tuple[Path, Path | None]:
+    """The folder to write to, and the checkpoint to continue from, if any."""
+    source = None if run.resume is None else find_resume_source(run.resume, recipe)
+    in_a_run = source is not None and source.parent.name == "checkpoints"
+    folder = run.dir or (source.parents[1] if source and in_a_run else _new_folder(recipe))
+    own = newest_checkpoint(folder)
+    if source and own and source.parent.samefile(own.parent) and source.name != own.name:
+        raise InputError(
+            f"{folder} has trained on to {own.name}, which resuming {source.name} there would overwrite. "
+            "Add a new run.dir to branch off."
+        )
+    foreign = [name for name in _OWN_FILES if (folder / name).exists()]
+    if foreign and not (folder / "summary.json").exists() and own is None:
+        raise InputError(
+            f"run.dir: {folder} is no run folder, and its {foreign[0]} would be lost. Use another."
+        )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"run.dir: cannot create {folder}: {error.strerror}. Use another.") from None
+    # A branch that has saved before continues from its own checkpoint, so that requeueing works.
+    return folder, own or source
+
+
+def _new_folder(recipe: str) -> Path:
+    stem = Path("runs", recipe, time.strftime("%Y-%m-%d_%H-%M-%S")).absolute()
+    folder, attempt = stem, 1
+    while True:
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:  # another run started in the same second
+            attempt += 1
+            folder = stem.with_name(f"{stem.name}_{attempt}")
+        except OSError as error:
+            raise InputError(f"Cannot create {folder}: {error.strerror}. Set run.dir.") from None
+        else:
+            return folder
+
+
+def resume_command(recipe: Path | None, folder: Path, processes: int) -> str:
+    if recipe is None or Path(sys.argv[0]).resolve() != recipe.resolve():
+        return f"the same call, with run={{'dir': {str(folder)!r}}} in its config"
+    launcher = ["accelerate", "launch"]
+    if processes > 1:
+        launcher += ["--multi_gpu", "--num_processes", str(processes)]
+    if (precision := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) != "no":
+        launcher += ["--mixed_precision", precision]
+    return shlex.join([*launcher, sys.argv[0], f"run.resume={folder}"])
+
+
+def describe_environment(accelerator: Accelerator) -> dict[str, Any]:
+    on_gpu = accelerator.device.type == "cuda"
+    return {
+        "command": sys.argv,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "device": torch.cuda.get_device_name(accelerator.device) if on_gpu else "CPU",
+        "cores": os.cpu_count(),
+        "processes": accelerator.num_processes,
+        "threads": torch.get_num_threads(),
+        "precision": accelerator.mixed_precision,
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "packages": dict(sorted((p.name, p.version) for p in importlib.metadata.distributions() if p.name)),
+    }

@@ -1,0 +1,207 @@
+"""Typed settings: the base classes, the keys that all recipes share, and readable validation errors."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+from pydantic.fields import FieldInfo
+
+from toolkit.training.errors import InputError, did_you_mean
+
+T = TypeVar("T")
+
+Adjustable = Annotated[T, "adjustable"]
+"""Marks a setting, or a section, that leaves the method alone and so may change when a run resumes."""
+
+PerCommand = Annotated[T, "adjustable", "per command"]
+"""Marks a setting that a later command does not inherit from the run's saved settings."""
+
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: Path(os.path.abspath(path.expanduser())))]  # noqa: PTH100
+"""Saved settings must mean the same from another working directory. Links are kept, as they may move."""
+
+
+class Settings(BaseModel):
+    """A section of settings. A field's docstring is its `--help`; bad values raise `InputError`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise InputError("\n".join(_explain(error, type(self)).values())) from None
+
+    # Without this mark pydantic calls __init__ for nested sections too, and errors lose their full key.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_section_defaults(cls, values: Any) -> Any:
+        """Setting one key of a section must not undo the defaults that the recipe gave its other keys."""
+        if not isinstance(values, Mapping):
+            return values
+        completed = dict(values)
+        for name, field in cls.model_fields.items():
+            if isinstance(field.default, Settings) and isinstance(values.get(name), Mapping):
+                completed[name] = merge(field.default.model_dump(exclude_unset=True), values[name])
+        return completed
+
+
+class RunSettings(Settings):
+    dir: PerCommand[AbsolutePath | None] = None
+    """The run folder; by default runs/RECIPE/TIME. A folder that holds a checkpoint is resumed."""
+    resume: PerCommand[str | Path | None] = None
+    """A run folder, a checkpoint folder or `latest`, to continue with its saved settings."""
+    allow_changes: PerCommand[bool] = False
+    """Resume even though settings of the method, or the data, differ from the saved ones."""
+    init_from: Adjustable[AbsolutePath | None] = None
+    """Start from the weights alone of a run folder, a checkpoint folder or a .safetensors file."""
+    init_skip: Adjustable[tuple[str, ...]] = ()
+    """Patterns of weight names that init_from leaves out, such as [head.*]."""
+    init_strict: Adjustable[bool] = True
+    """Refuse init_from if weights are missing, unexpected or of another shape."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the initial weights, the order of samples and all noise."""
+    precision: Adjustable[Literal["no", "bf16", "fp16"] | None] = None
+    """Mixed precision; by default the launcher's --mixed_precision."""
+    compile: Adjustable[bool] = False
+    """Compile the prepared models with torch.compile."""
+    deterministic: Adjustable[bool | None] = None
+    """Repeatable kernels in place of TF32 and cuDNN autotuning; by default on for CPU, off for GPU."""
+    threads: Adjustable[PositiveInt | None] = None
+    """CPU threads per process; by default the machine's cores, shared among its processes."""
+    workers: Adjustable[NonNegativeInt] = 0
+    """Processes that load samples, per training process."""
+    timeout_minutes: Adjustable[PositiveFloat] = 60
+    """How long a process waits for the others, as while the first one exports."""
+    trackers: Adjustable[tuple[str, ...]] = ("tensorboard",)
+    """Accelerate trackers that receive the metrics. metrics.jsonl is always written."""
+    log_every: Adjustable[PositiveInt] = 50
+    """Steps between rows of metrics."""
+    checkpoint_every: Adjustable[PositiveInt | None] = None
+    """Steps between checkpoints. One is also written every 10 minutes, on a stop and at the end."""
+    keep_last: Adjustable[PositiveInt] = 2
+    """How many of the newest checkpoints stay."""
+    keep_best: Adjustable[NonNegativeInt] = 0
+    """How many more stay for their validation score."""
+    max_minutes: PerCommand[PositiveFloat | None] = None
+    """Save and stop after this much training. Schedules are not shortened."""
+    stop_at_step: PerCommand[PositiveInt | None] = None
+    """Save and stop once this many steps are done. Schedules are not shortened."""
+
+
+class RecipeConfig(Settings):
+    """The base of a recipe's `Config`."""
+
+    steps: PositiveInt = 1000
+    """Optimizer updates. Schedules stretch with it."""
+    batch_size: PositiveInt = 64
+    """Samples per step, over all processes."""
+    microbatch_size: Adjustable[PositiveInt | None] = None
+    """The most samples in one forward pass on one process; a step accumulates as many passes as it needs."""
+    out: PerCommand[AbsolutePath | None] = None
+    """Where a verb other than train writes; by default into the run folder."""
+    run: RunSettings = RunSettings()
+
+
+def leaf_fields(settings: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo, list[Any]]]:
+    """Each dotted key with its field, and the marks on it or on a section that holds it."""
+    for name, field in settings.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+            for key, leaf, marks in leaf_fields(field.annotation, f"{prefix}{name}."):
+                yield key, leaf, marks + field.metadata
+        else:
+            yield prefix + name, _documented(settings, name), field.metadata
+
+
+def _documented(settings: type[Settings], name: str) -> FieldInfo:
+    """A recipe that only gives a shared key another default keeps the shared description."""
+    fields = [
+        base.model_fields[name]
+        for base in settings.__mro__
+        if issubclass(base, Settings) and name in base.model_fields
+    ]
+    description = next((field.description for field in fields if field.description), None)
+    return FieldInfo(annotation=fields[0].annotation, default=fields[0].default, description=description)
+
+
+def marked_keys(settings: type[Settings], mark: str) -> set[str]:
+    return {key for key, _, marks in leaf_fields(settings) if mark in marks}
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in nested.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        node = nested
+        for section in sections:
+            node = node.setdefault(section, {})
+        node[name] = value
+    return nested
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for name, value in changes.items():
+        both_sections = isinstance(value, Mapping) and isinstance(base.get(name), Mapping)
+        merged[name] = merge(base[name], value) if both_sections else value
+    return merged
+
+
+def explain_unknown_key(key: str, settings: type[Settings]) -> str:
+    known = [name for name, _, _ in leaf_fields(settings)]
+    if members := [name for name in known if name.startswith(f"{key}.")]:
+        return f"{key} is a section, not a setting. Set one of its keys, such as {members[0]}."
+    return f"Unknown setting {key}.{did_you_mean(key, known)} --help lists all settings."
+
+
+def _explain(error: ValidationError, settings: type[Settings]) -> dict[str, str]:
+    """One sentence per faulty key."""
+    known = {key for key, _, _ in leaf_fields(settings)}
+    sentences: dict[str, str] = {}
+    for problem in error.errors():
+        parts = [str(part) for part in problem["loc"]]
+        # Below a setting, the location goes on to name union members and list positions.
+        prefixes = [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
+        key = next((prefix for prefix in prefixes if prefix in known), ".".join(parts))
+        reason = problem["msg"].removeprefix("Value error, ").removesuffix(".")
+        if problem["type"] == "extra_forbidden":
+            sentence = explain_unknown_key(key, settings)
+        elif key in known:
+            sentence = f"{key} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}."
+        else:  # a rule that ties several settings together
+            sentence = f"{key}: {reason}." if key else f"{reason}."
+        sentences.setdefault(key, sentence)
+    return sentences
+
+
+def validate(settings: type[T], values: Mapping[str, Any], origins: Mapping[str, str]) -> T:
+    """Build settings from dotted keys. An error names the file in `origins` that the key came from."""
+    assert issubclass(settings, Settings)
+    try:
+        return settings.model_validate(nest(values))
+    except ValidationError as error:
+        sentences = _explain(error, settings).items()
+        raise InputError("\n".join(origins.get(key, "") + text for key, text in sentences)) from None

@@ -1,0 +1,46 @@
+"""From per-element losses to an optimizer update, without waiting for the device."""
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch.optim import Optimizer
+
+
+def masked_mean(values: Tensor, mask: Tensor, coverage: Tensor | None = None) -> Tensor:
+    """The mean of `values` where the boolean `mask` is true, and 0 if that is nowhere.
+
+    `coverage` is the valid fraction of the step's global batch: `accelerator.reduce(mask.float().mean(),
+    "mean")`, taken before the batch is split. With it every valid element counts the same, however
+    unevenly the valid ones fall on processes and microbatches.
+    """
+    if coverage is None:
+        coverage = mask.float().mean()
+    return torch.where(mask, values, 0).mean() / coverage.clamp(min=1e-12)
+
+
+def guarded_step(
+    optimizer: Optimizer, accelerator: Accelerator, max_grad_norm: float | None = None
+) -> Tensor:
+    """Update the weights unless a gradient is not finite. Returns whether it did, as a flag on the device.
+
+    A fused optimizer skips on the device. Any other makes the host wait for the flag.
+    """
+    if accelerator.scaler is not None:
+        accelerator.unscale_gradients(optimizer)
+    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    norm = get_total_norm([p.grad for p in parameters])
+    applied = norm.isfinite()
+    if max_grad_norm is not None:
+        clip_grads_with_norm_(parameters, max_grad_norm, norm)
+
+    inner = getattr(optimizer, "optimizer", optimizer)
+    if accelerator.scaler is not None:
+        optimizer.step()  # the scaler skips, and lowers the loss scale
+    elif inner.defaults.get("fused"):
+        inner.found_inf = (~applied).float()  # type: ignore[union-attr]
+        optimizer.step()
+        del inner.found_inf  # type: ignore[union-attr]
+    elif applied:
+        optimizer.step()
+    return applied

@@ -1,0 +1,97 @@
+"""model.safetensors: a run's weights under plain names, with the settings that rebuild the model."""
+
+import json
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from toolkit.training.checkpoints import FORMAT_VERSION, check_format_version, newest_checkpoint
+from toolkit.training.errors import InputError
+from toolkit.training.resume import changed_facts, changed_settings
+from toolkit.training.settings import RecipeConfig
+from toolkit.training.state_files import save_tensors
+
+CHECKPOINT_WEIGHTS = "export.safetensors"  # Accelerate takes the name model.safetensors for what it prepared
+
+
+def save_weights(
+    path: Path, model: nn.Module, cfg: RecipeConfig, step: int, facts: Mapping[str, Any]
+) -> None:
+    about = {
+        "format_version": FORMAT_VERSION,
+        "step": step,
+        "config": cfg.model_dump(mode="json"),
+        "facts": facts,
+    }
+    save_tensors(path, model.state_dict(), {"format": "pt", "plainloop": json.dumps(about)})
+
+
+def read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and the description in a weights file, a checkpoint, or a run's newest checkpoint."""
+    if (path / CHECKPOINT_WEIGHTS).is_file():
+        path = path / CHECKPOINT_WEIGHTS
+    elif path.is_dir():
+        checkpoint = newest_checkpoint(path)
+        path = checkpoint / CHECKPOINT_WEIGHTS if checkpoint else path / "model.safetensors"
+    if not path.is_file():
+        raise InputError(f"There are no trained weights at {path}. Name the folder of a run that has saved.")
+    try:
+        with safe_open(path, "pt") as file:
+            about = json.loads((file.metadata() or {}).get("plainloop", "{}"))
+            check_format_version(path, about.get("format_version", 0))
+            return {name: file.get_tensor(name) for name in file.keys()}, about  # noqa: SIM118
+    except SafetensorError as error:
+        raise InputError(
+            f"{path} is not a whole safetensors file ({error}). Pickles are never loaded."
+        ) from None
+
+
+def load_trained(model: nn.Module, cfg: RecipeConfig, facts: Mapping[str, Any] | None = None) -> int:
+    """Load the newest weights of the run in `cfg.run.dir`, and return how many steps they were trained for."""
+    if cfg.run.dir is None:
+        raise InputError("This needs a trained run. Set run.dir to its folder.")
+    tensors, about = read_weights(cfg.run.dir)
+    if not about:
+        raise InputError(
+            f"{cfg.run.dir} holds weights that no Plainloop run wrote. Use run.init_from for those."
+        )
+    changes = changed_settings(about["config"], cfg) + changed_facts(about["facts"], facts or {})
+    if changes and not cfg.run.allow_changes:
+        raise InputError(
+            f"{cfg.run.dir} was trained otherwise:\n  " + "\n  ".join(changes) + "\n"
+            "Use the saved values, or set run.allow_changes=true."
+        )
+    load_matching(model, tensors, cfg.run.dir, skip=(), strict=True)
+    return about["step"]
+
+
+def load_matching(
+    model: nn.Module, tensors: Mapping[str, Tensor], source: Path, skip: Sequence[str], strict: bool
+) -> str:
+    """Load the tensors that fit and are not skipped. Returns a report of those that were left out."""
+    own = model.state_dict()
+    names = own.keys() | tensors.keys()
+    for pattern in skip:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise InputError(f"run.init_skip: {pattern} matches no weight. Names look like {min(names)}.")
+    skipped = {name for name in names if any(fnmatchcase(name, pattern) for pattern in skip)}
+    shared = (own.keys() & tensors.keys()) - skipped
+    faults = {
+        "missing": own.keys() - tensors.keys() - skipped,
+        "unexpected": tensors.keys() - own.keys() - skipped,
+        "of another shape": {name for name in shared if own[name].shape != tensors[name].shape},
+    }
+    left_out = {**faults, "skipped": skipped}
+    report = "".join(f"\n  {kind}: {', '.join(sorted(found))}" for kind, found in left_out.items() if found)
+    loaded = shared - faults["of another shape"]
+    if not loaded or (strict and any(faults.values())):
+        raise InputError(
+            f"The weights in {source} do not fit the model:{report}\n"
+            "With run.init_from, list such names in run.init_skip or set run.init_strict=false."
+        )
+    model.load_state_dict({name: tensors[name] for name in loaded}, strict=False)
+    return f"Loaded {len(loaded)} of {len(own)} tensors from {source}{report}"
