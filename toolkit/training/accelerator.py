@@ -1,6 +1,8 @@
 """The one place where an `Accelerator` is built."""
 
+import ctypes
 import os
+import platform
 import warnings
 from collections.abc import Callable
 from datetime import timedelta
@@ -53,6 +55,8 @@ def make_accelerator(run: RunSettings) -> Accelerator:
     # Launchers set OMP_NUM_THREADS=1, which would leave all cores but one idle.
     torch.set_num_threads(run.threads or _cores_per_process(launched_processes))
     _choose_kernels(deterministic, cpu)
+    if cpu:
+        _keep_freed_memory()
     set_seed(derive_seed(run.seed, "initial weights") % 2**32)
     return accelerator
 
@@ -101,3 +105,12 @@ def _choose_kernels(deterministic: bool, cpu: bool) -> None:
     torch.backends.cudnn.benchmark = not deterministic
     torch.backends.cudnn.allow_tf32 = not deterministic
     torch.set_float32_matmul_precision("highest" if deterministic or cpu else "high")
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands a step's freed tensors back to the system, and the next step page-faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**30)
+        mallopt(mmap_threshold, 2**25)  # the largest that glibc accepts

@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from toolkit import RunSettings, make_accelerator
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "real_data" in item.keywords and not os.environ.get("PLAINLOOP_DATA"):
+            item.add_marker(pytest.mark.skip(reason="PLAINLOOP_DATA is not set"))
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, tmp_path, monkeypatch):
+    """Each test has its own folder and seed. Tests that promise equal bits need the CPU, so it is the default."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    if "gpu" not in request.keywords:
+        monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def accelerator():
+    return make_accelerator(RunSettings())
+
+
+@pytest.fixture
+def real_data():
+    return Path(os.environ["PLAINLOOP_DATA"])

@@ -1,0 +1,61 @@
+import os
+
+import pytest
+import torch
+
+from toolkit import InputError, RunSettings, make_accelerator
+
+
+def test_a_cpu_run_takes_all_cores_whatever_the_launcher_set():
+    make_accelerator(RunSettings(threads=1))
+    assert torch.get_num_threads() == 1
+    make_accelerator(RunSettings())
+    assert torch.get_num_threads() == (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count())
+
+
+def test_precision_follows_the_launcher_unless_set_and_may_change_within_a_process(monkeypatch):
+    def computes_in(**settings):
+        with make_accelerator(RunSettings(**settings)).autocast():
+            return (torch.ones(2, 2) @ torch.ones(2, 2)).dtype
+
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    assert computes_in() == torch.bfloat16
+    assert computes_in(precision="no") == torch.float32
+    with pytest.warns(UserWarning, match="fp16 needs a GPU"):
+        assert computes_in(precision="fp16") == torch.float32
+
+
+def test_the_launchers_accumulation_does_not_scale_gradients(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4")
+    weight = torch.ones((), requires_grad=True)
+    make_accelerator(RunSettings()).backward(weight * 1)
+    assert weight.grad == 1
+
+
+def test_determinism_is_the_cpu_default():
+    make_accelerator(RunSettings(deterministic=False))
+    assert torch.backends.cudnn.benchmark and not torch.are_deterministic_algorithms_enabled()
+    make_accelerator(RunSettings())
+    assert torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
+
+
+def test_compile_wraps_prepared_models():
+    assert hasattr(make_accelerator(RunSettings(compile=True)).prepare(torch.nn.Linear(1, 1)), "_orig_mod")
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [("ACCELERATE_USE_FSDP", "true", "FSDP"), ("ACCELERATE_USE_DEEPSPEED", "true", "DeepSpeed"), ("SLURM_STEP_NUM_TASKS", "2", "srun")],
+)
+def test_untested_launches_are_refused_by_name(monkeypatch, variable, value, message):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(InputError, match=message):
+        make_accelerator(RunSettings())
+
+
+@pytest.mark.gpu
+def test_a_gpu_uses_tf32_unless_deterministic():
+    assert make_accelerator(RunSettings()).device.type == "cuda"
+    assert torch.get_float32_matmul_precision() == "high"
+    make_accelerator(RunSettings(deterministic=True))
+    assert torch.get_float32_matmul_precision() == "highest"
