@@ -46,9 +46,7 @@ def make_spirals(count: int, seed: int) -> TensorDataset:
 
 def build_model(cfg: Config) -> nn.Module:
     width = cfg.width
-    return nn.Sequential(
-        nn.Linear(2, width), nn.GELU(), nn.Linear(width, width), nn.GELU(), nn.Linear(width, 3)
-    )
+    return nn.Sequential(nn.Linear(2, width), nn.GELU(), nn.Linear(width, width), nn.GELU(), nn.Linear(width, 3))
 
 
 def compute_loss(model: nn.Module, batch: Batch, cfg: Config) -> Tensor:
@@ -60,10 +58,7 @@ def compute_loss(model: nn.Module, batch: Batch, cfg: Config) -> Tensor:
 def evaluate(model: nn.Module, device: torch.device) -> dict[str, Tensor]:
     points, labels = (tensor.to(device) for tensor in make_spirals(1500, seed=1).tensors)
     logits = model(points)
-    return {
-        "val_loss": F.cross_entropy(logits, labels),
-        "accuracy": (logits.argmax(1) == labels).float().mean(),
-    }
+    return {"val_loss": F.cross_entropy(logits, labels), "accuracy": (logits.argmax(1) == labels).float().mean()}
 
 
 def train(cfg: Config) -> nn.Module:
@@ -71,9 +66,7 @@ def train(cfg: Config) -> nn.Module:
     accelerator = make_accelerator(cfg.run)
     network = build_model(cfg).to(accelerator.device)
     ema = EMA(network, decay=0.98)
-    model, optimizer = accelerator.prepare(
-        network, torch.optim.AdamW(network.parameters(), cfg.lr, fused=True)
-    )
+    model, optimizer = accelerator.prepare(network, torch.optim.AdamW(network.parameters(), cfg.lr, fused=True))
     loader = StepLoader(make_spirals(6000, seed=0), accelerator, cfg)
 
     with Run(cfg, accelerator, network, state={"ema": ema}, export=ema.model, minimize="val_loss") as run:

@@ -19,7 +19,13 @@ def command(script, *words, processes=1, launcher="accelerate"):
         if processes > 1:
             start += ["--config_file", ROOT / "accelerate_config.yaml", "--num_processes", processes]
     elif launcher == "torchrun":
-        start += ["-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1", f"--nproc_per_node={processes}"]
+        start += [
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local_addr=127.0.0.1",
+            f"--nproc_per_node={processes}",
+        ]
     return [*map(str, start), str(ROOT / script), *map(str, words)]
 
 
@@ -29,7 +35,9 @@ def _environment():
 
 
 def launch(*arguments, status=0, **options):
-    result = subprocess.run(command(*arguments, **options), capture_output=True, text=True, env=_environment(), timeout=400)
+    result = subprocess.run(
+        command(*arguments, **options), capture_output=True, text=True, env=_environment(), timeout=400
+    )
     assert result.returncode == status, result.stdout + result.stderr
     return result
 
@@ -37,7 +45,9 @@ def launch(*arguments, status=0, **options):
 def interrupt(folder, send, *arguments, **options):
     """Start a run, call `send(process)` once it has logged a step, and return its output after all of it has ended."""
     with Path("interrupted.log").open("w+") as log:
-        process = subprocess.Popen(command(*arguments, **options), stdout=log, stderr=log, env=_environment(), start_new_session=True)
+        process = subprocess.Popen(
+            command(*arguments, **options), stdout=log, stderr=log, env=_environment(), start_new_session=True
+        )
         try:
             metrics, deadline = Path(folder, "metrics.jsonl"), time.monotonic() + 300
             while not (metrics.exists() and metrics.stat().st_size):

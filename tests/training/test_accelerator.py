@@ -10,7 +10,9 @@ def test_a_cpu_run_takes_all_cores_whatever_the_launcher_set():
     make_accelerator(RunSettings(threads=1))
     assert torch.get_num_threads() == 1
     make_accelerator(RunSettings())
-    assert torch.get_num_threads() == (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count())
+    assert torch.get_num_threads() == (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    )
 
 
 def test_precision_follows_the_launcher_unless_set_and_may_change_within_a_process(monkeypatch):
@@ -45,7 +47,11 @@ def test_compile_wraps_prepared_models():
 
 @pytest.mark.parametrize(
     ("variable", "value", "message"),
-    [("ACCELERATE_USE_FSDP", "true", "FSDP"), ("ACCELERATE_USE_DEEPSPEED", "true", "DeepSpeed"), ("SLURM_STEP_NUM_TASKS", "2", "srun")],
+    [
+        ("ACCELERATE_USE_FSDP", "true", "FSDP"),
+        ("ACCELERATE_USE_DEEPSPEED", "true", "DeepSpeed"),
+        ("SLURM_STEP_NUM_TASKS", "2", "srun"),
+    ],
 )
 def test_untested_launches_are_refused_by_name(monkeypatch, variable, value, message):
     monkeypatch.setenv(variable, value)

@@ -20,7 +20,9 @@ def adam(network):
 def two_optimizers(cfg):
     accelerator = make_accelerator(cfg.run)
     network, judge = nn.Linear(2, 4), nn.Linear(4, 1)
-    generator, critic, generator_optimizer, critic_optimizer = accelerator.prepare(network, judge, adam(network), adam(judge))
+    generator, critic, generator_optimizer, critic_optimizer = accelerator.prepare(
+        network, judge, adam(network), adam(judge)
+    )
     loader = StepLoader(DATA, accelerator, cfg)
     with Run(cfg, accelerator, network) as run:
         for step in run.steps():

@@ -86,9 +86,7 @@ def _refuse_untested_launches() -> None:
         if _is_set(f"ACCELERATE_USE_{name.upper()}"):
             raise InputError(f"{name} is not supported. Launch with --config_file accelerate_config.yaml.")
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "WORLD_SIZE" not in os.environ:
-        raise InputError(
-            "srun started several tasks that would each train alone. Start one torchrun per node."
-        )
+        raise InputError("srun started several tasks that would each train alone. Start one torchrun per node.")
 
 
 def _cores_per_process(launched_processes: int) -> int:

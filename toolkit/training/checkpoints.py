@@ -80,7 +80,7 @@ def check_format_version(path: Path, version: int) -> None:
 
 def newest_checkpoint(run_folder: Path) -> Path | None:
     """The newest whole checkpoint, or None if none was ever written."""
-    problems = []
+    problems: list[str] = []
     for checkpoint in reversed(list_checkpoints(run_folder)):
         if (damage := find_damage(checkpoint)) is None:
             for problem in problems:

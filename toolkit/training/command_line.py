@@ -76,13 +76,7 @@ def _mention_presets(config: type[RecipeConfig], words: list[str]) -> None:
 
 def _help(config: type[RecipeConfig], verbs: dict[str, Verb]) -> str:
     about = inspect.getdoc(sys.modules[config.__module__]) or ""
-    lines = [
-        f"usage: {recipe_name(config)}.py [VERB] [FILE.yaml ...] [key=value ...]",
-        "",
-        about,
-        "",
-        "verbs:",
-    ]
+    lines = [f"usage: {recipe_name(config)}.py [VERB] [FILE.yaml ...] [key=value ...]", "", about, "", "verbs:"]
     for name, verb in verbs.items():
         lines.append(f"  {name:10} {(inspect.getdoc(verb) or '').partition(chr(10))[0]}")
     if presets := _presets(config):
@@ -93,7 +87,5 @@ def _help(config: type[RecipeConfig], verbs: dict[str, Verb]) -> str:
     for key, field, _ in sorted(leaf_fields(config), key=lambda entry: entry[0].startswith("run.")):
         default = defaults[key] if isinstance(defaults[key], str) else json.dumps(defaults[key])
         lines.append(f"  {key}={default}")
-        lines += textwrap.wrap(
-            field.description or "", 100, initial_indent=" " * 6, subsequent_indent=" " * 6
-        )
+        lines += textwrap.wrap(field.description or "", 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines)

@@ -12,14 +12,7 @@ from toolkit.training.checkpoints import newest_checkpoint
 from toolkit.training.errors import InputError
 from toolkit.training.files import read_text
 from toolkit.training.run_folder import find_resume_source
-from toolkit.training.settings import (
-    RecipeConfig,
-    explain_unknown_key,
-    flatten,
-    leaf_fields,
-    marked_keys,
-    validate,
-)
+from toolkit.training.settings import RecipeConfig, explain_unknown_key, flatten, leaf_fields, marked_keys, validate
 
 ConfigT = TypeVar("ConfigT", bound=RecipeConfig)
 _OVERRIDE = re.compile(r"([\w.\-]+)=(.*)", re.DOTALL)

@@ -62,9 +62,7 @@ class StepLoader:
         )
         self._in_memory = isinstance(dataset, Tensor) or type(dataset) is TensorDataset
         if self._in_memory and self._workers:
-            raise InputError(
-                "This data is held in memory, so workers have nothing to load. Set run.workers=0."
-            )
+            raise InputError("This data is held in memory, so workers have nothing to load. Set run.workers=0.")
         self._batches: Iterator[tuple[Any, Tensor]] = iter(())
         self._next_step: int | None = None
 
@@ -150,7 +148,7 @@ class _SampleOrder:
 
 @dataclass
 class _SeededBatches(Dataset):
-    dataset: Dataset
+    dataset: Dataset | Tensor
 
     def __getitem__(self, draw: Draw) -> tuple[Any, Tensor]:
         samples = []

@@ -29,9 +29,7 @@ def changed_settings(saved: Mapping[str, Any], cfg: RecipeConfig) -> list[str]:
 
 def changed_facts(saved: Mapping[str, Any], facts: Mapping[str, Any]) -> list[str]:
     now = json.loads(json.dumps(facts))
-    return [
-        f"the data's {name}: {saved.get(name)} -> {now[name]}" for name in now if saved.get(name) != now[name]
-    ]
+    return [f"the data's {name}: {saved.get(name)} -> {now[name]}" for name in now if saved.get(name) != now[name]]
 
 
 def check_resumable(checkpoint: Path, cfg: RecipeConfig, facts: Mapping[str, Any]) -> list[str]:

@@ -189,9 +189,7 @@ class Run:
         try:
             self._lock.acquire(blocking=False)
         except Timeout:
-            raise InputError(
-                f"Another run is writing to {folder}. Stop it, or use another run.dir."
-            ) from None
+            raise InputError(f"Another run is writing to {folder}. Stop it, or use another run.dir.") from None
         return folder, checkpoint
 
     def _release(self) -> None:
@@ -223,9 +221,7 @@ class Run:
         self._latest = {name: math.nan if v is None else v for name, v in manifest["metrics"].items()}
         lines = [f"Resuming from {checkpoint}", *(f"  changed {change}" for change in changes)]
         if moved := [
-            f"{k} {manifest['layout'][k]} -> {v}"
-            for k, v in self._layout().items()
-            if manifest["layout"][k] != v
+            f"{k} {manifest['layout'][k]} -> {v}" for k, v in self._layout().items() if manifest["layout"][k] != v
         ]:
             lines.append(f"The layout changed ({', '.join(moved)}): same samples, but not the same rounding.")
         return lines
@@ -251,9 +247,7 @@ class Run:
             write_text(self.folder / "recipe.py", source.read_text(encoding="utf-8"))
         checkpoints.set_aside_later_checkpoints(self.folder, self._done)
         self._recorder = Recorder(self.folder, self._accelerator)
-        self._recorder.start_metrics(
-            read_rows(checkpoint.parents[1], self._done) if checkpoint else [], self._done
-        )
+        self._recorder.start_metrics(read_rows(checkpoint.parents[1], self._done) if checkpoint else [], self._done)
         settings = flatten(self._cfg.model_dump(mode="json"))
         self._recorder.start_trackers(self._cfg.run.trackers, recipe_name(config), settings)
         parameters = sum(p.numel() for p in self._model.parameters() if p.requires_grad)
@@ -278,9 +272,7 @@ class Run:
             return
         self.say(f"Stopped after step {self._done}." if status == "stopped" else f"Failed: {error!r}")
         if checkpoints.list_checkpoints(self.folder):
-            command = resume_command(
-                recipe_file(type(self._cfg)), self.folder, self._accelerator.num_processes
-            )
+            command = resume_command(recipe_file(type(self._cfg)), self.folder, self._accelerator.num_processes)
             self.say(f"Continue from step {self._saved_at_step} with: {command}")
 
     def _seconds(self) -> float:

@@ -16,14 +16,7 @@ from toolkit.training.checkpoints import find_damage, list_checkpoints, newest_c
 from toolkit.training.errors import InputError
 from toolkit.training.settings import RunSettings
 
-_OWN_FILES = (
-    "config.yaml",
-    "recipe.py",
-    "environment.json",
-    "train.log",
-    "metrics.jsonl",
-    "model.safetensors",
-)
+_OWN_FILES = ("config.yaml", "recipe.py", "environment.json", "train.log", "metrics.jsonl", "model.safetensors")
 
 
 def find_resume_source(resume: str | Path, recipe: str) -> Path:
@@ -31,9 +24,7 @@ def find_resume_source(resume: str | Path, recipe: str) -> Path:
     if resume == "latest":
         written = [path for folder in Path("runs", recipe).glob("*") for path in list_checkpoints(folder)]
         if not written:
-            raise InputError(
-                f"run.resume=latest, but runs/{recipe} holds no checkpoint. Name the run folder."
-            )
+            raise InputError(f"run.resume=latest, but runs/{recipe} holds no checkpoint. Name the run folder.")
         resume = max(written, key=lambda path: path.stat().st_mtime).parents[1]
     path = Path(resume).expanduser().absolute()
     if (path / "manifest.json").is_file():
@@ -59,9 +50,7 @@ def choose_folder(run: RunSettings, recipe: str) -> tuple[Path, Path | None]:
         )
     foreign = [name for name in _OWN_FILES if (folder / name).exists()]
     if foreign and not (folder / "summary.json").exists() and own is None:
-        raise InputError(
-            f"run.dir: {folder} is no run folder, and its {foreign[0]} would be lost. Use another."
-        )
+        raise InputError(f"run.dir: {folder} is no run folder, and its {foreign[0]} would be lost. Use another.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -129,9 +129,7 @@ def leaf_fields(settings: type[Settings], prefix: str = "") -> Iterator[tuple[st
 def _documented(settings: type[Settings], name: str) -> FieldInfo:
     """A recipe that only gives a shared key another default keeps the shared description."""
     fields = [
-        base.model_fields[name]
-        for base in settings.__mro__
-        if issubclass(base, Settings) and name in base.model_fields
+        base.model_fields[name] for base in settings.__mro__ if issubclass(base, Settings) and name in base.model_fields
     ]
     description = next((field.description for field in fields if field.description), None)
     return FieldInfo(annotation=fields[0].annotation, default=fields[0].default, description=description)

@@ -43,9 +43,7 @@ def save_state(folder: Path, state: Mapping[str, Any]) -> None:
             return {kind: [encode(item, f"{name}/{index}") for index, item in enumerate(value)]}
         if isinstance(value, bool | int | float | str | None):
             return value
-        raise TypeError(
-            f"{name} is a {type(value).__name__}; state holds tensors, numbers, text and containers"
-        )
+        raise TypeError(f"{name} is a {type(value).__name__}; state holds tensors, numbers, text and containers")
 
     (folder / "state.json").write_text(json.dumps(encode(state, "state")))
     save_tensors(folder / "state.safetensors", tensors)

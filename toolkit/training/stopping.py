@@ -42,7 +42,7 @@ class Agreement:
 
     def __init__(self, processes: int) -> None:
         self._alone = processes == 1
-        self._group = None if self._alone or dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+        self._group: Any = None if self._alone or dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
         self._steps_since_poll, self._steps_between_polls = 0, 1
         self._polled_at = time.monotonic()
 

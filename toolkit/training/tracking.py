@@ -68,9 +68,7 @@ class Recorder:
         plain = {key: v if isinstance(v, int | float | str) else json.dumps(v) for key, v in settings.items()}
         for tracker in accelerator.trackers:
             if tracker.name == "tensorboard":  # its hyperparameter table would add an empty run per resume
-                tracker.log(
-                    {"config": "  \n".join(f"`{key}={value}`" for key, value in plain.items())}, step=0
-                )
+                tracker.log({"config": "  \n".join(f"`{key}={value}`" for key, value in plain.items())}, step=0)
             else:
                 tracker.store_init_configuration(plain)
 
@@ -98,7 +96,7 @@ class Recorder:
         with (self._folder / "metrics.jsonl").open("a") as file:
             file.write(json.dumps({"step": step, **finite_or_none(values)}) + "\n")
         self._accelerator.log(values, step=step)
-        shown = {name: values[name] for name in ("loss", "steps_per_second") if name in values}
+        shown: dict[str, float] = {name: values[name] for name in ("loss", "steps_per_second") if name in values}
         if self._bar is not None and "loss" in shown:
             self._bar.set_postfix(loss=f"{shown['loss']:.4g}", refresh=False)
         elif self._bar is None and time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES:

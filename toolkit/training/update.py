@@ -19,9 +19,7 @@ def masked_mean(values: Tensor, mask: Tensor, coverage: Tensor | None = None) ->
     return torch.where(mask, values, 0).mean() / coverage.clamp(min=1e-12)
 
 
-def guarded_step(
-    optimizer: Optimizer, accelerator: Accelerator, max_grad_norm: float | None = None
-) -> Tensor:
+def guarded_step(optimizer: Optimizer, accelerator: Accelerator, max_grad_norm: float | None = None) -> Tensor:
     """Update the weights unless a gradient is not finite. Returns whether it did, as a flag on the device.
 
     A fused optimizer skips on the device. Any other makes the host wait for the flag.

@@ -18,15 +18,8 @@ from toolkit.training.state_files import save_tensors
 CHECKPOINT_WEIGHTS = "export.safetensors"  # Accelerate takes the name model.safetensors for what it prepared
 
 
-def save_weights(
-    path: Path, model: nn.Module, cfg: RecipeConfig, step: int, facts: Mapping[str, Any]
-) -> None:
-    about = {
-        "format_version": FORMAT_VERSION,
-        "step": step,
-        "config": cfg.model_dump(mode="json"),
-        "facts": facts,
-    }
+def save_weights(path: Path, model: nn.Module, cfg: RecipeConfig, step: int, facts: Mapping[str, Any]) -> None:
+    about = {"format_version": FORMAT_VERSION, "step": step, "config": cfg.model_dump(mode="json"), "facts": facts}
     save_tensors(path, model.state_dict(), {"format": "pt", "plainloop": json.dumps(about)})
 
 
@@ -45,9 +38,7 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             check_format_version(path, about.get("format_version", 0))
             return {name: file.get_tensor(name) for name in file.keys()}, about  # noqa: SIM118
     except SafetensorError as error:
-        raise InputError(
-            f"{path} is not a whole safetensors file ({error}). Pickles are never loaded."
-        ) from None
+        raise InputError(f"{path} is not a whole safetensors file ({error}). Pickles are never loaded.") from None
 
 
 def load_trained(model: nn.Module, cfg: RecipeConfig, facts: Mapping[str, Any] | None = None) -> int:
@@ -56,9 +47,7 @@ def load_trained(model: nn.Module, cfg: RecipeConfig, facts: Mapping[str, Any] |
         raise InputError("This needs a trained run. Set run.dir to its folder.")
     tensors, about = read_weights(cfg.run.dir)
     if not about:
-        raise InputError(
-            f"{cfg.run.dir} holds weights that no Plainloop run wrote. Use run.init_from for those."
-        )
+        raise InputError(f"{cfg.run.dir} holds weights that no Plainloop run wrote. Use run.init_from for those.")
     changes = changed_settings(about["config"], cfg) + changed_facts(about["facts"], facts or {})
     if changes and not cfg.run.allow_changes:
         raise InputError(

@@ -1,0 +1,27 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from toolkit.images import read_integer_map, read_rgb
+
+
+@pytest.mark.parametrize(
+    ("mode", "color"), [("L", 100), ("LA", (100, 7)), ("RGBA", (100, 100, 100, 255)), ("I;16", 100 * 257)]
+)
+def test_other_modes_read_as_rgb(mode, color):
+    Image.new(mode, (4, 2), color).save("a.png")
+    np.testing.assert_array_equal(read_rgb(Path("a.png")), np.full((2, 4, 3), 100))
+
+
+def test_exif_rotation_is_applied():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (60, 40)).save("a.jpg", exif=exif)
+    assert read_rgb(Path("a.jpg")).shape == (60, 40, 3)
+
+
+def test_sixteen_bit_values_are_kept():
+    Image.fromarray(np.array([[0, 1234, 65535]], np.uint16)).save("a.png")
+    assert read_integer_map(Path("a.png")).tolist() == [[0, 1234, 65535]]

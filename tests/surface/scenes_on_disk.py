@@ -1,0 +1,75 @@
+"""Small scenes, and writers that put them on disk in each format."""
+
+import functools
+import json
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from scipy.spatial.transform import Rotation
+
+from toolkit.surface.scenes.built_in import built_in_room
+
+# Turns by 90 degrees, triples and shifts.
+SIMILARITY = np.array([[0, -3, 0, 10], [3, 0, 0, -20], [0, 0, 3, 5], [0, 0, 0, 1.0]])
+
+
+@functools.cache
+def small_room():
+    return built_in_room(frames=8, size=(24, 32))
+
+
+def write_meta_data(folder, depth_unit=1.0, channels_first=False, sensor_depth=False, **changes):
+    folder = Path(folder)
+    folder.mkdir()
+    entries = []
+    for index, frame in enumerate(small_room().frames):
+        normal = (frame.prior_normal + 1) / 2
+        Image.fromarray(frame.rgb).save(folder / f"{index}.png")
+        np.save(folder / f"{index}_depth.npy", frame.prior_depth * depth_unit)
+        np.save(folder / f"{index}_normal.npy", np.moveaxis(normal, 2, 0) if channels_first else normal)
+        if sensor_depth:  # not true to the room, but with a share of holes that differs from frame to frame
+            np.save(folder / f"{index}_sensor.npy", frame.prior_depth * (np.arange(32) >= 3 * index))
+        entries.append(
+            {
+                "rgb_path": f"{index}.png",
+                "mono_depth_path": f"{index}_depth.npy",
+                "mono_normal_path": f"{index}_normal.npy",
+                "mask_path": f"{index}_mask.npy",
+                "sensor_depth_path": f"{index}_sensor.npy",
+                "camtoworld": frame.camera_to_world.tolist(),
+                "intrinsics": frame.intrinsics.tolist(),
+            }
+        )
+    description = {"height": 24, "width": 32, "has_mono_depth": True, "has_mono_normal": True, "frames": entries}
+    description["has_sensor_depth"] = sensor_depth
+    (folder / "meta_data.json").write_text(json.dumps(description | {"worldtogt": SIMILARITY.tolist()} | changes))
+    return folder
+
+
+SPHERE_CENTRE, SPHERE_RADIUS = np.array([4.0, -7.0, 2.0]), 2.0
+
+
+def write_rgbd(folder, frames=12):
+    """Views from inside a sphere, by a depth camera that is narrower and smaller than the colour camera."""
+    folder = Path(folder)
+    folder.mkdir()
+    depth_camera = np.array([[22.0, 0, 19.5], [0, 22.0, 14.5], [0, 0, 1]])
+    np.savetxt(folder / "camera-intrinsics.txt", depth_camera)
+    np.savetxt(folder / "color-intrinsics.txt", [[28, 0, 30], [0, 28, 25], [0, 0, 1]])
+    rows, columns = np.mgrid[:30, :40]
+    in_camera = np.stack([columns, rows, np.ones_like(rows)], -1) @ np.linalg.inv(depth_camera).T
+    rng = np.random.default_rng(0)
+    for index, rotation in enumerate(Rotation.create_group("T").as_matrix()[:frames]):
+        offset = rng.uniform(-0.4, 0.4, 3)
+        directions = in_camera @ rotation.T
+        a, b = (directions**2).sum(-1), directions @ offset
+        depth = (np.sqrt(b**2 - a * (offset @ offset - SPHERE_RADIUS**2)) - b) / a
+        millimetres = np.rint(depth * 1000).astype(np.uint16)
+        millimetres[4:8, 4:8], millimetres[20:24, 30:34] = 0, 65535
+        Image.fromarray(millimetres).save(folder / f"frame-{index:02d}.depth.png")
+        Image.new("RGB", (64, 48), (200, 120, 40)).save(folder / f"frame-{index:02d}.color.jpg")
+        pose = np.eye(4)
+        pose[:3] = np.column_stack([rotation * 1.0002, SPHERE_CENTRE + offset])
+        np.savetxt(folder / f"frame-{index:02d}.pose.txt", pose)
+    return folder

@@ -1,0 +1,90 @@
+import math
+
+import pytest
+import torch
+
+from tests.surface.scenes_on_disk import small_room
+from toolkit import Noise, surface
+
+CPU = torch.device("cpu")
+
+
+def views():
+    return surface.Views(small_room().frames, small_room().box, CPU)
+
+
+def parallel_rays(heights, measured=None):
+    """Rays along x from x = -0.9, at these values of y."""
+    origins = torch.tensor([-0.9, 0, 0]) + heights[None, :, None] * torch.tensor([0, 1.0, 0])
+    far = torch.full((1, len(heights)), 1.9)
+    fields = {
+        "origins": origins,
+        "directions": torch.tensor([1.0, 0, 0]).expand_as(origins),
+        "near": 0 * far,
+        "far": far,
+    }
+    return surface.Rays(**dict.fromkeys(surface.Rays._fields) | fields | {"sensor_distance": measured})
+
+
+def pole_before_wall(points):
+    return torch.minimum(points[..., :2].norm(dim=-1) - 0.02, 0.7 - points[..., 0])
+
+
+@pytest.mark.parametrize("noise", [None, Noise(torch.tensor([5]))])
+def test_few_samples_render_a_thin_pole_and_the_wall_beside_it(noise):
+    sampler, heights = (
+        surface.CachedSampler(CPU),
+        torch.cat([torch.linspace(-0.01, 0.01, 50), torch.linspace(0.04, 0.5, 50)]),
+    )
+    sampler.refresh(pole_before_wall, 0)
+    rays = parallel_rays(heights)
+    distances = sampler(pole_before_wall, rays, 0.002, noise)
+    assert distances.shape == (1, 100, 17) and (distances.diff() >= 0).all() and (distances[..., -1] == 1.9).all()
+    alpha = surface.VolSDFDensity(0.002)(pole_before_wall(rays.points_at(distances)), None, distances, rays.far, 0)
+    depth = (surface.compositing_weights(alpha) * distances).sum(-1)[0]
+    expected = torch.cat([0.9 - (0.02**2 - heights[:50] ** 2).sqrt(), torch.full((50,), 1.6)])
+    assert (depth - expected).abs().max() < 0.01
+
+
+def test_free_space_and_the_measured_surface_are_sampled_too():
+    sampler = surface.CachedSampler(CPU)
+    sampler.refresh(pole_before_wall, 0)
+    rays = parallel_rays(torch.full((200,), 0.5), measured=torch.full((1, 200), 1.0))
+    distances = sampler(pole_before_wall, rays, 0.002, Noise(torch.tensor([1])))
+    assert (((distances - 1).abs() < 0.02).sum(-1) >= 3).all()
+    assert distances.histc(30, 0, 1.5).min() >= 5
+
+
+@pytest.mark.parametrize("value", [-5.0, 0.0, 5.0])
+def test_a_field_without_a_surface_gives_finite_samples(value):
+    def constant(points):
+        return torch.full(points.shape[:-1], value)
+
+    sampler = surface.CachedSampler(CPU)
+    sampler.refresh(constant, 0)
+    distances = sampler(constant, parallel_rays(torch.zeros(1)), 1e-4)
+    assert ((distances >= 0) & (distances <= 1.9)).all()
+
+
+@pytest.mark.parametrize("gain", [0, 4])
+def test_pixels_are_distinct_and_drawn_in_proportion_to_their_weight(gain):
+    source = views()
+    angle_map, images = surface.AngleMap(source), torch.full((3000,), 2)
+    marked = source.first_pixels[2] + torch.arange(100, 200)
+    angle_map.angles[marked] = math.radians(60)
+    pixels = angle_map.choose_pixels(images, 32, Noise(torch.arange(3000)), gain)
+    assert (pixels.sort().values.diff() > 0).all()
+    counts = pixels.flatten().bincount(minlength=len(angle_map.angles)).float()
+    assert counts[2 * 768 : 3 * 768].min() > 0 and counts[2 * 768 : 3 * 768].sum() == pixels.numel()
+    assert counts[marked].mean() / counts[marked + 300].mean() == pytest.approx(1 + gain, rel=0.05)
+
+
+def test_every_pixel_of_an_image_can_be_asked_for():
+    pixels = surface.AngleMap(views()).choose_pixels(torch.tensor([0]), 768, Noise(torch.tensor([0])))
+    assert pixels.sort().values.tolist() == [list(range(768))]
+
+
+def test_a_pixel_that_a_step_holds_twice_keeps_the_larger_angle():
+    angle_map = surface.AngleMap(views())
+    angle_map.update(torch.tensor([3, 3, 4, 4]), torch.tensor([0.5, 0.25, 0.25, 0.5]), torch.ones(4))
+    assert angle_map.angles[3:5].tolist() == [0.5, 0.5]

@@ -1,0 +1,38 @@
+import ast
+import configparser
+import importlib
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT
+
+
+def test_importing_the_toolkit_loads_no_domain_library():
+    code = "import sys, toolkit; print(*{name.partition('.')[0] for name in sys.modules})"
+    loaded = set(
+        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    )
+    assert "torch" in loaded and not loaded & {"numba", "trimesh", "skimage", "matplotlib"}
+
+
+def test_every_package_ships():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    found = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "toolkit").rglob("__init__.py")}
+    assert set(setup["options"]["packages"].split()) == found | {"toolkit.recipes", "toolkit.configs"}
+    assert callable(importlib.import_module("toolkit.recipes.template").train)
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("[!_]*.py")), ids=lambda path: path.name)
+def test_recipes_use_only_public_names(recipe):
+    used = set()
+    for node in ast.walk(ast.parse(recipe.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("toolkit"):
+            used |= {(node.module, alias.name) for alias in node.names}
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in ("toolkit", "surface"):
+            used.add(("toolkit" if node.value.id == "toolkit" else "toolkit.surface", node.attr))
+    assert used
+    for module, name in used - {("toolkit", "surface")}:
+        assert module.count(".") <= 1 and name in importlib.import_module(module).__all__

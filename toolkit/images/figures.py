@@ -1,0 +1,38 @@
+"""Labelled sheets of pictures."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib import colormaps
+from PIL import Image, ImageDraw
+
+from toolkit.training.files import written_atomically
+
+_LABEL_HEIGHT, _GAP, _SMALLEST_WIDTH = 20, 4, 240
+
+
+def false_color(values: np.ndarray, low: float, high: float, colormap: str = "inferno") -> np.ndarray:
+    """(H, W) values as (H, W, 3) colours in [0, 1]."""
+    return colormaps[colormap]((values - low) / max(high - low, 1e-12))[..., :3]
+
+
+def save_panels(path: Path, rows: Sequence[Mapping[str, np.ndarray]]) -> None:
+    """Write rows of (H, W, 3) pictures in [0, 1], each under its label. Small ones are enlarged."""
+    tiles = [{label: _to_image(picture) for label, picture in row.items()} for row in rows]
+    width = max(tile.width for row in tiles for tile in row.values()) + _GAP
+    height = max(tile.height for row in tiles for tile in row.values()) + _LABEL_HEIGHT
+    sheet = Image.new("RGB", (width * max(map(len, tiles)) - _GAP, height * len(tiles)), "white")
+    for row_index, row in enumerate(tiles):
+        for column, (label, tile) in enumerate(row.items()):
+            left, top = column * width, row_index * height
+            ImageDraw.Draw(sheet).text((left + 2, top + 2), label, fill="black", font_size=14)
+            sheet.paste(tile, (left, top + _LABEL_HEIGHT))
+    with written_atomically(path) as partial:
+        sheet.save(partial)
+
+
+def _to_image(picture: np.ndarray) -> Image.Image:
+    image = Image.fromarray(np.rint(np.nan_to_num(picture).clip(0, 1) * 255).astype(np.uint8))
+    zoom = -(-_SMALLEST_WIDTH // image.width)
+    return image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)

@@ -1,0 +1,34 @@
+"""Rotating a ray's normal by its composited quaternion, and weights from the angle that results."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def deflect(normals: Tensor, quaternions: Tensor, annealing: float) -> Tensor:
+    """Rotate unit normals (..., 3) by quaternions (..., 4) of any length, given as (w, x, y, z).
+
+    Below `annealing` = 1 the rotation is that much smaller, and its axis leans towards the normal itself.
+    The normal keeps its gradient there; ND-SDF's authors found early training unstable without it.
+    """
+    real, imaginary = quaternions.split([1, 3], -1)
+    # atan2 with a floor under the sine stays finite at the identity, where arccos has an infinite slope.
+    sine = (imaginary.square().sum(-1, keepdim=True) + 1e-12).sqrt()
+    half_angle = annealing * torch.atan2(sine, real)
+    axis = F.normalize(torch.lerp(normals, imaginary / sine, annealing), dim=-1, eps=1e-6)
+    vector = half_angle.sin() * axis
+    twice_cross = 2 * torch.linalg.cross(vector, normals)
+    return normals + half_angle.cos() * twice_cross + torch.linalg.cross(vector, twice_cross)
+
+
+@torch.no_grad()
+def angle_between(a: Tensor, b: Tensor) -> Tensor:
+    """In radians, with no gradient: the angle steers the losses, and must not be steered by them."""
+    return torch.atan2(torch.linalg.cross(a, b).norm(dim=-1), (a * b).sum(-1))
+
+
+def angle_gate(angles: Tensor, slope: float, midpoint_degrees: float) -> Tensor:
+    """Rises from 0 to 1 as `angles` pass the midpoint. `angles` are in radians, and `slope` is per radian."""
+    return torch.sigmoid(slope * (angles - math.radians(midpoint_degrees)))

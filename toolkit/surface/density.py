@@ -1,0 +1,78 @@
+"""From signed distances along a ray to the weights that composite it. The last axis holds the samples."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# Exponents stop here. e^-40 is nothing, and smaller values lead to denormal floats, which are slow on a CPU.
+SMALLEST_EXPONENT = -40.0
+
+
+def laplace_density(sdf: Tensor, beta: Tensor | float) -> Tensor:
+    tail = 0.5 * (-sdf.abs() / beta).clamp(min=SMALLEST_EXPONENT).exp()
+    return torch.where(sdf >= 0, tail, 1 - tail) / beta
+
+
+def unbias(sdf: Tensor, cosines: Tensor, strength: Tensor) -> Tensor:
+    """At strength 1, distance to the surface becomes distance along the ray, so a near miss gathers no density."""
+    return sdf / (1 - strength + strength * (cosines.abs() + 1e-8))
+
+
+def compositing_weights(alpha: Tensor) -> Tensor:
+    """Each sample's opacity times the light that reaches it. (`cumprod`'s backward would wait for the GPU.)"""
+    absorbed = torch.log1p(-alpha[..., :-1].clamp(max=1 - 1e-7)).cumsum(-1)
+    return alpha * F.pad(absorbed, (1, 0)).clamp(min=SMALLEST_EXPONENT).exp()
+
+
+def composite(weights: Tensor, values: Tensor) -> Tensor:
+    """Weights (..., S) and values (..., S, C) to (..., C)."""
+    return (weights[..., None] * values).sum(-2)
+
+
+def _scheduled_width(first: float, final: float | None, progress: float) -> float:
+    assert final is not None
+    return first / (1 + (first - final) / final * progress**0.8)
+
+
+class VolSDFDensity(nn.Module):
+    """The Laplace density of Yariv et al. 2021. Its β is learned, or falls from `beta` to `final_beta`."""
+
+    def __init__(self, beta: float = 0.1, final_beta: float | None = None) -> None:
+        super().__init__()
+        self._first, self._final = beta, final_beta
+        self.beta = nn.Parameter(torch.tensor(beta)) if final_beta is None else None
+
+    def width(self, progress: float) -> Tensor | float:
+        """β: the distance over which free space turns solid."""
+        if self.beta is not None:
+            return self.beta.abs() + 1e-4
+        return _scheduled_width(self._first, self._final, progress)
+
+    def forward(self, sdf: Tensor, cosines: Tensor, distances: Tensor, far: Tensor, progress: float) -> Tensor:
+        """Opacity per sample. The last sample takes the light that is left, as a room has no way out."""
+        intervals = F.pad(distances.diff(dim=-1), (0, 1), value=1e10)
+        return -torch.expm1(-laplace_density(sdf, self.width(progress)) * intervals)
+
+
+class NeuSDensity(nn.Module):
+    """The logistic opacity of Wang et al. 2021, with sharpness s = 1/β: learned as exp(10ν), or scheduled."""
+
+    def __init__(self, beta: float = math.exp(-3), final_beta: float | None = None) -> None:
+        super().__init__()
+        self._first, self._final = beta, final_beta
+        self.nu = nn.Parameter(torch.tensor(-math.log(beta) / 10)) if final_beta is None else None
+
+    def width(self, progress: float) -> Tensor | float:
+        if self.nu is not None:
+            return (-10 * self.nu).exp()
+        return _scheduled_width(self._first, self._final, progress)
+
+    def forward(self, sdf: Tensor, cosines: Tensor, distances: Tensor, far: Tensor, progress: float) -> Tensor:
+        """Opacity per sample. `cosines` are between ray and normal; `far` (...) ends the last interval."""
+        annealed = min(progress / 0.1, 1)
+        descent = (1 - annealed) * F.relu((1 - cosines) / 2) + annealed * F.relu(-cosines)
+        half_drop = descent * distances.diff(dim=-1, append=far[..., None]) / 2
+        before, after = (torch.sigmoid((sdf + drop) / self.width(progress)) for drop in (half_drop, -half_drop))
+        return ((before - after + 1e-5) / (before + 1e-5)).clamp(0, 1)

@@ -1,0 +1,74 @@
+"""From a trained field to a mesh file in the input's coordinates."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import trimesh
+
+from toolkit.surface.extraction import extract_surface
+from toolkit.surface.heads import RadianceField
+from toolkit.surface.previews import save_mesh_views
+from toolkit.surface.scenes.scene import Scene
+from toolkit.surface.sdf import SignedDistanceField
+from toolkit.surface.visibility import seen_faces
+from toolkit.training.errors import InputError
+from toolkit.training.files import written_atomically
+
+_FORMATS = (".ply", ".obj", ".glb")
+_VERTICES_PER_CHUNK = 2**15
+
+
+class NoSurfaceError(InputError):
+    """The field has no surface to mesh, which early in a run is no reason to stop."""
+
+
+@torch.no_grad()
+def export_mesh(
+    path: Path,
+    sdf: SignedDistanceField,
+    radiance: RadianceField,
+    scene: Scene,
+    resolution: int = 512,
+    cull: bool = True,
+    views_path: Path | None = None,
+) -> trimesh.Trimesh:
+    """Write the surface with vertex colours and normals as PLY, OBJ or GLB, and return it.
+
+    `cull` drops the faces that no camera saw. `views_path` also gets a sheet of shaded views.
+    """
+    if path.suffix.lower() not in _FORMATS or path.is_dir():
+        raise InputError(f"Cannot write a mesh as {path}. Name a file that ends in {', '.join(_FORMATS)}.")
+    device = sdf.grid.table.device
+    mesh = extract_surface(sdf.distance, scene.box, resolution, device)
+    if cull and not mesh.is_empty:
+        mesh.update_faces(seen_faces(mesh, scene.frames, tolerance=2 / resolution))
+        mesh.remove_unreferenced_vertices()
+    if not len(mesh.faces):
+        raise NoSurfaceError(
+            "The SDF crosses zero nowhere that a camera sees, so there is no mesh. "
+            "Train for longer, or check the poses against the previews."
+        )
+
+    colors, normals = [], []
+    for points in torch.tensor(np.asarray(mesh.vertices), dtype=torch.float32).split(_VERTICES_PER_CHUNK):
+        points = points.to(device)
+        _, gradient, features = sdf(points)
+        normal = F.normalize(gradient, dim=-1)
+        head_on = radiance(torch.cat([points, normal, features], -1)[None, :, None], -normal[None], None)
+        colors.append((head_on.view(-1, 3) * 255).round().byte().cpu())
+        normals.append(normal.cpu())
+    mesh.visual.vertex_colors = torch.cat(colors).numpy()  # type: ignore[union-attr]
+    if views_path is not None:
+        save_mesh_views(views_path, mesh, scene)
+
+    mesh.apply_transform(scene.to_world)
+    world_normals = torch.cat(normals).numpy() @ np.linalg.inv(scene.to_world[:3, :3])
+    mesh.vertex_normals = trimesh.unitize(world_normals)  # type: ignore[method-assign]
+    try:
+        with written_atomically(path) as partial:
+            mesh.export(partial)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Use the mesh verb with another out.") from None
+    return mesh

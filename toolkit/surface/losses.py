@@ -1,0 +1,88 @@
+"""ND-SDF's loss terms, before their weights. B images, R rays per image, S samples per ray.
+
+`coverage` is `masked_mean`'s: the valid fraction of the step's global batch, by default that of the mask.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from toolkit.training.update import masked_mean
+
+
+def normal_error(a: Tensor, b: Tensor) -> Tensor:
+    """L1 plus cosine distance between unit vectors (..., 3). The L1 part depends on the axes."""
+    return (a - b).abs().sum(-1) + 1 - (a * b).sum(-1)
+
+
+def fit_scale_shift(depth: Tensor, target: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Each image's least-squares (B, 1) scale and shift from depth to target, both (B, R).
+
+    Both are 0 where the depth is nearly constant, or runs against the target.
+    """
+    count = mask.sum(-1, keepdim=True).clamp(min=1)
+    mean_depth, mean_target = ((values * mask).sum(-1, keepdim=True) / count for values in (depth, target))
+    centred = (depth - mean_depth) * mask
+    variance = centred.square().sum(-1, keepdim=True) / count
+    covariance = (centred * (target - mean_target)).sum(-1, keepdim=True) / count
+    usable = (variance > 1e-8 * mean_depth.square()) & (covariance > 0)
+    scale = covariance / torch.where(usable, variance, 1) * usable
+    return scale, (mean_target - scale * mean_depth) * usable
+
+
+def fold_shape(rays: int) -> tuple[int, int]:
+    rows = max(divisor for divisor in range(1, math.isqrt(rays) + 1) if rays % divisor == 0)
+    return rows, rays // rows
+
+
+def relative_depth_loss(
+    depth: Tensor, prior: Tensor, mask: Tensor, weights: Tensor | float = 1.0, coverage: Tensor | None = None
+) -> Tensor:
+    """Squared residuals after each image's fit, plus half their differences between neighbours in a fold.
+
+    The residual is in the prior's units. In rendered units, a smaller room would always fit better.
+    """
+    scale, shift = fit_scale_shift(depth, prior, mask)
+    if coverage is None:
+        coverage = mask.float().mean()
+    residuals = scale * depth + shift - prior
+    trust = weights * (mask & (scale > 0)).to(depth.dtype)
+    total = (trust * residuals.square()).sum()
+    trust, residuals = (values.unflatten(-1, fold_shape(depth.shape[-1])) for values in (trust, residuals))
+    for axis in (-1, -2):  # the neighbours are unrelated pixels, so this is an L1 penalty on the spread
+        pairs = trust.shape[axis] - 1
+        pair_trust = trust.narrow(axis, 0, pairs) * trust.narrow(axis, 1, pairs)
+        total = total + 0.5 * (pair_trust * (trust * residuals).diff(dim=axis).abs()).sum()
+    return total / (depth.numel() * coverage.clamp(min=1e-12))
+
+
+def sensor_losses(
+    sdf: Tensor, distances: Tensor, measured: Tensor, band: float, coverage: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Free-space and near-surface terms for samples (B, R, S) on rays with a measured distance (B, R), or 0.
+
+    A measurement does not give the signed distance, since the ray may meet the surface at a slant or pass
+    close to another. It bounds it: the sign is known, and the size is at most the gap along the ray.
+    """
+    gaps = measured[..., None] - distances
+    free_space = F.relu(-sdf) * (gaps > band)
+    outside_bounds = (sdf - sdf.detach().clamp(gaps.clamp(max=0), gaps.clamp(min=0))).abs()
+    near_surface = outside_bounds * (gaps.abs() <= band)
+    valid = measured > 0
+    return masked_mean(free_space.sum(-1), valid, coverage), masked_mean(near_surface.sum(-1), valid, coverage)
+
+
+def eikonal_loss(gradients: Tensor) -> Tensor:
+    return (gradients.norm(dim=-1) - 1).square().mean()
+
+
+def normal_change(gradients: Tensor, neighbour_gradients: Tensor) -> Tensor:
+    """(..., 3) twice to (...): the distance between the unit normals at neighbouring points."""
+    a, b = (g / (g.norm(dim=-1, keepdim=True) + 1e-6) for g in (gradients, neighbour_gradients))
+    return (a - b).norm(dim=-1)
+
+
+def psnr(rgb: Tensor, target: Tensor) -> Tensor:
+    return -10 * F.mse_loss(rgb, target).clamp(min=1e-10).log10()

@@ -1,0 +1,57 @@
+"""Rays through pixels. B images, R rays per image; all vectors are in the normalised world."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Rays(NamedTuple):
+    """Rays with what the data says about them. A field that the data lacks is None."""
+
+    images: Tensor | None  # (B,) training images; None for a held-out view
+    origins: Tensor  # (B, R, 3)
+    directions: Tensor  # (B, R, 3), unit length
+    depth_per_distance: Tensor  # (B, R): z-depth gained per unit along the ray
+    near: Tensor  # (B, R)
+    far: Tensor  # (B, R)
+    rgb: Tensor  # (B, R, 3) in [0, 1]
+    prior_mask: Tensor  # (B, R): where the two priors may be used
+    prior_normal: Tensor | None  # (B, R, 3)
+    prior_depth: Tensor | None  # (B, R): z-depth up to a scale and shift per image
+    sensor_distance: Tensor | None  # (B, R): measured distance along the ray, 0 where unknown
+
+    def take(self, rows: slice) -> "Rays":
+        return Rays(*(None if field is None else field[rows] for field in self))  # type: ignore[arg-type]
+
+    def coverage(self) -> dict[str, Tensor]:
+        """The share of these rays that has priors, and the share that has a measurement."""
+        masks = {"prior": self.prior_mask}
+        if self.sensor_distance is not None:
+            masks["sensor"] = self.sensor_distance > 0
+        return {name: mask.float().mean() for name, mask in masks.items()}
+
+    def points_at(self, distances: Tensor) -> Tensor:
+        """(B, R, S) to (B, R, S, 3)."""
+        return torch.addcmul(self.origins[..., None, :], distances[..., None], self.directions[..., None, :])
+
+
+def camera_directions(intrinsics: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Unit directions (B, R, 3) in OpenCV camera axes, through pixel centres, for intrinsics (B, 3, 3)."""
+    k = intrinsics[..., None]
+    y = (rows + 0.5 - k[:, 1, 2]) / k[:, 1, 1]
+    x = (columns + 0.5 - k[:, 0, 2] - k[:, 0, 1] * y) / k[:, 0, 0]
+    return F.normalize(torch.stack([x, y, torch.ones_like(x)], -1), dim=-1)
+
+
+def rotate(rotations: Tensor, vectors: Tensor) -> Tensor:
+    """(B, 3, 3) times (B, R, 3). Not a matmul, which TF32 would round by a pixel or more."""
+    return (rotations[:, None] * vectors[..., None, :]).sum(-1)
+
+
+def intersect_box(origins: Tensor, directions: Tensor, box: Tensor) -> tuple[Tensor, Tensor]:
+    """Entry and exit distances for a box given as (2, 3) corners. A ray that misses it has entry > exit."""
+    directions = torch.where(directions == 0, 1e-12, directions)
+    to_low, to_high = (box[0] - origins) / directions, (box[1] - origins) / directions
+    return torch.minimum(to_low, to_high).amax(-1), torch.maximum(to_low, to_high).amin(-1)

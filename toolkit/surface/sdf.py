@@ -1,0 +1,119 @@
+"""The signed distance field: positive in free space, in the cube [-1, 1]³."""
+
+import math
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Literal, NamedTuple, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import weight_norm
+
+from toolkit.surface.derivatives import finite_differences
+from toolkit.surface.encodings import frequency_encoding, frequency_gradient
+from toolkit.surface.hash_grid import HashGrid
+
+_SOFTPLUS_SHARPNESS = 100
+
+
+class Geometry(NamedTuple):
+    sdf: Tensor  # (...)
+    gradient: Tensor  # (..., 3)
+    features: Tensor  # (..., features)
+
+
+class SignedDistanceField(nn.Module):
+    """An MLP on [x, frequencies, grid features] that starts as the inside of a rough sphere of `radius`.
+
+    It computes in float32 under autocast too: distances are differenced over fractions of a millimetre.
+    """
+
+    def __init__(
+        self,
+        grid: HashGrid,
+        width: int = 256,
+        depth: int = 2,
+        features: int = 256,
+        octaves: int = 6,
+        activation: Literal["relu", "softplus"] = "softplus",
+        gradient: Literal["analytic", "4-tap", "6-tap"] = "analytic",
+        radius: float = 0.9,
+    ) -> None:
+        super().__init__()
+        self.grid, self._octaves = grid, octaves
+        self._softplus = activation == "softplus"
+        self._numerical, self._taps = gradient != "analytic", 6 if gradient == "6-tap" else 4
+        sizes = [3 + 6 * octaves + grid.width, *[width] * depth, features]
+        layers = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
+        self.to_sdf = nn.Linear(width, 1)
+        with torch.no_grad():  # geometric initialisation (Atzmon and Lipman 2020)
+            for layer in layers:
+                layer.weight.normal_(0, math.sqrt(2 / width))
+                layer.bias.zero_()
+            layers[0].weight[:, 3:] = 0
+            self.to_sdf.weight.normal_(-math.sqrt(math.pi / width), 1e-4)
+            self.to_sdf.bias.fill_(radius)
+        self.hidden = nn.ModuleList(map(weight_norm, layers[:-1]))
+        self.to_features = weight_norm(layers[-1])
+
+    def distance(self, points: Tensor) -> Tensor:
+        """(..., 3) to (...): the signed distance alone, at a fraction of the cost of `forward`."""
+        with _float32(points):
+            flat = points.reshape(-1, 3)
+            hidden = self._encode(flat, self.grid(flat)[0])
+            for layer in self.hidden:
+                hidden = self._activate(layer(hidden))
+            return self.to_sdf(hidden).view(points.shape[:-1])
+
+    def forward(self, points: Tensor) -> Geometry:
+        with _float32(points):
+            flat = points.reshape(-1, 3)
+            grid_features, jacobian = self.grid(flat, jacobian=not self._numerical).split(
+                [1, 0 if self._numerical else 3]
+            )
+            hidden = encoding = self._encode(flat, grid_features.squeeze(0))
+            trail = []
+            for layer in cast(Iterable[nn.Linear], self.hidden):
+                weight = layer.weight
+                hidden = self._activate(F.linear(hidden, weight, layer.bias))
+                trail.append((weight, hidden))
+            sdf = self.to_sdf(hidden).squeeze(1)
+            features = self._activate(self.to_features(hidden))
+            if self._numerical:
+                gradient, _ = finite_differences(self.distance, flat, sdf, self.grid.epsilon, self._taps)
+            else:
+                gradient = self._chain_rule(trail, encoding, jacobian)
+        shape = points.shape[:-1]
+        return Geometry(sdf.view(shape), gradient.view(*shape, 3), features.view(*shape, -1))
+
+    def laplacian(self, points: Tensor, sdf: Tensor) -> Tensor:
+        """By finite differences in every mode: a ReLU network on a linear grid has no curvature within a cell."""
+        return finite_differences(self.distance, points, sdf, self.grid.epsilon, self._taps)[1]
+
+    def _encode(self, points: Tensor, grid_features: Tensor) -> Tensor:
+        """(N, 3) and (channels, N) to (N, inputs). It is stored channel by channel, as the grid writes it."""
+        frequencies = [frequency_encoding(points, self._octaves).T] if self._octaves else []
+        return torch.cat([points.T.contiguous(), *frequencies, grid_features]).T
+
+    def _activate(self, x: Tensor) -> Tensor:
+        return F.softplus(x, beta=_SOFTPLUS_SHARPNESS) if self._softplus else x.relu_()
+
+    def _chain_rule(self, trail: list[tuple[Tensor, Tensor]], encoding: Tensor, jacobian: Tensor) -> Tensor:
+        """∇f, written out. Unlike `autograd.grad` it needs no double backward, and works without a graph."""
+        upstream = self.to_sdf.weight.T  # (width, 1), then (inputs of a layer, N)
+        for weight, output in reversed(trail):
+            slope = -torch.expm1(-_SOFTPLUS_SHARPNESS * output) if self._softplus else output.detach().sign()
+            if upstream.shape[1] == 1:  # still the same for all points, so it is cheaper to scale the weights
+                upstream = (upstream * weight).T @ slope.T
+            else:
+                upstream = weight.T @ (upstream * slope.T)
+        by_position, by_frequency, by_grid = upstream.split([3, 6 * self._octaves, self.grid.width])
+        gradient = (by_position + (jacobian * by_grid).sum(1)).T.contiguous()
+        if self._octaves:
+            gradient = gradient + frequency_gradient(encoding[:, 3 : 3 + 6 * self._octaves], by_frequency.T)
+        return gradient
+
+
+def _float32(like: Tensor) -> torch.autocast:
+    return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)
