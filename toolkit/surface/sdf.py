@@ -104,10 +104,9 @@ class SignedDistanceField(nn.Module):
         upstream = self.to_sdf.weight.T  # (width, 1), then (inputs of a layer, N)
         for weight, output in reversed(trail):
             slope = -torch.expm1(-_SOFTPLUS_SHARPNESS * output) if self._softplus else output.detach().sign()
-            if upstream.shape[1] == 1:  # still the same for all points, so it is cheaper to scale the weights
-                upstream = (upstream * weight).T @ slope.T
-            else:
-                upstream = weight.T @ (upstream * slope.T)
+            # While it is the same for all points, scaling the weights is cheaper than scaling the slopes.
+            shared = upstream.shape[1] == 1
+            upstream = (upstream * weight).T @ slope.T if shared else weight.T @ (upstream * slope.T)
         by_position, by_frequency, by_grid = upstream.split([3, 6 * self._octaves, self.grid.width])
         gradient = (by_position + (jacobian * by_grid).sum(1)).T.contiguous()
         if self._octaves:
