@@ -6,9 +6,9 @@ prior that is wrong, usually at a thin part, and shifts the effort there from th
 
 # Shapes: B images, R rays per image, S samples per ray.
 
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
@@ -41,7 +41,7 @@ class Losses(Settings):
     """L1 against the photos. Each weight is a number, or [start, end, first, last] to ramp over the run."""
     normal: Weight = 0.025
     """Against the normal prior, through the deflected normal where the angle is large."""
-    depth: Weight = (0.1, 0.2, 0.5, 0.05)
+    depth: Weight = (0.12, 0.2, 1.0, 0.1)
     """Against the depth prior after a scale and shift per image, and less where the angle is large."""
     eikonal: Weight = 0.01
     """Keeps the SDF's slope at 1."""
@@ -99,11 +99,11 @@ class Room(nn.Module):
         super().__init__()
         self.cfg = cfg
         images, features = len(scene.split(cfg.data.held_out)[0]), cfg.sdf.features
-        radius = max(0.9, 1.2 * scene.camera_reach)  # the cameras must start in free space
-        self.sdf = surface.SignedDistanceField(surface.HashGrid(**dict(cfg.grid)), **dict(cfg.sdf), radius=radius)
+        self.sdf = surface.SignedDistanceField(surface.HashGrid(**dict(cfg.grid)), **dict(cfg.sdf))
+        self.sdf.clear_space_around(torch.tensor(scene.camera_centres, dtype=torch.float32))
         self.radiance = surface.RadianceField(images, features, **dict(cfg.radiance))
         density = surface.NeuSDensity if cfg.density.kind == "neus" else surface.VolSDFDensity
-        self.density = density(cfg.density.beta, cfg.density.final_beta)
+        self.density = density(cfg.density.beta, cfg.density.final_beta, cfg.density.schedule_power)
         self.deflection = None
         if cfg.deflection.enabled and scene.frames[0].prior_normal is not None:
             self.deflection = surface.DeflectionField(images, features, **dict(cfg.deflection.head))
@@ -148,18 +148,19 @@ class Room(nn.Module):
             distances=distances,
             sdf=sdf,
             sdf_gradients=gradients,
-            probes=None if noise is None else surface.probe(self.sdf, points, noise),
+            probes=None if noise is None else surface.probe(self.sdf, points, noise, bool(self.cfg.loss.curvature)),
         )
 
 
 def build_model(cfg: Config, scene: Scene) -> Room:
+    torch.set_float32_matmul_precision("highest")  # TF32 would round positions by millimetres
     return Room(cfg, scene)
 
 
 def compute_losses(
     room: Room, render: Render, rays: Rays, coverage: dict[str, Tensor], cfg: Config
 ) -> dict[str, Tensor]:
-    """The terms, named like their weights. `coverage` is each mask's valid share of the global batch."""
+    """The terms, named like their weights. `coverage` is the share of the global batch that has each input."""
     assert render.probes is not None
     probes, foreground = render.probes, render.foreground
     color_error = (render.rgb - rays.rgb).abs().mean(-1)
@@ -171,8 +172,9 @@ def compute_losses(
         "smoothness": (
             surface.normal_change(probes.gradients, probes.neighbour_gradients).mean(-1) * foreground
         ).mean(),
-        "curvature": room.curvature_factor * probes.laplacians.abs().mean(),
     }
+    if probes.laplacians is not None:
+        terms["curvature"] = room.curvature_factor * probes.laplacians.abs().mean()
 
     doubt = 0.0 if room.deflection is None else angle_gate(render.angle, 12.5, 15)  # the paper's ω
     with_prior = rays.prior_mask & foreground
@@ -204,24 +206,29 @@ def build_optimizer(room: Room, cfg: Config) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-15, weight_decay=cfg.weight_decay, fused=True)
 
 
-def render_new_view(room: Room, sampler: surface.CachedSampler, rays: Rays) -> Render:
-    """A new view has no stored angles to unbias it by, so a first pass finds them."""
-    distances = sampler(room.sdf.distance, rays, room.density.width(room.progress))
-    render = room(rays, distances, torch.zeros_like(rays.far))
-    return room(rays, distances, render.angle) if room.unbiasing else render
+def save_preview(room: Room, sampler: surface.CachedSampler, scene: Scene, path: Path) -> dict[str, float]:
+    """Render the held-out frames, and return their PSNR."""
+
+    def render_view(rays: Rays) -> Render:
+        distances = sampler(room.sdf.distance, rays, room.density.width(room.progress))
+        # A new view has no stored angles to unbias it by, so a first pass finds them.
+        render = room(rays, distances, torch.zeros_like(rays.far))
+        return room(rays, distances, render.angle) if room.unbiasing else render
+
+    _, frames = scene.split(room.cfg.data.held_out)
+    device = room.sdf.grid.table.device
+    return {"psnr": surface.preview_views(path, render_view, frames, scene.box, device)} if frames else {}
 
 
-def save_mesh(room: Room, scene: Scene, cfg: Config, path: Path, views_path: Path) -> dict[str, float]:
+def save_mesh(room: Room, scene: Scene, path: Path, views_path: Path) -> dict[str, float]:
     """Returns the mesh's scores at 5 cm, if the scene knows its true geometry."""
-    result = surface.export_mesh(path, room.sdf, room.radiance, scene, **dict(cfg.mesh), views_path=views_path)
+    result = surface.export_mesh(path, room.sdf, room.radiance, scene, **dict(room.cfg.mesh), views_path=views_path)
     return {} if scene.reference_points is None else surface.score_mesh(result, scene.reference_points)
 
 
 def train(cfg: Config) -> Room:
     """Fit the scene, and write mesh.ply into the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    if cfg.sdf.gradient != "analytic" or cfg.loss.curvature:
-        torch.set_float32_matmul_precision("highest")  # TF32's rounding would swamp finite differences
     scene = surface.load_scene(cfg.data.path)
     training_frames, held_out = scene.split(cfg.data.held_out)
     views = surface.Views(training_frames, scene.box, accelerator.device)
@@ -233,15 +240,9 @@ def train(cfg: Config) -> Room:
     room = build_model(cfg, scene).to(accelerator.device)
     model, optimizer = accelerator.prepare(room, build_optimizer(room, cfg))
 
-    with Run(
-        cfg,
-        accelerator,
-        room,
-        state={"angle_map": angle_map, "sampler": sampler},
-        facts=scene.facts,
-        maximize="psnr" if held_out else None,
-    ) as run:
-        run.say(f"{scene.describe()}; grid kernels: {room.sdf.grid.backend}")
+    state: dict[str, Any] = {"angle_map": angle_map, "sampler": sampler}
+    with Run(cfg, accelerator, room, state=state, facts=scene.facts, maximize="psnr" if held_out else None) as run:
+        run.say(f"{scene.describe()}\nGrid kernels: {room.sdf.grid.backend}")
         for step in run.steps():
             room.set_step(step)
             toolkit.scale_lr(optimizer, toolkit.exponential_decay(step, cfg.steps, cfg.final_lr_factor))
@@ -267,23 +268,17 @@ def train(cfg: Config) -> Room:
             angle_map.update(*accelerator.gather((pixels, angles, foreground)))
 
             room.set_step(step + 1)
-            preview = run.folder / "previews" / f"step-{step + 1:08d}"
-            if run.every(cfg.preview_every) and held_out and accelerator.is_main_process:
-                render_view = partial(render_new_view, room, sampler)
-                run.report(
-                    psnr=surface.preview_views(
-                        preview.with_suffix(".png"), render_view, held_out, scene.box, accelerator.device
-                    )
-                )
-            if run.every(cfg.mesh_every, last=False) and accelerator.is_main_process:
-                try:
-                    run.report(
-                        **save_mesh(room, scene, cfg, preview.with_suffix(".ply"), preview.with_suffix(".mesh.png"))
-                    )
-                except surface.NoSurfaceError as error:
-                    run.say(str(error))
+            stem = run.folder / f"previews/step-{step + 1:08d}"
+            preview_due, mesh_due = (run.every(steps, last=False) for steps in (cfg.preview_every, cfg.mesh_every))
+            if accelerator.is_main_process and (preview_due or mesh_due):
+                with run.interruptible(), suppress(surface.NoSurfaceError):  # a young SDF may have none yet
+                    if preview_due:
+                        run.report(**save_preview(room, sampler, scene, stem.with_suffix(".png")))
+                    if mesh_due:
+                        run.report(**save_mesh(room, scene, stem.with_suffix(".ply"), stem.with_suffix(".mesh.png")))
         if accelerator.is_main_process:
-            run.report(**save_mesh(room, scene, cfg, run.folder / "mesh.ply", run.folder / "previews/mesh.png"))
+            run.report(**save_preview(room, sampler, scene, run.folder / f"previews/step-{cfg.steps:08d}.png"))
+            run.report(**save_mesh(room, scene, run.folder / "mesh.ply", run.folder / "previews/mesh.png"))
             run.say(f"The mesh is {run.folder / 'mesh.ply'}")
     return room
 
@@ -291,14 +286,14 @@ def train(cfg: Config) -> Room:
 def mesh(cfg: Config) -> None:
     """Export the run in run.dir to out: a .ply, .obj or .glb file, by default mesh.ply in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    if cfg.run.dir is None:
+    if cfg.run.dir is None or not cfg.run.dir.is_dir():
         raise InputError("mesh needs a trained run. Set run.dir to its folder.")
     if accelerator.is_main_process:
         scene = surface.load_scene(cfg.data.path)
         room = build_model(cfg, scene).to(accelerator.device)
         room.set_step(toolkit.load_trained(room, cfg, scene.facts))
         path = cfg.out or cfg.run.dir / "mesh.ply"
-        scores = save_mesh(room, scene, cfg, path, cfg.run.dir / "previews" / f"{path.stem}.png")
+        scores = save_mesh(room, scene, path, cfg.run.dir / "previews" / f"{path.stem}.png")
         print(f"The mesh is {path}", *(f"{name} {value:.4g}" for name, value in scores.items()), sep="\n")
 
 

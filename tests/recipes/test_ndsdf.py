@@ -90,7 +90,8 @@ batch_size=2 rays_per_image=8 lr=0.003 grid_lr_factor=3 density_lr_factor=3 fina
 initial_levels=1 levels_end=1 sensor_band=0.2 data.held_out=0 grid.levels=5 grid.coarsest=8 grid.finest=64
 grid.log2_rows=9 grid.interpolation=smoothstep grid.kernels=plain sdf.width=32 sdf.depth=2 sdf.features=4
 sdf.octaves=2 sdf.activation=softplus sdf.gradient=6-tap radiance.width=8 radiance.depth=2 radiance.code_size=0
-density.kind=neus density.beta=0.05 density.final_beta=0.01 sampler.queries=8 sampler.samples=8
+density.kind=neus density.beta=0.05 density.final_beta=0.01 density.schedule_power=2
+sampler.queries=8 sampler.samples=8
 sampler.cache_resolution=8 sampler.refresh_every=1 deflection.enabled=false deflection.head.width=8
 deflection.head.depth=2 deflection.head.code_size=0 deflection.anneal_end=0.9 deflection.sampling_gain=0
 deflection.color_gain=0 deflection.unbias=false loss.color=[0,1,1,0] loss.normal=1 loss.depth=0 loss.eikonal=1
@@ -103,20 +104,28 @@ def trained_table(*words):
     """After a few steps on a scene with all three kinds of geometric input."""
     with tempfile.TemporaryDirectory() as folder:
         scene = write_meta_data(Path(folder, "scene"), sensor_depth=True)
-        base = ("steps=6", "batch_size=8", "rays_per_image=32", "density.final_beta=null", "levels_end=0.5")
+        base = ("steps=6", "batch_size=8", "rays_per_image=32", "levels_end=0.5")
         return train(f"data.path={scene}", *base, *words, f"run.dir={folder}/run").sdf.grid.table.detach()
 
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_each_setting_acts(change, monkeypatch):
     monkeypatch.setattr(ndsdf, "save_mesh", lambda *arguments: {})
-    table = trained_table(change)
-    assert table.isfinite().all() and not torch.equal(table, trained_table())
+    context = ("density.final_beta=null",) if change.startswith("density_lr") else ()
+    table = trained_table(*context, change)
+    assert table.isfinite().all() and not torch.equal(table, trained_table(*context))
 
 
 def test_no_method_setting_is_left_out_of_that():
     keys = {key for key, _, marks in leaf_fields(ndsdf.Config) if "adjustable" not in marks}
     assert keys - {change.partition("=")[0] for change in CHANGES} == {"steps", "data.path", "run.seed"}
+
+
+def test_cameras_near_the_walls_start_in_free_space():
+    scene = surface.load_scene(write_meta_data("scene", scene_box={"radius": 0.1}))
+    for _ in range(10):
+        room = ndsdf.build_model(config(), scene)
+        assert room.sdf.distance(torch.tensor(scene.camera_centres).float()).min() > 0.09
 
 
 def test_previews_and_meshes_do_not_disturb_training():
@@ -131,6 +140,9 @@ def test_the_mesh_verb_restores_the_level_schedule():
     assert Path("a/mesh.ply").read_bytes() == Path("a/previews/step-00000012.ply").read_bytes()
     ndsdf.mesh(load_config(ndsdf.Config, ["run.dir=a", "mesh.resolution=32", "out=fine mesh.glb"]))
     assert len(trimesh.load("fine mesh.glb", force="mesh").faces) > 3 * len(trimesh.load("a/mesh.ply").faces)
+    shutil.copytree("a/checkpoints/step-00000012", "copy")
+    ndsdf.mesh(load_config(ndsdf.Config, ["run.dir=copy"], trained=True))
+    assert Path("copy/mesh.ply").read_bytes() == Path("a/mesh.ply").read_bytes()
     with pytest.raises(InputError, match=r"grid\.finest: 256 -> 64"):
         ndsdf.mesh(load_config(ndsdf.Config, ["run.dir=a", "grid.finest=64"]))
 

@@ -114,6 +114,7 @@ def test_faults_in_meta_data_scenes_are_named(damage, message):
     ("damage", "message"),
     [
         (lambda f: (f / "camera-intrinsics.txt").unlink(), r"camera-intrinsics\.txt does not exist"),
+        (lambda f: (f / "frame-01.pose.txt").unlink(), r"frame-01\.pose\.txt does not exist"),
         (lambda f: (f / "color-intrinsics.txt").unlink(), "differ in size"),
         (lambda f: np.savetxt(f / "color-intrinsics.txt", [[500, 0, 320], [0, 500, 240], [0, 0, 1]]), "image is 64x48"),
         (lambda f: Image.new("L", (40, 30)).save(f / "frame-01.depth.png"), "16-bit"),
@@ -133,6 +134,22 @@ def test_faults_in_rgbd_scenes_are_named(damage, message):
 def test_matrices_as_people_save_them(text):
     Path("m.txt").write_bytes(text.encode())
     assert read_matrix(Path("m.txt")) == [[1.5, 2], [3, -4]]
+
+
+def test_likely_mistakes_get_a_warning():
+    priors, rgbd = write_meta_data("priors", has_mask=True), write_rgbd("rgbd")
+    for index in range(8):
+        np.save(priors / f"{index}_mask.npy", np.ones((24, 32)))
+    assert "warning" not in load_scene(priors).describe() + load_scene(rgbd).describe()
+    for pattern, message in (("*_normal.npy", "flipped"), ("*_mask.npy", "leave no pixel")):
+        for path in priors.glob(pattern):
+            np.save(path, 1 - np.load(path))
+        assert message in load_scene(priors).describe()
+    for path in rgbd.glob("*.pose.txt"):
+        np.savetxt(path, np.loadtxt(path) * [1, 1, 1, 1000])
+    np.savetxt(rgbd / "color-intrinsics.txt", [[14, 0, 15], [0, 14, 12], [0, 0, 1]])
+    text = load_scene(rgbd).describe()
+    assert "another unit" in text and "another image size" in text
 
 
 def test_held_out_frames_are_not_trained_on():

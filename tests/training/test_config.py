@@ -92,6 +92,7 @@ def test_a_bad_file_is_named(content, message):
         (["predcit"], "Did you mean predict?"),
         (["lr=1", "predict"], "must come first"),
         (["missing.yaml"], "Cannot read missing.yaml"),
+        (["run.dir="], "has no value"),
         (["out=x"], "Set run.dir"),
         (["run.resume=nowhere"], "does not exist"),
         (["run.resume=latest"], "holds no checkpoint"),
@@ -122,3 +123,16 @@ def test_help_gives_defaults_and_docstrings(monkeypatch, capsys):
     text = " ".join(capsys.readouterr().out.split())
     for part in ("train Train it.", "lr=0.1 Peak learning rate.", "steps=7 Optimizer updates", "run.log_every=3 Steps"):
         assert part in text
+
+
+def test_a_setting_may_be_required_but_not_a_dict():
+    class Needy(RecipeConfig):
+        classes: int
+
+    assert load_config(Needy, ["classes=3"]).classes == 3
+    with pytest.raises(InputError, match="classes has no default"):
+        load_config(Needy, [])
+    with pytest.raises(TypeError, match="Make it a Settings"):
+
+        class Loose(RecipeConfig):
+            weights: dict[str, float]

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -222,3 +223,54 @@ def test_load_trained_takes_a_stopped_runs_weights():
     assert_identical(model.state_dict(), stopped.state_dict())
     with pytest.raises(InputError, match="no trained weights"):
         load_trained(model, Config(run={"dir": "nowhere"}))
+
+
+def test_a_signal_abandons_an_interruptible_block_and_the_step_is_saved():
+    def preview(run):
+        with run.interruptible():
+            os.kill(os.getpid(), signal.SIGTERM)
+            crash(run)
+
+    with pytest.raises(SystemExit):
+        train(during=at(4, preview))
+    assert (summary("a")["status"], saved_steps()) == ("stopped", [5])
+
+
+def test_a_signal_after_the_loop_ends_the_run_at_once_as_stopped():
+    with pytest.raises(SystemExit):
+        train(after=lambda run: [os.kill(os.getpid(), signal.SIGTERM), crash(run)])
+    assert (summary("a")["status"], saved_steps()) == ("stopped", [12])
+
+
+def test_break_finishes_early_with_everything_saved(accelerator):
+    model = accelerator.prepare(nn.Linear(1, 1))
+    with Run(Config(run={"dir": "a"}), accelerator, model) as run:
+        for step in run.steps():
+            run.log(count=step)
+            if step == 2:
+                break
+    assert (summary("a")["status"], saved_steps(), metric_rows("a")[-1]["count"]) == ("finished", [3], 1)
+    assert_identical(weights("a"), dict(model.state_dict()))
+
+
+def test_what_a_checkpoint_could_not_hold_is_refused_at_the_start(accelerator):
+    with pytest.raises(InputError, match="No checkpoint would hold weight"):
+        Run(Config(), accelerator, nn.Linear(1, 1))
+    with pytest.raises(InputError, match="cannot save its state or facts"):
+        train(facts={"folder": Path()})
+
+
+def test_weights_whose_checkpoints_were_deleted_are_not_overwritten():
+    train()
+    shutil.rmtree("a/checkpoints")
+    with pytest.raises(InputError, match="holds trained weights but no checkpoint"):
+        train()
+
+
+def test_a_resume_says_what_it_passed_over_and_keeps_an_earlier_source():
+    train("run.stop_at_step=2")
+    train("run.dir=b", "run.stop_at_step=3")
+    Path("b/recipe.py").write_text("# before an edit")
+    train("run.dir=b", "run.resume=a")
+    assert "run.resume=a is not used" in Path("b/train.log").read_text()
+    assert Path("b/recipe-until-step-3.py").read_text() == "# before an edit"

@@ -31,24 +31,30 @@ def composite(weights: Tensor, values: Tensor) -> Tensor:
     return (weights[..., None] * values).sum(-2)
 
 
-def _scheduled_width(first: float, final: float | None, progress: float) -> float:
-    assert final is not None
-    return first / (1 + (first - final) / final * progress**0.8)
+class _Density(nn.Module):
+    """Its blur β falls from `beta` to `final_beta`, with 1/β linear in progress^`schedule_power`, or is learned."""
 
-
-class VolSDFDensity(nn.Module):
-    """The Laplace density of Yariv et al. 2021. Its β is learned, or falls from `beta` to `final_beta`."""
-
-    def __init__(self, beta: float = 0.1, final_beta: float | None = None) -> None:
+    def __init__(self, beta: float, final_beta: float | None = None, schedule_power: float = 0.8) -> None:
         super().__init__()
-        self._first, self._final = beta, final_beta
-        self.beta = nn.Parameter(torch.tensor(beta)) if final_beta is None else None
+        self._first, self._final, self._power = beta, final_beta, schedule_power
+        self.learned = nn.Parameter(torch.tensor(self._to_parameter(beta))) if final_beta is None else None
 
     def width(self, progress: float) -> Tensor | float:
         """β: the distance over which free space turns solid."""
-        if self.beta is not None:
-            return self.beta.abs() + 1e-4
-        return _scheduled_width(self._first, self._final, progress)
+        if self._final is None:
+            assert self.learned is not None
+            return self._to_width(self.learned)
+        return self._first / (1 + (self._first - self._final) / self._final * progress**self._power)
+
+    def _to_parameter(self, beta: float) -> float:
+        return beta
+
+    def _to_width(self, parameter: Tensor) -> Tensor:
+        return parameter.abs() + 1e-4
+
+
+class VolSDFDensity(_Density):
+    """The Laplace density of Yariv et al. 2021."""
 
     def forward(self, sdf: Tensor, cosines: Tensor, distances: Tensor, far: Tensor, progress: float) -> Tensor:
         """Opacity per sample. The last sample takes the light that is left, as a room has no way out."""
@@ -56,18 +62,14 @@ class VolSDFDensity(nn.Module):
         return -torch.expm1(-laplace_density(sdf, self.width(progress)) * intervals)
 
 
-class NeuSDensity(nn.Module):
-    """The logistic opacity of Wang et al. 2021, with sharpness s = 1/β: learned as exp(10ν), or scheduled."""
+class NeuSDensity(_Density):
+    """The logistic opacity of Wang et al. 2021. Its sharpness s = 1/β is learned as exp(10ν)."""
 
-    def __init__(self, beta: float = math.exp(-3), final_beta: float | None = None) -> None:
-        super().__init__()
-        self._first, self._final = beta, final_beta
-        self.nu = nn.Parameter(torch.tensor(-math.log(beta) / 10)) if final_beta is None else None
+    def _to_parameter(self, beta: float) -> float:
+        return -math.log(beta) / 10
 
-    def width(self, progress: float) -> Tensor | float:
-        if self.nu is not None:
-            return (-10 * self.nu).exp()
-        return _scheduled_width(self._first, self._final, progress)
+    def _to_width(self, parameter: Tensor) -> Tensor:
+        return (-10 * parameter).exp()
 
     def forward(self, sdf: Tensor, cosines: Tensor, distances: Tensor, far: Tensor, progress: float) -> Tensor:
         """Opacity per sample. `cosines` are between ray and normal; `far` (...) ends the last interval."""

@@ -17,10 +17,10 @@ class Probes(NamedTuple):
 
     gradients: Tensor  # (B, R, 2, 3)
     neighbour_gradients: Tensor  # (B, R, 2, 3), a short way along the level set
-    laplacians: Tensor  # (B, R), at the sample only
+    laplacians: Tensor | None  # (B, R), at the sample only
 
 
-def probe(sdf: SignedDistanceField, samples: Tensor, noise: Noise) -> Probes:
+def probe(sdf: SignedDistanceField, samples: Tensor, noise: Noise, curvature: bool = True) -> Probes:
     """`samples` are the rays' points, (B, R, S, 3)."""
     _, rays, count, _ = samples.shape
     choice, anywhere, reach = noise.rand("probes", rays, 6).split([1, 3, 2], -1)
@@ -29,5 +29,5 @@ def probe(sdf: SignedDistanceField, samples: Tensor, noise: Noise) -> Probes:
     geometry = sdf(points)
     tangents = torch.linalg.cross(geometry.gradient.detach(), noise.randn("tangents", rays, 2, 3))
     neighbours = points + _NEIGHBOUR_REACH * reach[..., None] * F.normalize(tangents, dim=-1)
-    laplacians = sdf.laplacian(points[:, :, 0], geometry.sdf[:, :, 0])
+    laplacians = sdf.laplacian(points[:, :, 0], geometry.sdf[:, :, 0]) if curvature else None
     return Probes(geometry.gradient, sdf(neighbours).gradient, laplacians)

@@ -57,6 +57,11 @@ class SignedDistanceField(nn.Module):
         self.hidden = nn.ModuleList(map(weight_norm, layers[:-1]))
         self.to_features = weight_norm(layers[-1])
 
+    @torch.no_grad()
+    def clear_space_around(self, points: Tensor, clearance: float = 0.1) -> None:
+        """Widen the initial sphere until the (N, 3) cameras are in free space. A narrow network's is very rough."""
+        self.to_sdf.bias += (clearance - self.distance(points).min()).clamp(min=0)
+
     def distance(self, points: Tensor) -> Tensor:
         """(..., 3) to (...): the signed distance alone, at a fraction of the cost of `forward`."""
         with _float32(points):

@@ -31,7 +31,7 @@ def main(train: Verb, *other_verbs: Verb) -> None:
     try:
         verb = verbs[words.pop(0)] if words and words[0] in verbs else train
         _check_words(words, verbs)
-        cfg = load_config(config, words)
+        cfg = load_config(config, words, trained=verb is not train)
         if verb is train:
             _mention_presets(config, words)
         elif cfg.run.resume is not None:
@@ -82,10 +82,10 @@ def _help(config: type[RecipeConfig], verbs: dict[str, Verb]) -> str:
     if presets := _presets(config):
         lines += ["", "presets:", *(f"  {path}" for path in presets)]
     lines += ["", "settings, with their defaults:"]
-    defaults = flatten(config().model_dump(mode="json"))
+    defaults = flatten(config.model_construct().model_dump(mode="json"))
     # The recipe's own keys come before the many that all recipes share.
     for key, field, _ in sorted(leaf_fields(config), key=lambda entry: entry[0].startswith("run.")):
-        default = defaults[key] if isinstance(defaults[key], str) else json.dumps(defaults[key])
-        lines.append(f"  {key}={default}")
+        default = defaults.get(key, "(required)")
+        lines.append(f"  {key}={default if isinstance(default, str) else json.dumps(default)}")
         lines += textwrap.wrap(field.description or "", 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines)

@@ -12,7 +12,16 @@ from toolkit.training.checkpoints import newest_checkpoint
 from toolkit.training.errors import InputError
 from toolkit.training.files import read_text
 from toolkit.training.run_folder import find_resume_source
-from toolkit.training.settings import RecipeConfig, explain_unknown_key, flatten, leaf_fields, marked_keys, validate
+from toolkit.training.settings import (
+    RecipeConfig,
+    RunSettings,
+    explain_unknown_key,
+    flatten,
+    leaf_fields,
+    marked_keys,
+    validate,
+)
+from toolkit.training.weights import read_weights
 
 ConfigT = TypeVar("ConfigT", bound=RecipeConfig)
 _OVERRIDE = re.compile(r"([\w.\-]+)=(.*)", re.DOTALL)
@@ -50,7 +59,9 @@ def read_settings_file(path: Path) -> dict[str, Any]:
 
 
 def _parse_override(key: str, text: str, takes_list: bool) -> Any:
-    if text in ("null", "None", ""):
+    if not text:  # most often a shell variable that was not set
+        raise InputError(f"{key}= has no value. Give one, or write {key}=null.")
+    if text in ("null", "None"):
         return None
     if not (takes_list and text.startswith("[")):
         return text
@@ -78,8 +89,8 @@ def recipe_name(config: type[RecipeConfig]) -> str:
     return path.stem if path else "notebook"
 
 
-def load_config(config: type[ConfigT], words: Sequence[str]) -> ConfigT:
-    """Build a config from the file names and `key=value` words of a command line."""
+def load_config(config: type[ConfigT], words: Sequence[str], trained: bool = False) -> ConfigT:
+    """Build a config from a command line's files and `key=value` words, to train or to use a `trained` run."""
     fields = {key: field for key, field, _ in leaf_fields(config)}
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
@@ -99,16 +110,21 @@ def load_config(config: type[ConfigT], words: Sequence[str]) -> ConfigT:
         takes_list = key in fields and re.search("tuple|list", str(fields[key].annotation)) is not None
         add(key, _parse_override(key, text, takes_list), "")
 
-    # The run's settings go first and alone: the other keys may only be valid together with saved ones.
-    given = {key: value for key, value in values.items() if key.startswith("run.")}
-    run = validate(config, given, origins).run
+    # The run's location goes first and alone: the other keys may only be valid together with saved ones.
+    location = {key: values[key] for key in ("run.dir", "run.resume") if key in values}
+    run = validate(RecipeConfig, location, origins).run
+    not_inherited = marked_keys(config, "per command")
+    for key, value in _saved_settings(run, recipe_name(config), trained).items():
+        # A saved key that the recipe has lost is reported when the run compares its settings.
+        if key in fields and key not in values and key not in not_inherited:
+            add(key, value, "In the run's saved settings: ")
+    return validate(config, values, origins)
+
+
+def _saved_settings(run: RunSettings, recipe: str, trained: bool) -> dict[str, Any]:
+    if trained:
+        return flatten(read_weights(run.dir)[1].get("config", {})) if run.dir else {}
     checkpoint = newest_checkpoint(run.dir) if run.dir else None
     if checkpoint is None and run.resume is not None:
-        checkpoint = find_resume_source(run.resume, recipe_name(config))
-    if checkpoint is not None:
-        not_inherited = marked_keys(config, "per command")
-        for key, value in read_settings_file(checkpoint / "config.yaml").items():
-            # A saved key that the recipe has lost is reported when the run compares its settings.
-            if key in fields and key not in values and key not in not_inherited:
-                add(key, value, f"{checkpoint / 'config.yaml'}: ")
-    return validate(config, values, origins)
+        checkpoint = find_resume_source(run.resume, recipe)
+    return read_settings_file(checkpoint / "config.yaml") if checkpoint else {}

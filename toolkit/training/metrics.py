@@ -39,7 +39,7 @@ class PendingMeans:
             step = min(faults)
             raise FloatingPointError(
                 f"Not finite in step {step + 1}: {', '.join(faults[step])}. The checkpoints are unharmed; "
-                "resume with a lower learning rate or with run.precision=no."
+                "resume with run.precision=no, or with a lower learning rate and run.allow_changes=true."
             )
         return means
 

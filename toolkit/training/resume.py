@@ -8,11 +8,28 @@ from typing import Any
 
 import yaml
 from accelerate import Accelerator
+from torch import nn
 
 from toolkit.training.checkpoints import read_manifest
 from toolkit.training.errors import InputError
 from toolkit.training.settings import RecipeConfig, flatten, marked_keys
-from toolkit.training.state_files import Stateful, load_state
+from toolkit.training.state_files import Stateful, encode_state, load_state
+
+
+def check_saveable(
+    model: nn.Module, accelerator: Accelerator, state: Mapping[str, Stateful], facts: Mapping[str, Any]
+) -> None:
+    """Find before the first step what a checkpoint would fail on, or would leave out."""
+    holders = [*accelerator._models, *(holder for holder in state.values() if isinstance(holder, nn.Module))]
+    saved = {parameter for holder in holders for parameter in holder.parameters()}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter not in saved:
+            raise InputError(f"No checkpoint would hold {name}. Pass its model to accelerator.prepare before Run.")
+    try:
+        encode_state({name: holder.state_dict() for name, holder in state.items()})
+        json.dumps(facts)
+    except TypeError as error:
+        raise InputError(f"Run cannot save its state or facts: {error}. Convert it to a Python type.") from None
 
 
 def changed_settings(saved: Mapping[str, Any], cfg: RecipeConfig) -> list[str]:

@@ -5,6 +5,7 @@ import shutil
 import signal
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -23,19 +24,15 @@ from toolkit.training.errors import InputError
 from toolkit.training.files import write_json, write_text, written_atomically
 from toolkit.training.metrics import PendingMeans, peak_memory
 from toolkit.training.randomness import derive_seed, seed_host_generators
-from toolkit.training.resume import check_resumable, restore
-from toolkit.training.run_folder import choose_folder, describe_environment, resume_command
+from toolkit.training.resume import check_resumable, check_saveable, restore
+from toolkit.training.run_folder import choose_folder, describe_environment, keep_source, resume_command
 from toolkit.training.settings import RecipeConfig, flatten
 from toolkit.training.state_files import Stateful, save_state
-from toolkit.training.stopping import Agreement, StopSignals
+from toolkit.training.stopping import Agreement, Stopped, StopSignals
 from toolkit.training.tracking import Recorder, check_trackers, finite_or_none, format_values, read_rows
 from toolkit.training.weights import CHECKPOINT_WEIGHTS, load_matching, read_weights, save_weights
 
 _SECONDS_BETWEEN_CHECKPOINTS = 600
-
-
-class _Stopped(BaseException):
-    """Leaves the `with` block after an early save, past the code that expects a finished model."""
 
 
 class Run:
@@ -71,6 +68,8 @@ class Run:
         check_trackers(cfg.run.trackers)
         self._cfg, self._accelerator, self._model = cfg, accelerator, model
         self._state, self._facts = state or {}, facts or {}
+        check_saveable(model, accelerator, self._state, self._facts)
+        self._in_step = False
         self._export = model if export is None else export
         self._steps = steps or cfg.steps
         self._score_name, self._score_sign = minimize or maximize, -1 if minimize else 1
@@ -85,7 +84,10 @@ class Run:
         self._recorder: Recorder | None = None  # on the main process only
 
     def steps(self) -> Iterator[int]:
-        """The steps still to do, counted from 0. After a stop, the rest of the `with` block is skipped."""
+        """The steps still to do, counted from 0. After a stop, the rest of the `with` block is skipped.
+
+        A `break`, taken on all processes, finishes the run early and counts its step as done.
+        """
         cfg, accelerator = self._cfg.run, self._accelerator
         agreement = Agreement(accelerator.num_processes)
         self._saved_at_time = started = time.monotonic()
@@ -101,8 +103,9 @@ class Run:
             if accelerator.device.type == "cuda":
                 torch.cuda.manual_seed(seed)
             self._paused_at, step_started = None, time.monotonic()
+            self._in_step = True
             yield self._done
-            now = time.monotonic()
+            self._in_step, now = False, time.monotonic()
             self._done += 1
             self._timed_steps += 1
             self._timed_seconds += (self._paused_at or now) - step_started
@@ -121,7 +124,10 @@ class Run:
                 self._save()
             elif paused or self._done % cfg.log_every == 0:
                 self._write_row()
-        self._signals.remove()  # all is saved, so a signal may end what follows at once
+        self._export_weights()
+        self._signals.immediate = True
+
+    def _export_weights(self) -> None:
         if self._recorder:
             self._recorder.close_bar()
             with written_atomically(self.folder / "model.safetensors") as partial:
@@ -137,6 +143,20 @@ class Run:
         if due and self._paused_at is None:
             self._paused_at = time.monotonic()
         return due
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """A block that a stop signal abandons, so that the save comes before the launcher's kill.
+
+        It suits long previews and exports. It must change no training state and wait for no other process.
+        """
+        try:
+            self._signals.immediate = True
+            yield
+        except Stopped:
+            pass
+        finally:
+            self._signals.immediate = False
 
     def log(self, **values: Tensor | float) -> None:
         """Average scalars into the next row of metrics, with no wait for the device. Call on all processes."""
@@ -171,17 +191,23 @@ class Run:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
-        stopped = isinstance(error, _Stopped | KeyboardInterrupt)
+        self._signals.immediate = False
+        stopped = isinstance(error, Stopped | KeyboardInterrupt)
+        number = self._stop_signal or self._signals.received
         try:
+            if error is None and self._in_step:
+                self._done, self._timed_steps = self._done + 1, self._timed_steps + 1
+                self._save()
+                self._export_weights()
             if self._recorder:
                 self._close_records("stopped" if stopped else "failed" if error else "finished", error)
         finally:
             self._release()
-        if isinstance(error, _Stopped) and self._stop_signal == signal.SIGINT:
+        if isinstance(error, Stopped) and number == signal.SIGINT:
             raise KeyboardInterrupt from None
-        if isinstance(error, _Stopped) and self._stop_signal:
-            raise SystemExit(128 + self._stop_signal) from None
-        return isinstance(error, _Stopped)
+        if isinstance(error, Stopped) and number:
+            raise SystemExit(128 + number) from None
+        return isinstance(error, Stopped)
 
     def _claim_folder(self) -> tuple[Path, Path | None]:
         folder, checkpoint = choose_folder(self._cfg.run, recipe_name(type(self._cfg)))
@@ -220,6 +246,12 @@ class Run:
         self._earlier_seconds = manifest["seconds"]
         self._latest = {name: math.nan if v is None else v for name, v in manifest["metrics"].items()}
         lines = [f"Resuming from {checkpoint}", *(f"  changed {change}" for change in changes)]
+        if (
+            (asked := self._cfg.run.resume)
+            and asked != "latest"
+            and not checkpoint.resolve().is_relative_to(Path(asked).expanduser().resolve())
+        ):
+            lines.append(f"run.dir has a checkpoint of its own, so run.resume={asked} is not used.")
         if moved := [
             f"{k} {manifest['layout'][k]} -> {v}" for k, v in self._layout().items() if manifest["layout"][k] != v
         ]:
@@ -244,10 +276,15 @@ class Run:
         environment = describe_environment(self._accelerator)
         write_json(self.folder / "environment.json", environment)
         if source := recipe_file(config):
-            write_text(self.folder / "recipe.py", source.read_text(encoding="utf-8"))
+            keep_source(source, self.folder, self._done)
         checkpoints.set_aside_later_checkpoints(self.folder, self._done)
         self._recorder = Recorder(self.folder, self._accelerator)
-        self._recorder.start_metrics(read_rows(checkpoint.parents[1], self._done) if checkpoint else [], self._done)
+        self._recorder.start_metrics(
+            read_rows(checkpoint.parents[1], self._done)
+            if checkpoint and checkpoint.parent.name == "checkpoints"
+            else [],
+            self._done,
+        )
         settings = flatten(self._cfg.model_dump(mode="json"))
         self._recorder.start_trackers(self._cfg.run.trackers, recipe_name(config), settings)
         parameters = sum(p.numel() for p in self._model.parameters() if p.requires_grad)
@@ -299,7 +336,7 @@ class Run:
     def _stop(self) -> None:
         if self._done > self._saved_at_step:
             self._save()
-        raise _Stopped
+        raise Stopped
 
     def _save(self) -> None:
         accelerator, partial = self._accelerator, checkpoints.partial_path(self.folder)

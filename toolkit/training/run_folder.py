@@ -1,6 +1,7 @@
 """Choosing a run's folder, and the files that say what ran in it."""
 
 import importlib.metadata
+import json
 import os
 import platform
 import shlex
@@ -14,9 +15,10 @@ from accelerate import Accelerator
 
 from toolkit.training.checkpoints import find_damage, list_checkpoints, newest_checkpoint
 from toolkit.training.errors import InputError
+from toolkit.training.files import write_text
 from toolkit.training.settings import RunSettings
 
-_OWN_FILES = ("config.yaml", "recipe.py", "environment.json", "train.log", "metrics.jsonl", "model.safetensors")
+_OWN_FILES = ("config.yaml", "recipe.py", "environment.json", "train.log", "metrics.jsonl", "summary.json")
 
 
 def find_resume_source(resume: str | Path, recipe: str) -> Path:
@@ -49,7 +51,9 @@ def choose_folder(run: RunSettings, recipe: str) -> tuple[Path, Path | None]:
             "Add a new run.dir to branch off."
         )
     foreign = [name for name in _OWN_FILES if (folder / name).exists()]
-    if foreign and not (folder / "summary.json").exists() and own is None:
+    if own is None and (folder / "model.safetensors").exists():
+        raise InputError(f"run.dir: {folder} holds trained weights but no checkpoint. Use another, with run.init_from.")
+    if own is None and foreign and not _is_run_folder(folder):
         raise InputError(f"run.dir: {folder} is no run folder, and its {foreign[0]} would be lost. Use another.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -57,6 +61,22 @@ def choose_folder(run: RunSettings, recipe: str) -> tuple[Path, Path | None]:
         raise InputError(f"run.dir: cannot create {folder}: {error.strerror}. Use another.") from None
     # A branch that has saved before continues from its own checkpoint, so that requeueing works.
     return folder, own or source
+
+
+def _is_run_folder(folder: Path) -> bool:
+    try:
+        return {"status", "step", "processes"} <= set(json.loads((folder / "summary.json").read_text()))
+    except (OSError, ValueError, TypeError):
+        return False
+
+
+def keep_source(recipe: Path, folder: Path, step: int) -> None:
+    """Copy the recipe into the run folder. If it was edited before a resume, the earlier version stays too."""
+    copy, text = folder / "recipe.py", recipe.read_text(encoding="utf-8")
+    earlier = folder / f"recipe-until-step-{step}.py"
+    if step and copy.exists() and not earlier.exists() and copy.read_text(encoding="utf-8") != text:
+        copy.rename(earlier)
+    write_text(copy, text)
 
 
 def _new_folder(recipe: str) -> Path:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -45,6 +45,12 @@ class Settings(BaseModel):
 
     # Without this mark pydantic calls __init__ for nested sections too, and errors lose their full key.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        for name, field in cls.model_fields.items():
+            if (get_origin(field.annotation) or field.annotation) in (dict, Mapping):
+                raise TypeError(f"{cls.__name__}.{name} is a dict, whose keys cannot be checked. Make it a Settings.")
 
     @model_validator(mode="before")
     @classmethod
@@ -187,6 +193,8 @@ def _explain(error: ValidationError, settings: type[Settings]) -> dict[str, str]
         reason = problem["msg"].removeprefix("Value error, ").removesuffix(".")
         if problem["type"] == "extra_forbidden":
             sentence = explain_unknown_key(key, settings)
+        elif problem["type"] == "missing" and key == ".".join(parts):
+            sentence = f"{key} has no default. Set it, as in {key}=VALUE."
         elif key in known:
             sentence = f"{key} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}."
         else:  # a rule that ties several settings together

@@ -28,8 +28,8 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, 
     path.chmod(usual_mode)  # safetensors makes its files private, whatever the umask
 
 
-def save_state(folder: Path, state: Mapping[str, Any]) -> None:
-    """Tensors go to state.safetensors; state.json holds the rest, and refers to them by name."""
+def encode_state(state: Mapping[str, Any]) -> tuple[str, dict[str, Tensor]]:
+    """JSON that refers to the tensors by name, and those tensors."""
     tensors: dict[str, Tensor] = {}
 
     def encode(value: Any, name: str) -> Any:
@@ -45,7 +45,12 @@ def save_state(folder: Path, state: Mapping[str, Any]) -> None:
             return value
         raise TypeError(f"{name} is a {type(value).__name__}; state holds tensors, numbers, text and containers")
 
-    (folder / "state.json").write_text(json.dumps(encode(state, "state")))
+    return json.dumps(encode(state, "state")), tensors
+
+
+def save_state(folder: Path, state: Mapping[str, Any]) -> None:
+    text, tensors = encode_state(state)
+    (folder / "state.json").write_text(text)
     save_tensors(folder / "state.safetensors", tensors)
 
 

@@ -12,11 +12,16 @@ import torch.distributed as dist
 _SECONDS_BETWEEN_POLLS = 0.5
 
 
+class Stopped(BaseException):
+    """Leaves a run's `with` block early, past the code that expects a finished model."""
+
+
 class StopSignals:
     """Turns SIGTERM and Ctrl-C into a flag, so that the step in progress ends before the run saves."""
 
     def __init__(self) -> None:
         self.received = 0
+        self.immediate = False  # raise `Stopped` at once, because nothing in progress needs to be saved
         self._previous: dict[signal.Signals, Any] = {}
 
     def install(self) -> None:
@@ -35,6 +40,9 @@ class StopSignals:
             self.received, self._first_at = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._first_at > 1:
             raise KeyboardInterrupt
+        if self.immediate:
+            self.immediate = False
+            raise Stopped
 
 
 class Agreement:

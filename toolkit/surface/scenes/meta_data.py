@@ -57,7 +57,9 @@ def read_meta_data(path: Path) -> Scene:
     if np.linalg.matrix_rank(to_world[:3, :3]) < 3:
         raise InputError(f"{path}: worldtogt flattens the scene. It must be a similarity, or be left out.")
     frames = [_read_frame(path, description, index) for index in range(len(description.frames))]
-    return make_scene(frames, description.scene_box.radius * np.array([[-1.0] * 3, [1.0] * 3]), to_world)
+    measured = any(np.any(frame.sensor_depth) for frame in frames)
+    bounds = None if measured else description.scene_box.radius * np.array([[-1.0] * 3, [1.0] * 3])
+    return make_scene(frames, bounds, to_world)
 
 
 def _read_frame(path: Path, description: _Description, index: int) -> Frame:

@@ -24,6 +24,10 @@ def read_rgbd(folder: Path) -> Scene:
     color_camera = folder / "color-intrinsics.txt"
     if not color_camera.is_file():
         color_camera = depth_camera
+    for depth_file in folder.glob("[!.]*.depth.png"):
+        pose_file = depth_file.with_name(depth_file.name.removesuffix(".depth.png") + _POSE_SUFFIX)
+        if not pose_file.exists():
+            raise InputError(f"{pose_file} does not exist. Restore it, or remove {depth_file.name}.")
     frames = [_read_frame(path, depth_camera, color_camera) for path in pose_files(folder)]
     if not any(np.any(frame.sensor_depth) for frame in frames):
         raise InputError(f"The depth images in {folder} hold no measurement. They must be in millimetres.")

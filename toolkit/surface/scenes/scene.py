@@ -1,6 +1,6 @@
 """What every reader returns: posed frames, moved into the cube [-1, 1]³."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,9 +39,8 @@ class Scene:
     reference_points: np.ndarray | None = None  # (N, 3) in the input's coordinates, for scoring only
 
     @property
-    def camera_reach(self) -> float:
-        """How far from the origin the farthest camera is."""
-        return max(float(np.linalg.norm(frame.camera_to_world[:3, 3])) for frame in self.frames)
+    def camera_centres(self) -> np.ndarray:
+        return np.stack([frame.camera_to_world[:3, 3] for frame in self.frames])
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -63,9 +62,28 @@ class Scene:
         found = ", ".join(name for name, image in maps.items() if image is not None) or "no depth or normals"
         extent = (self.box[1] - self.box[0]) * np.linalg.norm(self.to_world[:3, 0])
         height, width = first.size
-        return f"{len(self.frames)} frames of {width}x{height} with {found}, in a box of " + " x ".join(
-            f"{side:.3g}" for side in extent
-        )
+        box = " x ".join(f"{side:.3g}" for side in extent)
+        lines = [f"{len(self.frames)} frames of {width}x{height} with {found}, in a box of {box}"]
+        return "\n".join(lines + [f"warning: {text}" for text in self._suspicions()])
+
+    def _suspicions(self) -> Iterator[str]:
+        """Signs of a mistake in data that is nevertheless possible."""
+        frames, first = self.frames[:: len(self.frames) // 8 + 1], self.frames[0]
+        if np.abs(first.intrinsics[:2, 2] / first.size[::-1] - 0.5).max() > 0.2:
+            yield "the principal point is far off centre. Are the intrinsics those of another image size?"
+        if first.prior_mask is not None and not any(np.any(frame.prior_mask) for frame in self.frames):
+            yield "the masks leave no pixel at which a prior may be used."
+        if first.prior_normal is not None:
+            z = np.concatenate(
+                [
+                    np.where(f.prior_mask is None or f.prior_mask, np.asarray(f.prior_normal)[..., 2], 0).ravel()
+                    for f in frames
+                ]
+            )
+            if z.mean() > 0:
+                yield "the normals point away from the camera. They look flipped, or in OpenGL axes."
+        if first.sensor_depth is not None and max(np.asarray(frame.sensor_depth).max() for frame in self.frames) < 0.05:
+            yield "the measured depths are tiny beside the cameras' path. Are the poses in another unit?"
 
 
 def make_scene(frames: Sequence[Frame], bounds: np.ndarray | None, to_world: np.ndarray) -> Scene:
