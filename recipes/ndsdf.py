@@ -25,8 +25,8 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 class Deflection(Settings):
     enabled: bool = True
     """false trusts the priors everywhere: the plain-prior baseline."""
-    head: surface.HeadSettings = surface.HeadSettings(width=32)
-    anneal_end: Fraction = 0.2
+    head: surface.HeadSettings = surface.HeadSettings(width=32, code_size=0)
+    anneal_end: Fraction = 0.15
     """The fraction of the run over which the rotation fades in. The next three mechanisms start after it."""
     sampling_gain: NonNegativeFloat = 4.0
     """Pixels with a large angle are chosen up to 1 + this times as often."""
@@ -37,18 +37,22 @@ class Deflection(Settings):
 
 
 class Losses(Settings):
-    color: Weight = 1.0
+    # The depth prior lays out the room, then the photos grow its thin parts, then the priors flatten what
+    # reflections and pose errors have dented.
+    color: Weight = (0.4, 0.6, 1.0, 0.2)
     """L1 against the photos. Each weight is a number, or [start, end, first, last] to ramp over the run."""
     normal: Weight = 0.025
     """Against the normal prior, through the deflected normal where the angle is large."""
-    depth: Weight = (0.12, 0.2, 1.0, 0.1)
+    depth: Weight = (0.1, 0.15, 1.0, 0.1)
     """Against the depth prior after a scale and shift per image, and less where the angle is large."""
-    eikonal: Weight = 0.01
+    eikonal: Weight = 0.005
     """Keeps the SDF's slope at 1."""
     smoothness: Weight = 0.001
     """Keeps neighbouring normals alike."""
     curvature: Weight = 0.0
     """The Laplacian's size. It also warms up over the first level, and falls as finer levels come in."""
+    enclosure: Weight = 0.2
+    """Makes a ray that crosses no surface end in solid. The priors cannot reach a wall beyond the bounds."""
     sensor_depth: Weight = 1.0
     """L1 between rendered and measured depth."""
     free_space: Weight = 1.0
@@ -58,7 +62,7 @@ class Losses(Settings):
 
 
 class Config(RecipeConfig):
-    steps: PositiveInt = 2500
+    steps: PositiveInt = 3000
     batch_size: PositiveInt = 8
     """Images per step, over all processes."""
     rays_per_image: PositiveInt = 64
@@ -67,15 +71,17 @@ class Config(RecipeConfig):
     """AdamW's first learning rate."""
     grid_lr_factor: PositiveFloat = 1.0
     """The hash table's rate, as a multiple of lr."""
+    code_lr_factor: PositiveFloat = 0.1
+    """The appearance codes' rate, as a multiple of lr. Quick codes explain a photo without the right geometry."""
     density_lr_factor: PositiveFloat = 0.1
-    """The rate of the density's sharpness, as a multiple of lr."""
+    """The rate of the density's blur where that is learned, as a multiple of lr."""
     final_lr_factor: PositiveFloat = 0.1
     """All rates decay exponentially to this share."""
     weight_decay: NonNegativeFloat = 0.01
     """AdamW's, on every parameter."""
     initial_levels: PositiveInt = 4
     """Grid levels that are active from the start."""
-    levels_end: Fraction = 0.2
+    levels_end: Fraction = 0.15
     """The fraction of the run by which all levels are active."""
     sensor_band: PositiveFloat = 0.02
     """How far from a measured surface a sample counts as near it, where the scene spans 2."""
@@ -178,6 +184,7 @@ def compute_losses(
 
     doubt = 0.0 if room.deflection is None else angle_gate(render.angle, 12.5, 15)  # the paper's ω
     with_prior = rays.prior_mask & foreground
+    terms["enclosure"] = masked_mean(render.sdf[..., -1].relu(), rays.prior_mask & ~foreground, coverage["prior"])
     if rays.prior_normal is not None:
         plain, deflected = (
             surface.normal_error(n, rays.prior_normal) for n in (render.normal, render.deflected_normal)
@@ -197,13 +204,12 @@ def compute_losses(
 
 
 def build_optimizer(room: Room, cfg: Config) -> torch.optim.Optimizer:
-    table, sharpness = {room.sdf.grid.table}, set(room.density.parameters())
-    groups = [
-        {"params": [p for p in room.parameters() if p not in table | sharpness], "lr": cfg.lr},
-        {"params": list(table), "lr": cfg.lr * cfg.grid_lr_factor},
-        {"params": list(room.density.parameters()), "lr": cfg.lr * cfg.density_lr_factor},
-    ]
-    return torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-15, weight_decay=cfg.weight_decay, fused=True)
+    factors = {"table": cfg.grid_lr_factor, "codes": cfg.code_lr_factor, "learned_blur": cfg.density_lr_factor}
+    groups: dict[str, dict[str, Any]] = {}
+    for name, parameter in room.named_parameters():
+        kind = next((kind for kind in factors if name.endswith(kind)), "networks")
+        groups.setdefault(kind, {"params": [], "lr": cfg.lr * factors.get(kind, 1)})["params"].append(parameter)
+    return torch.optim.AdamW(groups.values(), betas=(0.9, 0.99), eps=1e-15, weight_decay=cfg.weight_decay, fused=True)
 
 
 def save_preview(room: Room, sampler: surface.CachedSampler, scene: Scene, path: Path) -> dict[str, float]:

@@ -1,5 +1,5 @@
-# A room in about 10 minutes on two CPU cores.
-steps: 9000
-preview_every: 3000
+# A room within about 10 minutes on two CPU cores.
+steps: 10000
+preview_every: 2500
 mesh:
   resolution: 384

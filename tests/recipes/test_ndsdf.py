@@ -86,16 +86,18 @@ def test_every_parameter_is_trained(words):
 
 
 CHANGES = """
-batch_size=2 rays_per_image=8 lr=0.003 grid_lr_factor=3 density_lr_factor=3 final_lr_factor=0.5 weight_decay=1
+batch_size=2 rays_per_image=8 lr=0.003 grid_lr_factor=3 code_lr_factor=1
+density_lr_factor=3 final_lr_factor=0.5 weight_decay=1
 initial_levels=1 levels_end=1 sensor_band=0.2 data.held_out=0 grid.levels=5 grid.coarsest=8 grid.finest=64
 grid.log2_rows=9 grid.interpolation=smoothstep grid.kernels=plain sdf.width=32 sdf.depth=2 sdf.features=4
 sdf.octaves=2 sdf.activation=softplus sdf.gradient=6-tap radiance.width=8 radiance.depth=2 radiance.code_size=0
 density.kind=neus density.beta=0.05 density.final_beta=0.01 density.schedule_power=2
 sampler.queries=8 sampler.samples=8
 sampler.cache_resolution=8 sampler.refresh_every=1 deflection.enabled=false deflection.head.width=8
-deflection.head.depth=2 deflection.head.code_size=0 deflection.anneal_end=0.9 deflection.sampling_gain=0
+deflection.head.depth=2 deflection.head.code_size=4 deflection.anneal_end=0.9 deflection.sampling_gain=0
 deflection.color_gain=0 deflection.unbias=false loss.color=[0,1,1,0] loss.normal=1 loss.depth=0 loss.eikonal=1
-loss.smoothness=1 loss.curvature=0.1 loss.sensor_depth=0 loss.free_space=0 loss.near_surface=0 run.precision=bf16
+loss.smoothness=1 loss.curvature=0.1 loss.enclosure=0
+loss.sensor_depth=0 loss.free_space=0 loss.near_surface=0 run.precision=bf16
 """.split()  # noqa: SIM905
 
 

@@ -120,6 +120,7 @@ def losses(rays, step=100, **render_fields):
         "rgb": torch.zeros(*shape, 3),
         "angle": torch.zeros(shape),
         "foreground": torch.ones(shape, dtype=torch.bool),
+        "sdf": torch.zeros(*shape, 2),
         "sdf_gradients": ones,
         "probes": Probes(ones, ones, torch.zeros(shape)),
     }

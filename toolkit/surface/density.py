@@ -37,13 +37,13 @@ class _Density(nn.Module):
     def __init__(self, beta: float, final_beta: float | None = None, schedule_power: float = 0.8) -> None:
         super().__init__()
         self._first, self._final, self._power = beta, final_beta, schedule_power
-        self.learned = nn.Parameter(torch.tensor(self._to_parameter(beta))) if final_beta is None else None
+        self.learned_blur = nn.Parameter(torch.tensor(self._to_parameter(beta))) if final_beta is None else None
 
     def width(self, progress: float) -> Tensor | float:
         """β: the distance over which free space turns solid."""
         if self._final is None:
-            assert self.learned is not None
-            return self._to_width(self.learned)
+            assert self.learned_blur is not None
+            return self._to_width(self.learned_blur)
         return self._first / (1 + (self._first - self._final) / self._final * progress**self._power)
 
     def _to_parameter(self, beta: float) -> float:

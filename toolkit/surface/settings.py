@@ -75,7 +75,7 @@ class DensitySettings(Settings):
     """volsdf or neus."""
     beta: PositiveFloat = 0.1
     """The surface's blur at the start, where the scene spans 2: VolSDF's beta, or 1/s for NeuS."""
-    final_beta: PositiveFloat | None = 0.003
+    final_beta: PositiveFloat | None = 0.004
     """The blur follows a fixed schedule to this value; null learns it."""
     schedule_power: PositiveFloat = 1.2
     """1/blur grows with progress to this power. Furniture that stands free can form only while the blur is wide."""

@@ -90,18 +90,22 @@ class StepLoader:
         if self._in_memory:
             dataset = self._dataset
             return ((dataset[torch.tensor(indices)], torch.tensor(keys)) for indices, keys in draws)
-        return iter(
-            DataLoader(
-                _SeededBatches(self._dataset),
-                sampler=draws,
-                batch_size=None,
-                collate_fn=_unchanged,
-                num_workers=self._workers,
-                worker_init_fn=_outlive_launcher_signals,
-                pin_memory=self._accelerator.device.type == "cuda",
-                generator=torch.Generator(),  # or starting the iterator would draw from the global one
-            )
+        loader = DataLoader(
+            _SeededBatches(self._dataset),
+            sampler=draws,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=self._workers,
+            worker_init_fn=_outlive_launcher_signals,
+            pin_memory=self._accelerator.device.type == "cuda",
+            generator=torch.Generator(),  # or starting the iterator would draw from the global one
         )
+        # Workers inherit the block. Set later, it would miss the threads that they start before their init function.
+        previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        try:
+            return iter(loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 @dataclass(frozen=True)
@@ -176,6 +180,7 @@ def _outlive_launcher_signals(worker_id: int) -> None:
     """Launchers signal the whole process tree, and a dead worker would fail the rank before it has saved."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if not hasattr(signal, "sigwaitinfo"):  # macOS cannot tell who sent a signal
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
         return
     parent = os.getppid()
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
