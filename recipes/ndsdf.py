@@ -172,12 +172,11 @@ def compute_losses(
     color_error = (render.rgb - rays.rgb).abs().mean(-1)
     if room.guided:
         color_error = color_error * (1 + cfg.deflection.color_gain * angle_gate(render.angle, 25, 15) * foreground)
+    normal_change = surface.normal_change(probes.gradients, probes.neighbour_gradients)  # (B, R, 2)
     terms = {
         "color": color_error.mean(),
         "eikonal": surface.eikonal_loss(torch.cat([render.sdf_gradients, probes.gradients[:, :, 1:]], 2)),
-        "smoothness": (
-            surface.normal_change(probes.gradients, probes.neighbour_gradients).mean(-1) * foreground
-        ).mean(),
+        "smoothness": (normal_change.mean(-1) * foreground).mean(),
     }
     if probes.laplacians is not None:
         terms["curvature"] = room.curvature_factor * probes.laplacians.abs().mean()
@@ -186,9 +185,8 @@ def compute_losses(
     with_prior = rays.prior_mask & foreground
     terms["enclosure"] = masked_mean(render.sdf[..., -1].relu(), rays.prior_mask & ~foreground, coverage["prior"])
     if rays.prior_normal is not None:
-        plain, deflected = (
-            surface.normal_error(n, rays.prior_normal) for n in (render.normal, render.deflected_normal)
-        )
+        plain = surface.normal_error(render.normal, rays.prior_normal)
+        deflected = surface.normal_error(render.deflected_normal, rays.prior_normal)
         terms["normal"] = masked_mean((1 - doubt) * plain + doubt * deflected, with_prior, coverage["prior"])
     if rays.prior_depth is not None:
         terms["depth"] = surface.relative_depth_loss(

@@ -12,7 +12,7 @@ from torch import nn
 
 from tests.helpers import assert_identical, metric_rows, summary, weights
 from toolkit import EMA, InputError, RecipeConfig, Run, guarded_step, load_trained, make_accelerator, scale_lr
-from toolkit.training import checkpoints
+from toolkit.training import checkpoints, saving
 from toolkit.training import run as run_module
 from toolkit.training.config_files import load_config
 
@@ -173,7 +173,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(capsys):
 def test_a_failure_while_saving_keeps_the_last_checkpoint(monkeypatch):
     train("run.keep_last=1", "run.stop_at_step=4")
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):
-        patch.setattr(run_module, "save_weights", lambda *arguments: crash(None))
+        patch.setattr(saving, "save_weights", lambda *arguments: crash(None))
         train()
     assert saved_steps() == [4]
     train()

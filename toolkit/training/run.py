@@ -1,7 +1,6 @@
 """`Run`: the folder, the step counter, logging, checkpoints and stops around a recipe's loop."""
 
 import math
-import shutil
 import signal
 import time
 from collections.abc import Iterator, Mapping
@@ -11,7 +10,6 @@ from types import TracebackType
 from typing import Any, Self
 
 import torch
-import yaml
 from accelerate import Accelerator
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
@@ -26,11 +24,12 @@ from toolkit.training.metrics import PendingMeans, peak_memory
 from toolkit.training.randomness import derive_seed, seed_host_generators
 from toolkit.training.resume import check_resumable, check_saveable, restore
 from toolkit.training.run_folder import choose_folder, describe_environment, keep_source, resume_command
+from toolkit.training.saving import config_text, describe_layout, write_checkpoint
 from toolkit.training.settings import RecipeConfig, flatten
-from toolkit.training.state_files import Stateful, save_state
+from toolkit.training.state_files import Stateful
 from toolkit.training.stopping import Agreement, Stopped, StopSignals
 from toolkit.training.tracking import Recorder, check_trackers, finite_or_none, format_values, read_rows
-from toolkit.training.weights import CHECKPOINT_WEIGHTS, load_matching, read_weights, save_weights
+from toolkit.training.weights import load_matching, read_weights, save_weights
 
 _SECONDS_BETWEEN_CHECKPOINTS = 600
 
@@ -252,27 +251,15 @@ class Run:
             and not checkpoint.resolve().is_relative_to(Path(asked).expanduser().resolve())
         ):
             lines.append(f"run.dir has a checkpoint of its own, so run.resume={asked} is not used.")
-        if moved := [
-            f"{k} {manifest['layout'][k]} -> {v}" for k, v in self._layout().items() if manifest["layout"][k] != v
-        ]:
+        before, now = manifest["layout"], describe_layout(self._cfg, self._accelerator)
+        if moved := [f"{key} {before[key]} -> {now[key]}" for key in now if before[key] != now[key]]:
             lines.append(f"The layout changed ({', '.join(moved)}): same samples, but not the same rounding.")
         return lines
-
-    def _layout(self) -> dict[str, Any]:
-        return {
-            "processes": self._accelerator.num_processes,
-            "threads": torch.get_num_threads(),
-            "microbatch_size": self._cfg.microbatch_size,
-            "precision": self._accelerator.mixed_precision,
-        }
-
-    def _config_text(self) -> str:
-        return yaml.safe_dump(self._cfg.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
     def _open_records(self, checkpoint: Path | None, opening: list[str]) -> None:
         config = type(self._cfg)
         self._write_summary("running")  # first, as it marks the folder as a run's
-        write_text(self.folder / "config.yaml", self._config_text())
+        write_text(self.folder / "config.yaml", config_text(self._cfg))
         environment = describe_environment(self._accelerator)
         write_json(self.folder / "environment.json", environment)
         if source := recipe_file(config):
@@ -339,29 +326,17 @@ class Run:
         raise Stopped
 
     def _save(self) -> None:
-        accelerator, partial = self._accelerator, checkpoints.partial_path(self.folder)
         score = self._score_sign * self._reported.get(self._score_name or "", math.nan)
         self._write_row()  # raises on a value that is not finite, before it can reach a checkpoint
-        if accelerator.is_main_process:
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-        accelerator.wait_for_everyone()
-        accelerator.save_state(str(partial))
-        accelerator.wait_for_everyone()
-        if accelerator.is_main_process:
-            save_state(partial, {name: holder.state_dict() for name, holder in self._state.items()})
-            save_weights(partial / CHECKPOINT_WEIGHTS, self._export, self._cfg, self._done, self._facts)
-            (partial / "config.yaml").write_text(self._config_text(), encoding="utf-8")
-            manifest = {
-                "step": self._done,
-                "seconds": self._seconds(),
-                "layout": self._layout(),
-                "facts": self._facts,
-                "metrics": finite_or_none(self._latest),
-                "score": score if math.isfinite(score) else None,
-            }
-            checkpoints.seal(self.folder, manifest)
-            checkpoints.prune(self.folder, self._cfg.run.keep_last, self._cfg.run.keep_best)
+        manifest = {
+            "step": self._done,
+            "seconds": self._seconds(),
+            "facts": self._facts,
+            "metrics": finite_or_none(self._latest),
+            "score": score if math.isfinite(score) else None,
+        }
+        write_checkpoint(self.folder, self._cfg, self._accelerator, self._state, self._export, manifest)
+        if self._recorder:
             self._write_summary("running")
-        accelerator.wait_for_everyone()  # a rank that exits early makes the launcher end the others
+        self._accelerator.wait_for_everyone()  # a rank that exits early makes the launcher end the others
         self._saved_at_step, self._saved_at_time = self._done, time.monotonic()
