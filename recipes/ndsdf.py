@@ -232,6 +232,8 @@ def save_mesh(room: Room, scene: Scene, path: Path, views_path: Path) -> dict[st
 
 def train(cfg: Config) -> Room:
     """Fit the scene, and write mesh.ply into the run folder."""
+    if cfg.run.compile:
+        raise InputError("This recipe has not been tested with torch.compile. Set run.compile=false.")
     accelerator = toolkit.make_accelerator(cfg.run)
     scene = surface.load_scene(cfg.data.path)
     training_frames, held_out = scene.split(cfg.data.held_out)

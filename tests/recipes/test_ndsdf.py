@@ -123,6 +123,12 @@ def test_no_method_setting_is_left_out_of_that():
     assert keys - {change.partition("=")[0] for change in CHANGES} == {"steps", "data.path", "run.seed"}
 
 
+@pytest.mark.parametrize("word", ["run.compile=true", "rays_per_image=769"])
+def test_refusals_name_the_key(word):
+    with pytest.raises(InputError, match=word.partition("=")[0]):
+        train(f"data.path={write_meta_data('scene')}", word)
+
+
 def test_cameras_near_the_walls_start_in_free_space():
     scene = surface.load_scene(write_meta_data("scene", scene_box={"radius": 0.1}))
     for _ in range(10):

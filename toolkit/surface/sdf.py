@@ -60,7 +60,7 @@ class SignedDistanceField(nn.Module):
     @torch.no_grad()
     def clear_space_around(self, points: Tensor, clearance: float = 0.1) -> None:
         """Widen the initial sphere until the (N, 3) cameras are in free space. A narrow network's is very rough."""
-        self.to_sdf.bias += (clearance - self.distance(points).min()).clamp(min=0)
+        self.to_sdf.bias.add_((clearance - self.distance(points).min()).clamp(min=0))
 
     def distance(self, points: Tensor) -> Tensor:
         """(..., 3) to (...): the signed distance alone, at a fraction of the cost of `forward`."""

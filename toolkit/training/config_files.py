@@ -111,7 +111,7 @@ def load_config(config: type[ConfigT], words: Sequence[str], trained: bool = Fal
         add(key, _parse_override(key, text, takes_list), "")
 
     # The run's location goes first and alone: the other keys may only be valid together with saved ones.
-    location = {key: values[key] for key in ("run.dir", "run.resume") if key in values}
+    location: dict[str, Any] = {key: values[key] for key in ("run.dir", "run.resume") if key in values}
     run = validate(RecipeConfig, location, origins).run
     not_inherited = marked_keys(config, "per command")
     for key, value in _saved_settings(run, recipe_name(config), trained).items():
