@@ -8,14 +8,12 @@ from: camera-intrinsics.txt, NAME.depth.png and NAME.pose.txt. OUT is a new run 
 
 import argparse
 import json
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import trimesh
 from scipy.spatial import KDTree
+from timing import timed_training
 
 from toolkit.images import read_integer_map
 
@@ -61,18 +59,10 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     parser.add_argument("settings", nargs="*")
     arguments = parser.parse_args()
-    if arguments.out.exists():
-        parser.error(f"{arguments.out} exists, and a resumed run would not be timed in full")
     if not (arguments.truth / "reference_points.ply").is_file():
         parser.error(f"{arguments.truth} holds no reference_points.ply")
 
-    recipe = Path(__file__).parents[1] / "recipes/ndsdf.py"
-    settings = [*arguments.settings, f"data.path={arguments.scene}", f"run.dir={arguments.out}"]
-    started = time.monotonic()
-    subprocess.run([sys.executable, "-m", "accelerate.commands.launch", recipe, *settings], check=True)
-    figures = {"minutes": (time.monotonic() - started) / 60}
-    metrics = json.loads((arguments.out / "summary.json").read_text())["metrics"]
-    figures |= {name: metrics[name] for name in ("peak_memory_gb", "psnr") if name in metrics}
+    figures = timed_training(arguments.scene, arguments.out, arguments.settings)
     figures |= score(arguments.out / "mesh.ply", arguments.truth)
     print(json.dumps({name: round(value, 3) for name, value in figures.items()}))
 

@@ -1,4 +1,4 @@
-"""ND-SDF (Tang et al., ICLR 2025): a room's surface from posed photos and imperfect depth and normal priors.
+"""ND-SDF (Tang et al., ICLR 2025): a room's or an object's surface from posed photos and imperfect priors.
 
 A second field learns the rotation that carries each rendered normal onto its prior. A large angle marks a
 prior that is wrong, usually at a thin part, and shifts the effort there from the priors to the photos.
@@ -6,20 +6,34 @@ prior that is wrong, usually at a thin part, and shifts the effort there from th
 
 # Shapes: B images, R rays per image, S samples per ray.
 
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 import toolkit
-from toolkit import Adjustable, InputError, Noise, RecipeConfig, Run, Settings, Weight, masked_mean, ramp, surface
-from toolkit.surface import Rays, Render, Scene, angle_gate, composite
+from toolkit import (
+    Adjustable,
+    InputError,
+    Noise,
+    PerCommand,
+    RecipeConfig,
+    Run,
+    Settings,
+    Weight,
+    masked_mean,
+    ramp,
+    surface,
+)
+from toolkit.surface import Landmarks, Rays, Render, Samples, Scene, angle_gate, composite
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Terms = dict[str, Tensor]
 
 
 class Deflection(Settings):
@@ -27,11 +41,15 @@ class Deflection(Settings):
     """false trusts the priors everywhere: the plain-prior baseline."""
     head: surface.HeadSettings = surface.HeadSettings(width=32, code_size=0)
     anneal_end: Fraction = 0.15
-    """The fraction of the run over which the rotation fades in. The next three mechanisms start after it."""
+    """The fraction of the run over which the rotation fades in. The mechanisms below start after it."""
     sampling_gain: NonNegativeFloat = 4.0
     """Pixels with a large angle are chosen up to 1 + this times as often."""
     color_gain: NonNegativeFloat = 2.0
     """Their colour loss counts up to 1 + this times as much."""
+    color_slope: PositiveFloat = 25.0
+    """How steeply that weight rises, per radian."""
+    color_midpoint: NonNegativeFloat = 15.0
+    """The angle at which it is halfway, in degrees."""
     unbias: bool = True
     """Their VolSDF density is unbiased, so that rays can pass close to a thin part."""
 
@@ -41,18 +59,34 @@ class Losses(Settings):
     # reflections and pose errors have dented.
     color: Weight = (0.4, 0.6, 1.0, 0.2)
     """L1 against the photos. Each weight is a number, or [start, end, first, last] to ramp over the run."""
+    color_mse: Weight = 0.0
+    """Squared error against the photos."""
+    s3im: Weight = 0.0
+    """Structural similarity of shuffled rays."""
+    mask: Weight = 0.1
+    """Cross-entropy between opacity and the object masks."""
     normal: Weight = 0.025
     """Against the normal prior, through the deflected normal where the angle is large."""
     depth: Weight = (0.1, 0.15, 1.0, 0.1)
     """Against the depth prior after a scale and shift per image, and less where the angle is large."""
+    plain_normal: Weight = 0.0
+    """The deflected normal against the prior whatever the angle, in camera axes."""
+    plain_depth: Weight = 0.0
+    """Against the depth prior whatever the angle."""
+    point_sdf: Weight = 0.5
+    """Draws the surface through the scene's sparse points."""
+    point_normal: Weight = 0.01
+    """Against their normals."""
     eikonal: Weight = 0.005
     """Keeps the SDF's slope at 1."""
     smoothness: Weight = 0.001
     """Keeps neighbouring normals alike."""
+    adaptive_smoothness: Weight = 0.0
+    """The same, and less where the angle is large."""
     curvature: Weight = 0.0
     """The Laplacian's size. It also warms up over the first level, and falls as finer levels come in."""
     enclosure: Weight = 0.2
-    """Makes a ray that crosses no surface end in solid. The priors cannot reach a wall beyond the bounds."""
+    """Makes a room's ray that crosses no surface end in solid. No prior reaches a wall beyond the bounds."""
     sensor_depth: Weight = 1.0
     """L1 between rendered and measured depth."""
     free_space: Weight = 1.0
@@ -67,18 +101,26 @@ class Config(RecipeConfig):
     """Images per step, over all processes."""
     rays_per_image: PositiveInt = 64
     """Pixels rendered from each of them."""
+    optimizer: Literal["adamw", "adam"] = "adamw"
+    """adamw, or adam, which has no weight decay."""
     lr: PositiveFloat = 1e-2
-    """AdamW's first learning rate."""
+    """The networks' highest learning rate."""
     grid_lr_factor: PositiveFloat = 1.0
-    """The hash table's rate, as a multiple of lr."""
+    """The hash tables' rate, as a multiple of lr."""
     code_lr_factor: PositiveFloat = 0.1
     """The appearance codes' rate, as a multiple of lr. Quick codes explain a photo without the right geometry."""
     density_lr_factor: PositiveFloat = 0.1
     """The rate of the density's blur where that is learned, as a multiple of lr."""
+    lr_schedule: Literal["exponential", "two_step"] = "exponential"
+    """exponential, or two_step, which warms up over the first grid level and later falls tenfold twice."""
     final_lr_factor: PositiveFloat = 0.1
-    """All rates decay exponentially to this share."""
+    """The share to which exponential takes all rates."""
+    lr_drops: tuple[Fraction, Fraction] = (0.6, 0.8)
+    """The fractions of the run at which two_step falls."""
     weight_decay: NonNegativeFloat = 0.01
     """AdamW's, on every parameter."""
+    max_grad_norm: PositiveFloat | None = None
+    """Clip the gradient to this length."""
     initial_levels: PositiveInt = 4
     """Grid levels that are active from the start."""
     levels_end: Fraction = 0.15
@@ -87,6 +129,8 @@ class Config(RecipeConfig):
     """How far from a measured surface a sample counts as near it, where the scene spans 2."""
     preview_every: Adjustable[PositiveInt | None] = 1000
     """Steps between renders of the held-out views."""
+    preview_downscale: Adjustable[PositiveInt | None] = None
+    """They show one pixel in so many along each side; by default at most 640."""
     mesh_every: Adjustable[PositiveInt | None] = None
     """Steps between meshes. One is always made at the end."""
     data: surface.SceneSettings = surface.SceneSettings()
@@ -95,213 +139,352 @@ class Config(RecipeConfig):
     radiance: surface.HeadSettings = surface.HeadSettings()
     density: surface.DensitySettings = surface.DensitySettings()
     sampler: surface.SamplerSettings = surface.SamplerSettings()
+    background: surface.BackgroundSettings = surface.BackgroundSettings()
     deflection: Deflection = Deflection()
     loss: Losses = Losses()
     mesh: Adjustable[surface.MeshSettings] = surface.MeshSettings()
+    prepare: PerCommand[surface.PrepareSettings] = surface.PrepareSettings()
+    render: PerCommand[surface.RenderSettings] = surface.RenderSettings()
+    evaluate: PerCommand[surface.EvaluateSettings] = surface.EvaluateSettings()
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.sampler.kind == "error_bounded" and self.density.kind != "volsdf":
+            raise ValueError("sampler.kind=error_bounded bounds the error of density.kind=volsdf alone. Change one")
+        if self.run.compile:
+            raise ValueError("This recipe has not been tested with torch.compile. Set run.compile=false")
+        return self
+
+    @property
+    def steps_per_level(self) -> float:
+        return self.levels_end * self.steps / max(self.grid.levels, 1)
 
 
-class Room(nn.Module):
+class Model(nn.Module):
     def __init__(self, cfg: Config, scene: Scene) -> None:
         super().__init__()
         self.cfg = cfg
-        images, features = len(scene.split(cfg.data.held_out)[0]), cfg.sdf.features
-        self.sdf = surface.SignedDistanceField(surface.HashGrid(**dict(cfg.grid)), **dict(cfg.sdf))
-        self.sdf.clear_space_around(torch.tensor(scene.camera_centres, dtype=torch.float32))
+        images, features, indoors = len(scene.training_frames), cfg.sdf.features, scene.mode == "room"
+        options: dict[str, Any] = dict(cfg.sdf) | {"hollow": indoors, "radius": cfg.sdf.radius or scene.initial_radius}
+        self.sdf = surface.SignedDistanceField(surface.HashGrid(**dict(cfg.grid)), **options)
+        self.buried_cameras = self.sdf.clear_space_around(torch.tensor(scene.camera_centres, dtype=torch.float32))
         self.radiance = surface.RadianceField(images, features, **dict(cfg.radiance))
-        density = surface.NeuSDensity if cfg.density.kind == "neus" else surface.VolSDFDensity
-        self.density = density(cfg.density.beta, cfg.density.final_beta, cfg.density.schedule_power)
         self.deflection = None
-        if cfg.deflection.enabled and scene.frames[0].prior_normal is not None:
+        if cfg.deflection.enabled and "prior_normal" in scene.maps:
             self.deflection = surface.DeflectionField(images, features, **dict(cfg.deflection.head))
+        self.background = surface.make_background(cfg.background, cfg.grid, scene)
+        # The grey level of light that nothing stops, unless a background model supplies it.
+        self.backdrop = float(cfg.background.white) if self.background is None else None
+        self.closed = indoors and self.backdrop == 0
+        density = surface.NeuSDensity if cfg.density.kind == "neus" else surface.VolSDFDensity
+        self.density = density(cfg.density.beta, cfg.density.final_beta, cfg.density.schedule_power, self.closed)
         self.set_step(cfg.steps)
 
     def set_step(self, step: int) -> None:
         """Move the model's schedules to where they are after `step` steps."""
         cfg, self.progress = self.cfg, step / self.cfg.steps
-        steps_per_level = cfg.levels_end * cfg.steps / cfg.grid.levels
-        grid, anneal_end = self.sdf.grid, cfg.deflection.anneal_end
+        grid, anneal_end, steps_per_level = self.sdf.grid, cfg.deflection.anneal_end, cfg.steps_per_level
         grid.set_progress(step, steps_per_level, cfg.initial_levels)
+        if self.background is not None and self.background.grid is not None:
+            self.background.grid.set_progress(step, steps_per_level, initial_levels=4)
         self.curvature_factor = (
-            step / steps_per_level if step < steps_per_level else grid.growth ** (1 - grid.annealed_level)
+            step / steps_per_level if step < steps_per_level else grid.growth ** min(1 - grid.annealed_level, 0)
         )
         self.annealing = ramp((0, anneal_end, 0, 1), self.progress)
         self.guided = self.deflection is not None and self.progress > anneal_end
         unbiased = self.guided and cfg.deflection.unbias and cfg.density.kind == "volsdf"
         self.unbiasing = ramp((anneal_end, max(anneal_end, 0.5), 0, 1), self.progress) if unbiased else 0
 
-    def forward(self, rays: Rays, distances: Tensor, known_angles: Tensor, noise: Noise | None = None) -> Render:
-        """Render rays at `distances` (B, R, S), given each ray's deflection angle (B, R) from earlier."""
-        points = rays.points_at(distances)  # (B, R, S, 3)
-        sdf, gradients, features = self.sdf(points)
+    @property
+    def beta(self) -> Tensor | float:
+        return self.density.width(self.progress)
+
+    def forward(
+        self,
+        rays: Rays,
+        samples: Samples,
+        known_angles: Tensor,
+        noise: Noise | None = None,
+        landmarks: Landmarks | None = None,
+    ) -> Render:
+        """Render rays at their samples, given each ray's deflection angle (B, R) from earlier."""
+        points = rays.points_at(samples.distances)  # (B, R, S, 3)
+        sdf, gradients, features = self.sdf(points, samples.valid)
         normals = F.normalize(gradients, dim=-1)
         cosines = (normals * rays.directions[:, :, None]).sum(-1)
         sharpened = sdf
         if self.unbiasing:
             sharpened = surface.unbias(sdf, cosines, self.unbiasing * angle_gate(known_angles, 25, 10)[..., None])
-        weights = surface.compositing_weights(self.density(sharpened, cosines, distances, rays.far, self.progress))
+        weights = surface.compositing_weights(self.density(sharpened, cosines, samples.lengths, self.progress))
+        opacity = weights.sum(-1)
 
-        head_inputs = (torch.cat([points, normals, features], -1), rays.directions, rays.images)
+        head_inputs = (torch.cat([points, normals, features], -1), rays.directions, rays.images, samples.valid)
+        rgb = composite(weights, self.radiance(*head_inputs))
+        if not self.closed:
+            beyond = float(self.cfg.background.white) if self.background is None else self.background(rays, noise)
+            rgb = rgb + (1 - opacity[..., None]) * beyond
         deflected = normal = F.normalize(composite(weights, normals), dim=-1, eps=1e-6)  # (B, R, 3)
+        quaternion = probes = point_errors = None
         if self.deflection is not None:
-            deflected = surface.deflect(normal, composite(weights, self.deflection(*head_inputs)), self.annealing)
+            quaternion = composite(weights, self.deflection(*head_inputs))
+            deflected = surface.deflect(normal, quaternion, self.annealing)
+        if noise is not None:
+            probes = surface.probe(self.sdf, points, samples.valid, noise, bool(self.cfg.loss.curvature))
+            if landmarks is not None:
+                drawn = landmarks.draw(points.shape[1], noise)
+                point_errors = drawn.errors(*self.sdf(drawn.positions)[:2])
         return Render(
-            rgb=composite(weights, self.radiance(*head_inputs)),
-            depth=(weights * distances).sum(-1) * rays.depth_per_distance,
+            rgb=rgb,
+            opacity=opacity,
+            depth=(weights * samples.distances).sum(-1) * rays.depth_per_distance,
             normal=normal,
             deflected_normal=deflected,
+            quaternion=quaternion,
             angle=surface.angle_between(normal, deflected),
-            foreground=(sdf > 0).any(-1) & (sdf < 0).any(-1),
-            distances=distances,
+            foreground=rays.hit & samples.cross_surface(sdf),
+            samples=samples,
             sdf=sdf,
             sdf_gradients=gradients,
-            probes=None if noise is None else surface.probe(self.sdf, points, noise, bool(self.cfg.loss.curvature)),
+            probes=probes,
+            point_errors=point_errors,
         )
 
 
-def build_model(cfg: Config, scene: Scene) -> Room:
+def build_model(cfg: Config, scene: Scene) -> Model:
     torch.set_float32_matmul_precision("highest")  # TF32 would round positions by millimetres
-    return Room(cfg, scene)
+    return Model(cfg, scene)
 
 
-def compute_losses(
-    room: Room, render: Render, rays: Rays, coverage: dict[str, Tensor], cfg: Config
-) -> dict[str, Tensor]:
+def compute_losses(model: Model, render: Render, rays: Rays, coverage: Terms, noise: Noise) -> Terms:
     """The terms, named like their weights. `coverage` is the share of the global batch that has each input."""
-    assert render.probes is not None
-    probes, foreground = render.probes, render.foreground
-    color_error = (render.rgb - rays.rgb).abs().mean(-1)
-    if room.guided:
-        color_error = color_error * (1 + cfg.deflection.color_gain * angle_gate(render.angle, 25, 15) * foreground)
-    normal_change = surface.normal_change(probes.gradients, probes.neighbour_gradients)  # (B, R, 2)
-    terms = {
-        "color": color_error.mean(),
-        "eikonal": surface.eikonal_loss(torch.cat([render.sdf_gradients, probes.gradients[:, :, 1:]], 2)),
-        "smoothness": (normal_change.mean(-1) * foreground).mean(),
-    }
-    if probes.laplacians is not None:
-        terms["curvature"] = room.curvature_factor * probes.laplacians.abs().mean()
+    doubt = 0.0 if model.deflection is None else angle_gate(render.angle, 12.5, 15)  # the paper's ω
+    return (
+        photo_losses(model, render, rays, coverage, noise)
+        | regularisers(model, render, rays, coverage, doubt)
+        | geometry_losses(model, render, rays, coverage, doubt)
+    )
 
-    doubt = 0.0 if room.deflection is None else angle_gate(render.angle, 12.5, 15)  # the paper's ω
-    with_prior = rays.prior_mask & foreground
-    terms["enclosure"] = masked_mean(render.sdf[..., -1].relu(), rays.prior_mask & ~foreground, coverage["prior"])
+
+def photo_losses(model: Model, render: Render, rays: Rays, coverage: Terms, noise: Noise) -> Terms:
+    cfg, difference = model.cfg, render.rgb - rays.rgb
+    error = difference.abs().mean(-1)
+    if model.guided:
+        gate = angle_gate(render.angle, cfg.deflection.color_slope, cfg.deflection.color_midpoint)
+        error = error * (1 + cfg.deflection.color_gain * gate * render.foreground)
+    errors = {"color": error, "color_mse": difference.square().mean(-1)}
+    if rays.object_mask is not None:
+        errors["mask"] = surface.mask_error(render.opacity, rays.object_mask)
+    terms = {name: masked_mean(values, rays.usable, coverage["usable"]) for name, values in errors.items()}
+    if cfg.loss.s3im:
+        terms["s3im"] = surface.s3im_loss(torch.where(rays.usable[..., None], render.rgb, rays.rgb), rays.rgb, noise)
+    return terms
+
+
+def regularisers(model: Model, render: Render, rays: Rays, coverage: Terms, doubt: Tensor | float) -> Terms:
+    assert render.probes is not None
+    probes = render.probes
+    gradients = torch.cat([render.sdf_gradients, probes.gradients[:, :, 1:]], 2)  # the samples, and a point anywhere
+    roughness = surface.normal_change(probes.gradients, probes.neighbour_gradients).mean(-1) * render.foreground
+    errors = {"eikonal": surface.eikonal_error(gradients, render.samples.valid), "smoothness": roughness}
+    if model.cfg.loss.adaptive_smoothness:
+        errors["adaptive_smoothness"] = (1 - doubt) * roughness
+    if probes.laplacians is not None:
+        errors["curvature"] = model.curvature_factor * probes.laplacians.abs()
+    return {name: masked_mean(values, rays.hit, coverage["hit"]) for name, values in errors.items()}
+
+
+def geometry_losses(model: Model, render: Render, rays: Rays, coverage: Terms, doubt: Tensor | float) -> Terms:
+    cfg, with_prior, terms = model.cfg, rays.prior_mask & render.foreground, {}
+    if model.closed:
+        escaping = rays.prior_mask & ~render.foreground
+        terms["enclosure"] = masked_mean(render.sdf[..., -1].relu(), escaping, coverage["prior"])
     if rays.prior_normal is not None:
         plain = surface.normal_error(render.normal, rays.prior_normal)
         deflected = surface.normal_error(render.deflected_normal, rays.prior_normal)
         terms["normal"] = masked_mean((1 - doubt) * plain + doubt * deflected, with_prior, coverage["prior"])
+        if cfg.loss.plain_normal:
+            in_camera = surface.normal_error(
+                render.deflected_normal @ rays.rotations, rays.prior_normal @ rays.rotations
+            )
+            terms["plain_normal"] = masked_mean(in_camera, with_prior, coverage["prior"])
     if rays.prior_depth is not None:
-        terms["depth"] = surface.relative_depth_loss(
-            render.depth, rays.prior_depth, with_prior, 1 - doubt, coverage["prior"]
-        )
+        depths = render.depth, rays.prior_depth, with_prior
+        terms["depth"] = surface.relative_depth_loss(*depths, 1 - doubt, coverage["prior"])
+        if cfg.loss.plain_depth:
+            terms["plain_depth"] = surface.relative_depth_loss(*depths, 1.0, coverage["prior"])
     if (measured := rays.sensor_distance) is not None:
         depth_error = (render.depth - measured * rays.depth_per_distance).abs()
-        terms["sensor_depth"] = masked_mean(depth_error, measured > 0, coverage["sensor"])
+        within_bounds = (measured > rays.near) & (measured < rays.far)
+        terms["sensor_depth"] = masked_mean(depth_error, within_bounds, coverage["sensor"])
         terms["free_space"], terms["near_surface"] = surface.sensor_losses(
-            render.sdf, render.distances, measured, cfg.sensor_band, coverage["sensor"]
+            render.sdf, render.samples.distances, measured, cfg.sensor_band, coverage["sensor"]
         )
+    if render.point_errors is not None:
+        terms["point_sdf"], terms["point_normal"] = render.point_errors
     return terms
 
 
-def build_optimizer(room: Room, cfg: Config) -> torch.optim.Optimizer:
+def build_optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     factors = {"table": cfg.grid_lr_factor, "codes": cfg.code_lr_factor, "learned_blur": cfg.density_lr_factor}
     groups: dict[str, dict[str, Any]] = {}
-    for name, parameter in room.named_parameters():
+    for name, parameter in model.named_parameters():
         kind = next((kind for kind in factors if name.endswith(kind)), "networks")
         groups.setdefault(kind, {"params": [], "lr": cfg.lr * factors.get(kind, 1)})["params"].append(parameter)
-    return torch.optim.AdamW(groups.values(), betas=(0.9, 0.99), eps=1e-15, weight_decay=cfg.weight_decay, fused=True)
+    decay = cfg.weight_decay if cfg.optimizer == "adamw" else 0  # without decay, AdamW is Adam
+    return torch.optim.AdamW(groups.values(), betas=(0.9, 0.99), eps=1e-15, weight_decay=decay, fused=True)
 
 
-def save_preview(room: Room, sampler: surface.CachedSampler, scene: Scene, path: Path) -> dict[str, float]:
-    """Render the held-out frames, and return their PSNR."""
+def lr_factor(cfg: Config, step: int) -> float:
+    if cfg.lr_schedule == "two_step":
+        return toolkit.stepped_decay(step, cfg.steps, cfg.steps_per_level, cfg.lr_drops)
+    return toolkit.exponential_decay(step, cfg.steps, cfg.final_lr_factor)
 
-    def render_view(rays: Rays) -> Render:
-        distances = sampler(room.sdf.distance, rays, room.density.width(room.progress))
+
+def new_view_renderer(model: Model, sampler: surface.Sampler) -> surface.Renderer:
+    def render_rays(rays: Rays) -> Render:
+        samples = sampler(model.sdf.distance, rays, model.beta)
         # A new view has no stored angles to unbias it by, so a first pass finds them.
-        render = room(rays, distances, torch.zeros_like(rays.far))
-        return room(rays, distances, render.angle) if room.unbiasing else render
+        first = model(rays, samples, torch.zeros_like(rays.far))
+        return model(rays, samples, first.angle) if model.unbiasing else first
 
-    _, frames = scene.split(room.cfg.data.held_out)
-    device = room.sdf.grid.table.device
-    return {"psnr": surface.preview_views(path, render_view, frames, scene.box, device)} if frames else {}
+    return render_rays
 
 
-def save_mesh(room: Room, scene: Scene, path: Path, views_path: Path) -> dict[str, float]:
+def save_preview(model: Model, sampler: surface.Sampler, held_out: surface.Views, path: Path) -> dict[str, float]:
+    """Render the held-out views, and return their PSNR."""
+    renderer, downscale = new_view_renderer(model, sampler), model.cfg.preview_downscale
+    return {"psnr": surface.preview_views(path, renderer, held_out, downscale)} if held_out else {}
+
+
+def save_mesh(model: Model, scene: Scene, path: Path, views_path: Path) -> dict[str, float]:
     """Returns the mesh's scores at 5 cm, if the scene knows its true geometry."""
-    result = surface.export_mesh(path, room.sdf, room.radiance, scene, **dict(room.cfg.mesh), views_path=views_path)
+    result = surface.export_mesh(path, model.sdf, model.radiance, scene, **dict(model.cfg.mesh), views_path=views_path)
     return {} if scene.reference_points is None else surface.score_mesh(result, scene.reference_points)
 
 
-def train(cfg: Config) -> Room:
+def train(cfg: Config) -> Model:
     """Fit the scene, and write mesh.ply into the run folder."""
-    if cfg.run.compile:
-        raise InputError("This recipe has not been tested with torch.compile. Set run.compile=false.")
     accelerator = toolkit.make_accelerator(cfg.run)
-    scene = surface.load_scene(cfg.data.path)
-    training_frames, held_out = scene.split(cfg.data.held_out)
-    views = surface.Views(training_frames, scene.box, accelerator.device)
+    scene, device = surface.load_scene(cfg.data), accelerator.device
+    model = build_model(cfg, scene).to(device)
+    views = surface.Views(scene, scene.training_frames, device, model.backdrop)
+    held_out = surface.Views(scene, scene.held_out_frames, device, model.backdrop)
     if cfg.rays_per_image > views.fewest_pixels:
         raise InputError(f"rays_per_image exceeds an image's pixels. Set it to at most {views.fewest_pixels}.")
+    landmarks = Landmarks.of(scene, device) if cfg.loss.point_sdf or cfg.loss.point_normal else None
     loader = toolkit.StepLoader(torch.arange(len(views)), accelerator, cfg)
     angle_map = surface.AngleMap(views)
-    sampler = surface.CachedSampler(accelerator.device, **dict(cfg.sampler))
-    room = build_model(cfg, scene).to(accelerator.device)
-    model, optimizer = accelerator.prepare(room, build_optimizer(room, cfg))
+    sampler = surface.make_sampler(cfg.sampler, cfg.density.kind, device)
+    budget = surface.RayBudget(cfg.rays_per_image, cfg.sampler.samples_per_ray, min(views.fewest_pixels, 8192))
+    prepared, optimizer = accelerator.prepare(model, build_optimizer(model, cfg))
 
-    state: dict[str, Any] = {"angle_map": angle_map, "sampler": sampler}
-    with Run(cfg, accelerator, room, state=state, facts=scene.facts, maximize="psnr" if held_out else None) as run:
-        run.say(f"{scene.describe()}\nGrid kernels: {room.sdf.grid.backend}")
+    state: dict[str, Any] = {"angle_map": angle_map, "sampler": sampler, "budget": budget}
+    with Run(cfg, accelerator, model, state=state, facts=scene.facts, maximize="psnr" if held_out else None) as run:
+        run.say(f"{scene.describe()}\nGrid kernels: {model.sdf.grid.describe_backend()}")
+        if model.buried_cameras:
+            run.say(f"{model.buried_cameras} cameras would start in solid space, so the first surface is moved.")
         for step in run.steps():
-            room.set_step(step)
-            toolkit.scale_lr(optimizer, toolkit.exponential_decay(step, cfg.steps, cfg.final_lr_factor))
-            sampler.refresh(room.sdf.distance, step)
+            model.set_step(step)
+            toolkit.scale_lr(optimizer, lr_factor(cfg, step))
+            sampler.refresh(model.sdf.distance, step, model.beta)
             batch = loader.batch(step)
-            gain = cfg.deflection.sampling_gain if room.guided else 0
-            pixels = angle_map.choose_pixels(batch.data, cfg.rays_per_image, batch.noise, gain)  # (B, R)
+            gain = cfg.deflection.sampling_gain if model.guided else 0
+            pixels = angle_map.choose_pixels(batch.data, budget.rays, batch.noise, gain)  # (B, R)
             all_rays = views.rays(batch.data, pixels)
             coverage = accelerator.reduce(all_rays.coverage(), "mean")
-            angles, foreground = angle_map.angles[pixels], torch.empty_like(pixels)
+            angles, foreground, counts = angle_map.angles[pixels], torch.empty_like(pixels), torch.empty_like(pixels)
 
             optimizer.zero_grad()
-            for part in loader.microbatches(batch, model):
-                rays, beta = all_rays.take(part.rows), room.density.width(room.progress)
-                distances = sampler(room.sdf.distance, rays, beta, part.noise)
-                render = model(rays, distances, angles[part.rows], part.noise)
-                terms = compute_losses(room, render, rays, coverage, cfg)
-                loss = sum(ramp(getattr(cfg.loss, name), room.progress) * term for name, term in terms.items())
+            for part in loader.microbatches(batch, prepared):
+                rays = all_rays.take(part.rows)
+                samples = sampler(model.sdf.distance, rays, model.beta, part.noise)
+                render = prepared(rays, samples, angles[part.rows], part.noise, landmarks)
+                terms = compute_losses(model, render, rays, coverage, part.noise)
+                loss = sum(ramp(getattr(cfg.loss, name), model.progress) * term for name, term in terms.items())
                 accelerator.backward(loss * part.share)
                 angles[part.rows], foreground[part.rows] = render.angle, render.foreground
-                run.log(loss=loss, **terms, beta=beta, angle_degrees=render.angle.mean().rad2deg())
-            run.log(skipped_updates=~toolkit.guarded_step(optimizer, accelerator))
-            angle_map.update(*accelerator.gather((pixels, angles, foreground)))
+                counts[part.rows] = samples.counts + (model.background.samples if model.background else 0)
+                run.log(loss=loss, **terms, beta=model.beta, angle_degrees=render.angle.mean().rad2deg())
+            skipped = ~toolkit.guarded_step(optimizer, accelerator, cfg.max_grad_norm)
+            run.log(skipped_updates=skipped, lr=cfg.lr * lr_factor(cfg, step), levels=model.sdf.grid.active_levels)
+            pixels, angles, foreground, counts = accelerator.gather((pixels, angles, foreground, counts))
+            angle_map.update(pixels, angles, foreground)
+            budget.update(counts.sum() / len(counts))
 
-            room.set_step(step + 1)
+            model.set_step(step + 1)
             stem = run.folder / f"previews/step-{step + 1:08d}"
             preview_due, mesh_due = (run.every(steps, last=False) for steps in (cfg.preview_every, cfg.mesh_every))
             if accelerator.is_main_process and (preview_due or mesh_due):
                 with run.interruptible(), suppress(surface.NoSurfaceError):  # a young SDF may have none yet
                     if preview_due:
-                        run.report(**save_preview(room, sampler, scene, stem.with_suffix(".png")))
+                        run.report(**save_preview(model, sampler, held_out, stem.with_suffix(".png")))
                     if mesh_due:
-                        run.report(**save_mesh(room, scene, stem.with_suffix(".ply"), stem.with_suffix(".mesh.png")))
+                        run.report(**save_mesh(model, scene, stem.with_suffix(".ply"), stem.with_suffix(".mesh.png")))
         if accelerator.is_main_process:
-            run.report(**save_preview(room, sampler, scene, run.folder / f"previews/step-{cfg.steps:08d}.png"))
-            run.report(**save_mesh(room, scene, run.folder / "mesh.ply", run.folder / "previews/mesh.png"))
+            run.report(**save_preview(model, sampler, held_out, run.folder / f"previews/step-{cfg.steps:08d}.png"))
+            run.report(**save_mesh(model, scene, run.folder / "mesh.ply", run.folder / "previews/mesh.png"))
             run.say(f"The mesh is {run.folder / 'mesh.ply'}")
-    return room
+    return model
+
+
+def load_run(cfg: Config, device: torch.device) -> tuple[Model, Scene, Path]:
+    """The newest model of the run in run.dir, its scene, and that folder."""
+    if cfg.run.dir is None or not cfg.run.dir.is_dir():
+        raise InputError("This needs a trained run. Set run.dir to its folder.")
+    scene = surface.load_scene(cfg.data)
+    model = build_model(cfg, scene).to(device)
+    model.set_step(toolkit.load_trained(model, cfg, scene.facts))
+    return model, scene, cfg.run.dir
 
 
 def mesh(cfg: Config) -> None:
     """Export the run in run.dir to out: a .ply, .obj or .glb file, by default mesh.ply in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    if cfg.run.dir is None or not cfg.run.dir.is_dir():
-        raise InputError("mesh needs a trained run. Set run.dir to its folder.")
     if accelerator.is_main_process:
-        scene = surface.load_scene(cfg.data.path)
-        room = build_model(cfg, scene).to(accelerator.device)
-        room.set_step(toolkit.load_trained(room, cfg, scene.facts))
-        path = cfg.out or cfg.run.dir / "mesh.ply"
-        scores = save_mesh(room, scene, path, cfg.run.dir / "previews" / f"{path.stem}.png")
-        print(f"The mesh is {path}", *(f"{name} {value:.4g}" for name, value in scores.items()), sep="\n")
+        model, scene, folder = load_run(cfg, accelerator.device)
+        path = cfg.out or folder / "mesh.ply"
+        show(save_mesh(model, scene, path, folder / "previews" / f"{path.stem}.png") | {"The mesh is": path})
+
+
+def render(cfg: Config) -> None:
+    """Write the run's held-out views, their PSNR and SSIM, and a fly-through into out, by default its renders/."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    if accelerator.is_main_process:
+        model, scene, folder = load_run(cfg, accelerator.device)
+        sampler = surface.make_sampler(cfg.sampler, cfg.density.kind, accelerator.device)
+        sampler.catch_up(model.sdf.distance, model.beta)
+        held_out = surface.Views(scene, scene.held_out_frames, accelerator.device, model.backdrop)
+        out = cfg.out or folder / "renders"
+        show(
+            surface.save_renders(out, new_view_renderer(model, sampler), scene, held_out, cfg.render)
+            | {"The pictures are in": out}
+        )
+
+
+def evaluate(cfg: Config) -> None:
+    """Score the run's mesh, or evaluate.mesh, against evaluate.reference."""
+    if toolkit.make_accelerator(cfg.run).is_main_process:
+        show(surface.evaluate_mesh(cfg.evaluate, cfg.data, cfg.run.dir, cfg.out))
+
+
+def inspect(cfg: Config) -> None:
+    """Say what data.path holds and what looks wrong, and draw it into out, by default scene.png."""
+    if toolkit.make_accelerator(cfg.run).is_main_process:
+        print(surface.inspect_scene(surface.load_scene(cfg.data), cfg.out or Path("scene.png")))
+
+
+def prepare(cfg: Config) -> None:
+    """Make a scene with priors in the folder out, from the video, photos or posed scene in data.path."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    if accelerator.is_main_process:
+        scene = surface.prepare_scene(cfg.data, cfg.out, cfg.prepare, accelerator.device, cfg.run.seed)
+        print(f"{scene.describe()}\nTrain on it with data.path={cfg.out}")
+
+
+def show(results: Mapping[str, object]) -> None:
+    for name, value in results.items():
+        print(name, f"{value:.4g}" if isinstance(value, float) else value)
 
 
 if __name__ == "__main__":
-    toolkit.main(train, mesh)
+    toolkit.main(train, prepare, inspect, mesh, render, evaluate)

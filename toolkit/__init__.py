@@ -1,23 +1,25 @@
 """What every training loop calls. Domain packages, such as `toolkit.surface`, are imported by name."""
 
-from toolkit.training.accelerator import make_accelerator
+from toolkit.training.accelerator import make_accelerator, on_main_process
 from toolkit.training.command_line import main
 from toolkit.training.ema import EMA
 from toolkit.training.errors import InputError
 from toolkit.training.loader import Batch, StepLoader
 from toolkit.training.randomness import Noise
 from toolkit.training.run import Run
-from toolkit.training.schedules import Weight, exponential_decay, ramp, scale_lr, warmup_cosine
-from toolkit.training.settings import Adjustable, RecipeConfig, RunSettings, Settings
+from toolkit.training.schedules import Weight, exponential_decay, ramp, scale_lr, stepped_decay, warmup_cosine
+from toolkit.training.settings import AbsolutePath, Adjustable, PerCommand, RecipeConfig, RunSettings, Settings
 from toolkit.training.update import guarded_step, masked_mean
 from toolkit.training.weights import load_trained
 
 __all__ = [
     "EMA",
+    "AbsolutePath",
     "Adjustable",
     "Batch",
     "InputError",
     "Noise",
+    "PerCommand",
     "RecipeConfig",
     "Run",
     "RunSettings",
@@ -30,7 +32,9 @@ __all__ = [
     "main",
     "make_accelerator",
     "masked_mean",
+    "on_main_process",
     "ramp",
     "scale_lr",
+    "stepped_decay",
     "warmup_cosine",
 ]

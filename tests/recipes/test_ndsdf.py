@@ -11,10 +11,11 @@ from PIL import Image
 
 from recipes import ndsdf
 from tests.helpers import ROOT, assert_identical, interrupt, launch, metric_rows, summary, weights
+from tests.surface import ball
 from tests.surface.scenes_on_disk import SPHERE_CENTRE, SPHERE_RADIUS, write_meta_data, write_rgbd
 from toolkit import InputError, make_accelerator, surface
-from toolkit.training.config_files import load_config
-from toolkit.training.settings import leaf_fields
+from toolkit.training.config_files import load_config, read_settings_file
+from toolkit.training.settings import flatten, leaf_fields
 from toolkit.training.state_files import load_state
 
 SCRIPT = "recipes/ndsdf.py"
@@ -22,7 +23,8 @@ SMALL = (
     "batch_size=4",
     "rays_per_image=16",
     "grid.log2_rows=10",
-    "sampler.cache_resolution=16",
+    "sampler.cached.resolution=16",
+    "sampler.occupancy.resolution=16",
     "mesh.resolution=16",
     "run.trackers=[]",
 )
@@ -68,6 +70,8 @@ def test_the_built_in_room_scores_itself_and_writes_previews_and_meshes():
         (),
         ("density.final_beta=null", "sdf.gradient=4-tap", "sdf.depth=2"),
         ("density.kind=neus", "density.final_beta=null"),
+        ("background.kind=grid", "background.code_size=2", "sdf.depth=2", "sdf.skip=1"),
+        ("background.kind=nerf++", "sampler.kind=occupancy"),
     ],
 )
 def test_every_parameter_is_trained(words):
@@ -85,55 +89,89 @@ def test_every_parameter_is_trained(words):
     assert sorted(id(p) for group in groups for p in group["params"]) == sorted(map(id, trained.parameters()))
 
 
-CHANGES = """
-batch_size=2 rays_per_image=8 lr=0.003 grid_lr_factor=3 code_lr_factor=1
-density_lr_factor=3 final_lr_factor=0.5 weight_decay=1
-initial_levels=1 levels_end=1 sensor_band=0.2 data.held_out=0 grid.levels=5 grid.coarsest=8 grid.finest=64
-grid.log2_rows=9 grid.interpolation=smoothstep grid.kernels=plain sdf.width=32 sdf.depth=2 sdf.features=4
-sdf.octaves=2 sdf.activation=softplus sdf.gradient=6-tap radiance.width=8 radiance.depth=2 radiance.code_size=0
-density.kind=neus density.beta=0.05 density.final_beta=0.01 density.schedule_power=2
-sampler.queries=8 sampler.samples=8
-sampler.cache_resolution=8 sampler.refresh_every=1 deflection.enabled=false deflection.head.width=8
-deflection.head.depth=2 deflection.head.code_size=4 deflection.anneal_end=0.9 deflection.sampling_gain=0
-deflection.color_gain=0 deflection.unbias=false loss.color=[0,1,1,0] loss.normal=1 loss.depth=0 loss.eikonal=1
-loss.smoothness=1 loss.curvature=0.1 loss.enclosure=0
-loss.sensor_depth=0 loss.free_space=0 loss.near_surface=0 run.precision=bf16
-""".split()  # noqa: SIM905
+# Each context is a scene with all kinds of input, and the settings without which the changes could not act.
+CHANGES = {
+    "room": """
+        batch_size=2 rays_per_image=8 optimizer=adam lr=0.003 grid_lr_factor=3 code_lr_factor=1 lr_schedule=two_step
+        final_lr_factor=0.5 weight_decay=1 max_grad_norm=0.01 initial_levels=1 levels_end=1 sensor_band=0.2
+        data.held_out=0 data.frames=[1,2] data.every=2 data.downscale=2 data.max_megapixels=0.002
+        data.ignore=[prior_depth] data.mode=object data.bounds_scale=2 data.collider=sphere
+        grid.levels=5 grid.levels=0 grid.coarsest=8 grid.finest=64 grid.log2_rows=9 grid.interpolation=smoothstep
+        grid.kernels=plain sdf.width=32 sdf.depth=2 sdf.features=4 sdf.octaves=2 sdf.activation=softplus
+        sdf.gradient=6-tap sdf.radius=1.5 radiance.width=8 radiance.depth=2 radiance.code_size=0
+        density.kind=neus density.beta=0.05 density.final_beta=0.01 density.schedule_power=2
+        sampler.kind=hierarchical sampler.cached.queries=8 sampler.cached.samples=8 sampler.cached.resolution=8
+        sampler.cached.refresh_every=1 background.kind=nerf++ background.white=true
+        deflection.enabled=false deflection.head.width=8 deflection.head.depth=2 deflection.head.code_size=4
+        deflection.anneal_end=0.9 deflection.sampling_gain=0 deflection.color_gain=0 deflection.color_slope=8
+        deflection.color_midpoint=30 deflection.unbias=false
+        loss.color=[0,1,1,0] loss.color_mse=1 loss.s3im=1 loss.normal=1 loss.depth=0 loss.plain_normal=1
+        loss.plain_depth=1 loss.eikonal=1 loss.smoothness=1 loss.adaptive_smoothness=1 loss.curvature=0.1
+        loss.enclosure=0 loss.sensor_depth=0 loss.free_space=0 loss.near_surface=0 run.precision=bf16""",
+    "room density.final_beta=null": "density_lr_factor=3",
+    "room lr_schedule=two_step": "lr_drops=[0.2,0.4]",
+    "room sdf.depth=2": "sdf.skip=1",
+    "room sampler.kind=error_bounded sampler.error_bounded.queries=8": """
+        sampler.error_bounded.queries=9 sampler.error_bounded.rounds=1 sampler.error_bounded.samples=4
+        sampler.error_bounded.extra=4""",
+    "room sampler.kind=hierarchical": """
+        sampler.hierarchical.coarse=8 sampler.hierarchical.rounds=1 sampler.hierarchical.per_round=4""",
+    "room sampler.kind=occupancy": """
+        sampler.samples_per_ray=500 sampler.occupancy.resolution=8 sampler.occupancy.refresh_every=1
+        sampler.occupancy.dynamic_stride=true""",
+    "points": "loss.point_sdf=0 loss.point_normal=0 background.samples=4 background.code_size=2 run.precision=bf16",
+    "masks": "loss.mask=0 background.kind=grid",
+}
+SCENES = {
+    "room": functools.partial(write_meta_data, sensor_depth=True),
+    "points": ball.write_colmap,
+    "masks": ball.write_sdfstudio,
+}
 
 
 @functools.cache
-def trained_table(*words):
-    """After a few steps on a scene with all three kinds of geometric input."""
+def trained_weights(scene, *words):
     with tempfile.TemporaryDirectory() as folder:
-        scene = write_meta_data(Path(folder, "scene"), sensor_depth=True)
-        base = ("steps=6", "batch_size=8", "rays_per_image=32", "levels_end=0.5")
-        return train(f"data.path={scene}", *base, *words, f"run.dir={folder}/run").sdf.grid.table.detach()
+        base = (f"data.path={SCENES[scene](Path(folder, 'scene'))}", "steps=6", "batch_size=8", "levels_end=0.5")
+        return train(*base, "rays_per_image=32", *words, f"run.dir={folder}/run").sdf.to_sdf.weight.detach()
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_each_setting_acts(change, monkeypatch):
-    monkeypatch.setattr(ndsdf, "save_mesh", lambda *arguments: {})
-    context = ("density.final_beta=null",) if change.startswith("density_lr") else ()
-    table = trained_table(*context, change)
-    assert table.isfinite().all() and not torch.equal(table, trained_table(*context))
+@pytest.mark.parametrize(("context", "change"), [(key, word) for key in CHANGES for word in CHANGES[key].split()])
+def test_each_setting_acts(context, change, monkeypatch):
+    for name in ("save_mesh", "save_preview"):
+        monkeypatch.setattr(ndsdf, name, lambda *arguments: {})
+    changed = trained_weights(*context.split(), change)
+    assert changed.isfinite().all() and not torch.equal(changed, trained_weights(*context.split()))
 
 
 def test_no_method_setting_is_left_out_of_that():
     keys = {key for key, _, marks in leaf_fields(ndsdf.Config) if "adjustable" not in marks}
-    assert keys - {change.partition("=")[0] for change in CHANGES} == {"steps", "data.path", "run.seed"}
+    changed = {word.partition("=")[0] for words in CHANGES.values() for word in words.split()}
+    assert keys - changed == {"steps", "data.path", "data.crop", "run.seed"}
 
 
-@pytest.mark.parametrize("word", ["run.compile=true", "rays_per_image=769"])
-def test_refusals_name_the_key(word):
-    with pytest.raises(InputError, match=word.partition("=")[0]):
-        train(f"data.path={write_meta_data('scene')}", word)
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("run.compile=true", "run.compile"),
+        ("rays_per_image=769", "rays_per_image"),
+        ("sampler.kind=error_bounded density.kind=neus", "density.kind=volsdf alone"),
+        ("sampler.samples_per_ray=512", "needs kind=occupancy"),
+        ("sdf.skip=1", "less than depth"),
+        ("data.downscale=10", "data.downscale"),
+    ],
+)
+def test_refusals_name_the_key(words, message):
+    with pytest.raises(InputError, match=message):
+        train(f"data.path={write_meta_data('scene')}", *words.split())
 
 
-def test_cameras_near_the_walls_start_in_free_space():
-    scene = surface.load_scene(write_meta_data("scene", scene_box={"radius": 0.1}))
-    for _ in range(10):
-        room = ndsdf.build_model(config(), scene)
-        assert room.sdf.distance(torch.tensor(scene.camera_centres).float()).min() > 0.09
+@pytest.mark.parametrize(("write", "radius"), [(write_meta_data, 0.1), (ball.write_transforms, 3)])
+def test_cameras_that_would_start_in_solid_space_are_counted_and_freed(write, radius, capsys):
+    model = train(f"data.path={write('scene')}", f"sdf.radius={radius}", "steps=1", "lr=1e-9", "mesh.cull=false")
+    centres = torch.tensor(surface.load_scene("scene").camera_centres).float()
+    assert model.sdf.distance(centres).min() > 0.09
+    assert f"{len(centres)} cameras would start in solid space" in capsys.readouterr().out
 
 
 def test_previews_and_meshes_do_not_disturb_training():
@@ -155,6 +193,20 @@ def test_the_mesh_verb_restores_the_level_schedule():
         ndsdf.mesh(load_config(ndsdf.Config, ["run.dir=a", "grid.finest=64"]))
 
 
+def test_an_occupancy_run_resumes_with_its_grid_and_its_ray_count():
+    words = (
+        f"data.path={ball.write_colmap('scene')}",
+        "steps=12",
+        "sampler.kind=occupancy",
+        "sampler.samples_per_ray=300",
+    )
+    train(*words, "run.dir=straight")
+    train(*words, "run.dir=a", "run.stop_at_step=5")
+    train(*words, "run.dir=a")
+    assert_identical(weights("a"), weights("straight"))
+    assert last_state("a")["budget"]["rays"] > 16
+
+
 @pytest.mark.parametrize("processes", [1, 2])
 def test_sigterm_then_resume_equals_an_uninterrupted_run(processes):
     words = (SCRIPT, *SMALL, f"data.path={write_meta_data('scene')}", "steps=120", "run.log_every=25")
@@ -168,14 +220,18 @@ def test_sigterm_then_resume_equals_an_uninterrupted_run(processes):
     assert Path("a/mesh.ply").read_bytes() == Path("straight/mesh.ply").read_bytes()
 
 
-def test_two_processes_with_microbatches_agree_with_one_and_share_the_angle_map():
+@pytest.mark.parametrize(
+    ("scene", "options"),
+    [("room", ""), ("masks", "sampler.kind=occupancy sampler.samples_per_ray=300 background.kind=grid loss.s3im=1")],
+)
+def test_two_processes_with_microbatches_agree_with_one_and_share_the_angle_map(scene, options):
     # Adam would turn the rounding of gradients near zero into whole steps, so its moments are compared instead.
-    words = (f"data.path={write_meta_data('scene', sensor_depth=True)}", "steps=3", "lr=1e-9")
+    words = (f"data.path={SCENES[scene]('scene')}", "steps=3", "lr=1e-9", *options.split())
     train(*words, "run.dir=one")
     launch(SCRIPT, *SMALL, *words, "microbatch_size=1", "run.dir=two", processes=2)
     assert summary("two")["processes"] == 2
     one, two = (last_state(folder)["angle_map"]["angles"] for folder in ("one", "two"))
-    assert one.count_nonzero() > 100
+    assert one.count_nonzero() > 20
     torch.testing.assert_close(two, one, rtol=0, atol=1e-3)
     one, two = (torch.load(f"{folder}/checkpoints/step-00000003/optimizer.bin")["state"] for folder in ("one", "two"))
     for index, moments in one.items():
@@ -198,28 +254,78 @@ def test_bad_input_ends_before_training_with_status_2_and_no_traceback(damage, w
     assert not Path("a").exists()
 
 
-def test_a_step_keeps_to_its_device_and_never_reads_a_value_on_the_host():
+@pytest.mark.parametrize(
+    ("scene", "options"),
+    [
+        ("room", "loss.plain_normal=1 loss.plain_depth=1"),
+        ("points", "sampler.kind=error_bounded background.code_size=2"),
+        ("masks", "sampler.kind=hierarchical density.kind=neus background.kind=nerf++ data.collider=sphere"),
+    ],
+)
+def test_a_step_keeps_to_its_device_and_never_reads_a_value_on_the_host(scene, options):
     """Meta tensors have no values, and refuse to mix with those on the CPU."""
-    cfg, device = config("loss.curvature=1", "density.final_beta=null"), torch.device("meta")
-    scene = surface.load_scene(write_meta_data("scene", sensor_depth=True))
-    views = surface.Views(scene.frames, scene.box, device)
-    room, angle_map = ndsdf.build_model(cfg, scene).to(device), surface.AngleMap(views)
-    sampler = surface.CachedSampler(device, **dict(cfg.sampler))
+    cfg = config(
+        f"data.path={SCENES[scene]('scene')}",
+        "loss.curvature=1",
+        "loss.s3im=1",
+        "density.final_beta=null",
+        *options.split(),
+    )
+    scene, device = surface.load_scene(cfg.data), torch.device("meta")
+    model = ndsdf.build_model(cfg, scene).to(device)
+    views = surface.Views(scene, scene.training_frames, device, model.backdrop)
+    angle_map, sampler = surface.AngleMap(views), surface.make_sampler(cfg.sampler, cfg.density.kind, device)
     images = torch.arange(4, device=device)
     noise = ndsdf.Noise(images)
-    sampler.refresh(room.sdf.distance, 0)
+    sampler.refresh(model.sdf.distance, 0, model.beta)
     pixels = angle_map.choose_pixels(images, 16, noise, gain=4)
     rays = views.rays(images, pixels)
-    render = room(rays, sampler(room.sdf.distance, rays, room.density.width(1), noise), angle_map.angles[pixels], noise)
-    sum(ndsdf.compute_losses(room, render, rays, rays.coverage(), cfg).values()).backward()
+    samples = sampler(model.sdf.distance, rays, model.beta, noise)
+    render = model(rays, samples, angle_map.angles[pixels], noise, surface.Landmarks.of(scene, device))
+    sum(ndsdf.compute_losses(model, render, rays, rays.coverage(), noise).values()).backward()
     angle_map.update(pixels, render.angle, render.foreground)
-    assert all(parameter.grad.is_meta for parameter in room.parameters())
+    surface.RayBudget(16).update(pixels.sum())
+    assert all(parameter.grad.is_meta for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("preset", sorted((ROOT / "configs/ndsdf").glob("*.yaml")), ids=lambda path: path.name)
-def test_a_preset_holds_only_what_differs_from_the_defaults(preset):
-    cfg = load_config(ndsdf.Config, [str(preset)])
-    assert cfg.model_dump(exclude_unset=True) == cfg.model_dump(exclude_defaults=True) != {}
+PRESETS = sorted((ROOT / "configs/ndsdf").glob("*.yaml"))
+
+
+@pytest.mark.parametrize("preset", PRESETS, ids=lambda path: path.stem)
+def test_a_preset_holds_only_what_differs_from_the_defaults_and_takes_steps(preset):
+    values, defaults = (flatten(load_config(ndsdf.Config, words).model_dump()) for words in ([str(preset)], []))
+    assert {key for key in values if values[key] != defaults[key]} == read_settings_file(preset).keys() != set()
+    words = (f"data.path={write_meta_data('scene')}", "steps=3", "rays_per_image=4", "data.held_out=0", "run.dir=a")
+    ndsdf.train(
+        load_config(ndsdf.Config, [str(preset), *words, "mesh.resolution=8", "mesh.cull=false", "run.trackers=[]"])
+    )
+    metrics = summary("a")["metrics"]
+    assert np.isfinite(metrics["loss"]) and metrics["skipped_updates"] == 0
+    shutil.rmtree("a")  # the full grid and its optimizer take hundreds of megabytes
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "steps_per_level"),
+    [
+        ("scannet", 120_000, 3000),
+        ("scannetpp", 128_000, 2000),
+        ("replica", 60_000, 1500),
+        ("tnt", 200_000, 2000),
+        ("custom", 128_000, 2000),
+        ("scannetpp_light", 200_000, 3125),
+        ("replica_light", 100_000, 2500),
+        ("tnt_light", 200_000, 2000),
+    ],
+)
+def test_shortening_a_preset_scales_its_schedules(name, steps, steps_per_level):
+    full, short = (
+        load_config(ndsdf.Config, [str(ROOT / f"configs/ndsdf/{name}.yaml"), *more])
+        for more in ([], [f"steps={steps // 10}"])
+    )
+    assert (full.steps, full.steps_per_level, 10 * short.steps_per_level) == pytest.approx(
+        (steps, steps_per_level, steps_per_level)
+    )
+    assert ndsdf.lr_factor(short, steps // 20) == ndsdf.lr_factor(full, steps // 2)
 
 
 @pytest.mark.gpu

@@ -5,10 +5,13 @@ import json
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
+from toolkit.surface import SceneSettings, Views
 from toolkit.surface.scenes.built_in import built_in_room
+from toolkit.surface.scenes.normalise import make_scene
 
 # Turns by 90 degrees, triples and shifts.
 SIMILARITY = np.array([[0, -3, 0, 10], [3, 0, 0, -20], [0, 0, 3, 5], [0, 0, 0, 1.0]])
@@ -16,7 +19,20 @@ SIMILARITY = np.array([[0, -3, 0, 10], [3, 0, 0, -20], [0, 0, 3, 5], [0, 0, 0, 1
 
 @functools.cache
 def small_room():
-    return built_in_room(frames=8, size=(24, 32))
+    return make_scene(built_in_room(frames=8, size=(24, 32))[0], SceneSettings())
+
+
+def all_rays(scene, backdrop=None):
+    views = Views(scene, scene.frames, torch.device("cpu"), backdrop)
+    return views.rays(torch.arange(len(views)), views.first_pixels[:, None] + torch.arange(views.fewest_pixels))
+
+
+def edit(path, change):
+    """Change a JSON file, or a folder's meta_data.json, in place."""
+    path = path / "meta_data.json" if path.is_dir() else path
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
 
 
 def write_meta_data(folder, depth_unit=1.0, channels_first=False, sensor_depth=False, **changes):
@@ -24,12 +40,13 @@ def write_meta_data(folder, depth_unit=1.0, channels_first=False, sensor_depth=F
     folder.mkdir()
     entries = []
     for index, frame in enumerate(small_room().frames):
-        normal = (frame.prior_normal + 1) / 2
-        Image.fromarray(frame.rgb).save(folder / f"{index}.png")
-        np.save(folder / f"{index}_depth.npy", frame.prior_depth * depth_unit)
+        maps = frame.load()
+        normal = (maps.prior_normal + 1) / 2
+        Image.fromarray(maps.rgb).save(folder / f"{index}.png")
+        np.save(folder / f"{index}_depth.npy", maps.prior_depth * depth_unit)
         np.save(folder / f"{index}_normal.npy", np.moveaxis(normal, 2, 0) if channels_first else normal)
         if sensor_depth:  # not true to the room, but with a share of holes that differs from frame to frame
-            np.save(folder / f"{index}_sensor.npy", frame.prior_depth * (np.arange(32) >= 3 * index))
+            np.save(folder / f"{index}_sensor.npy", maps.prior_depth * (np.arange(32) >= 3 * index))
         entries.append(
             {
                 "rgb_path": f"{index}.png",

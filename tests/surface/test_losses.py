@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from toolkit import surface
+from toolkit import Noise, surface
 
 
 def test_relative_depth_does_not_favour_a_smaller_room_and_fits_each_image_alone():
@@ -32,3 +32,17 @@ def test_sensor_terms_accept_the_true_sdf_at_any_slant_and_object_to_others():
     assert terms(0.51 - distances) == pytest.approx([0, 5 * 0.01 + 0.005], abs=1e-6)
     floater = torch.where((distances - 0.2).abs() < 0.001, -0.1, 0.5 - distances)
     assert terms(floater) == pytest.approx([0.1, 0])
+
+
+@pytest.mark.parametrize("rays", [64, 31, 1])
+def test_s3im_is_zero_for_equal_colours_and_grows_with_the_error(rays):
+    target, noise = torch.rand(2, rays, 3), Noise(torch.arange(2))
+    same, near, far = (surface.s3im_loss(target * factor, target, noise) for factor in (1, 0.9, 0.3))
+    assert abs(same) < 1e-5 < near < far < 1
+
+
+def test_the_mask_term_is_cross_entropy_and_finite_at_the_ends():
+    opacity, covered = torch.tensor([0.2, 0.7, 0.5]), torch.tensor([0, 1, 0.25])
+    expected = torch.nn.functional.binary_cross_entropy(opacity, covered, reduction="none")
+    torch.testing.assert_close(surface.mask_error(opacity, covered), expected, atol=2e-3, rtol=0)
+    assert surface.mask_error(torch.tensor([0, 1.0001]), torch.tensor([1.0, 0])).isfinite().all()

@@ -8,10 +8,10 @@ import trimesh
 
 from tests.surface.scenes_on_disk import SIMILARITY, small_room
 from toolkit import InputError, surface
-from toolkit.surface.extraction import extract_surface
+from toolkit.surface.extraction import extract_surface, in_largest_components, keep_faces
 from toolkit.surface.kernels.raster import rasterize
 from toolkit.surface.scenes.depth_maps import pixel_directions
-from toolkit.surface.scenes.scene import Frame
+from toolkit.surface.scenes.frames import Frame
 from toolkit.surface.visibility import seen_faces
 
 CUBE, CPU = np.array([[-1.0] * 3, [1.0] * 3]), torch.device("cpu")
@@ -30,6 +30,17 @@ def test_a_torus_comes_out_closed_and_true_at_any_resolution(resolution):
         2 * np.pi**2 * 0.6 * 0.25**2, rel=30 / resolution**2
     )  # positive: faces outwards
     assert torus(torch.tensor(mesh.vertices)).abs().max() < 3 / resolution**2
+
+
+def test_components_are_ranked_whole_although_blocks_cut_them():
+    def torus_and_balls(points):  # each ball lies within one block, and outweighs the torus's part in any block
+        balls = [(points - centre).norm(dim=-1) - radius for centre, radius in ((0.75, 0.22), (-0.75, 0.21))]
+        return torch.stack([torus(points), *balls]).amin(0)
+
+    mesh = extract_surface(torus_and_balls, CUBE, 256, CPU)
+    one, two = (keep_faces(mesh, in_largest_components(mesh, count)) for count in (1, 2))
+    assert one.is_watertight and one.euler_number == 0
+    assert two.area - one.area == pytest.approx(4 * np.pi * 0.22**2, rel=0.005)
 
 
 def test_blocks_that_round_differently_leave_no_cracks():
@@ -63,7 +74,7 @@ def test_faces_that_are_hidden_or_out_of_view_are_not_seen():
     ball = trimesh.creation.icosphere(3)
     places = {"in front": [0, 0, 3], "hidden": [0, 0, 9], "behind": [0, 0, -3], "aside": [9, 0, 3]}
     mesh = trimesh.util.concatenate([ball.copy().apply_translation(place) for place in places.values()])
-    frame = Frame("", np.zeros((240, 320, 3), np.uint8), INTRINSICS * [[10], [10], [1]], np.eye(4))
+    frame = Frame("", (240, 320), INTRINSICS * [[10], [10], [1]], np.eye(4), None)
     seen = seen_faces(mesh, [frame], tolerance=0.01).reshape(4, -1)
     heights = ball.triangles_center[:, 2]
     assert seen[0, heights < -0.4].all() and not seen[0, heights > 0.2].any() and not seen[1:].any()
@@ -95,6 +106,16 @@ def test_culling_removes_part_of_a_room():
     parts, scene = fields(), replace(small_room(), frames=small_room().frames[:1], box=CUBE)
     whole, culled = (surface.export_mesh(Path("a.ply"), *parts, scene, 32, cull) for cull in (False, True))
     assert 0.05 * whole.area < culled.area < 0.7 * whole.area
+
+
+def test_the_mesh_keeps_to_smaller_bounds_and_to_a_scenes_sphere():
+    parts, scene = fields(radius=1.0), replace(small_room(), box=CUBE, to_world=np.eye(4))
+    whole, cropped, within = (
+        surface.export_mesh(Path("a.ply"), *parts, replace(scene, sphere=sphere), 32, False, bounds_scale=zoom).vertices
+        for sphere, zoom in ((False, 1), (False, 0.7), (True, 1))
+    )
+    assert np.abs(cropped).max() < 0.701 < np.abs(whole).max()
+    assert np.linalg.norm(within, axis=1).max() < 1 < np.linalg.norm(whole, axis=1).max()
 
 
 def test_refusals():

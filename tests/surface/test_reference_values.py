@@ -10,13 +10,14 @@ from torch import nn, tensor
 
 from recipes import ndsdf
 from tests.surface.scenes_on_disk import small_room
-from toolkit import masked_mean, surface
+from toolkit import surface
+from toolkit.images import psnr
 from toolkit.surface.density import laplace_density
 from toolkit.surface.derivatives import finite_differences
 from toolkit.surface.encodings import frequency_encoding, spherical_harmonics
-from toolkit.surface.losses import fit_scale_shift, fold_shape, psnr
+from toolkit.surface.losses import fit_scale_shift, fold_shape, patch_ssim
 from toolkit.surface.probes import Probes
-from toolkit.surface.rays import camera_directions, intersect_box, rotate
+from toolkit.surface.rays import camera_directions, intersect_box, intersect_sphere, rotate
 from toolkit.surface.sdf import Geometry
 
 CASES = json.loads(Path(__file__).with_name("reference_values.json").read_text())
@@ -36,7 +37,9 @@ def make_room(**settings):
 
 
 def make_rays(count, **fields):
-    empty = dict.fromkeys(surface.Rays._fields) | {"prior_mask": torch.ones(1, count, dtype=torch.bool)}
+    empty = dict.fromkeys(surface.Rays._fields) | dict.fromkeys(
+        ("prior_mask", "hit", "usable"), torch.ones(1, count, dtype=torch.bool)
+    )
     return surface.Rays(**empty | fields)
 
 
@@ -68,15 +71,17 @@ def render(progress, quaternions=None, known_angles=None, kind="volsdf"):
         far=given["far"][None].float(),
     )
     result = room(
-        rays, given["t"][None], given["stored_angle_deg"].deg2rad()[None] if known_angles is None else known_angles
+        rays,
+        surface.Samples.up_to(given["t"][None], rays.far),
+        given["stored_angle_deg"].deg2rad()[None] if known_angles is None else known_angles,
     )
     weights, rotation = surface.compositing_weights(seen["alpha"]), given["camtoworld"][:3, :3]
     return {
         "density": laplace_density(seen["sdf"], room.density.width(progress)),
         "alpha": seen["alpha"],
         "weights": weights,
-        "opacity": weights.sum(-1),
-        "quaternion": F.normalize(surface.composite(weights, room.deflection.value), dim=-1),
+        "opacity": result.opacity,
+        "quaternion": F.normalize(result.quaternion, dim=-1),
         "rgb": result.rgb,
         "depth": result.depth,
         "normal_world": result.normal,
@@ -111,7 +116,7 @@ def test_fully_unbiased_rendering():
 
 def losses(rays, step=100, **render_fields):
     """The recipe's own loss terms, with the rendering given."""
-    room = make_room(steps=100, deflection={"color_gain": 2})
+    room = make_room(steps=100, loss=dict.fromkeys(("plain_normal", "plain_depth", "adaptive_smoothness"), 1))
     room.set_step(step)
     room.curvature_factor = 1
     shape = rays.prior_mask.shape
@@ -121,11 +126,12 @@ def losses(rays, step=100, **render_fields):
         "angle": torch.zeros(shape),
         "foreground": torch.ones(shape, dtype=torch.bool),
         "sdf": torch.zeros(*shape, 2),
+        "samples": surface.Samples(None, None),
         "sdf_gradients": ones,
         "probes": Probes(ones, ones, torch.zeros(shape)),
     }
     rays = rays if rays.rgb is not None else rays._replace(rgb=fields["rgb"])
-    return ndsdf.compute_losses(room, surface.Render(**fields | render_fields), rays, rays.coverage(), room.cfg)
+    return ndsdf.compute_losses(room, surface.Render(**fields | render_fields), rays, rays.coverage(), None)
 
 
 def test_colour():
@@ -133,7 +139,8 @@ def test_colour():
     rgb, target, angle = (given[key][given["mask"] == 1][None] for key in ("rgb", "target", "angle_deg"))
     check(losses(make_rays(3, rgb=target), step=0, rgb=rgb, angle=angle.deg2rad())["color"], expected["l1"])
     check(losses(make_rays(3, rgb=target), rgb=rgb, angle=angle.deg2rad())["color"], expected["weighted_l1"])
-    check(psnr(rgb, target), expected["psnr"])
+    check(losses(make_rays(3, rgb=target), rgb=rgb)["color_mse"], expected["mse"])
+    check(psnr(rgb.numpy(), target.numpy()), expected["psnr"])
 
 
 def test_normal():
@@ -142,28 +149,32 @@ def test_normal():
         F.normalize(given[key], dim=-1)[None] for key in ("normal_world", "deflected_world", "prior_camera")
     )
     prior, mask = rotate(given["camtoworld"][None, :3, :3], prior), given["mask"].bool()[None]
-    terms = losses(
-        make_rays(4, prior_normal=prior, prior_mask=mask),
-        normal=normal,
-        deflected_normal=deflected,
-        angle=surface.angle_between(normal, deflected),
-    )
+    rays = make_rays(4, prior_normal=prior, prior_mask=mask, rotations=given["camtoworld"][None, :3, :3])
+    terms = losses(rays, normal=normal, deflected_normal=deflected, angle=surface.angle_between(normal, deflected))
     # The reference logs the (1 - ω) part as "adaptive" and the ω part as "deflected".
     parts = [expected[f"{part}_{norm}"] for part in ("adaptive", "deflected") for norm in ("l1", "cos")]
     check(terms["normal"], sum(parts))
-    check(masked_mean(surface.normal_error(normal, prior), mask), expected["plain_l1"] + expected["plain_cos"])
+    check(
+        losses(rays, normal=normal, deflected_normal=normal)["plain_normal"],
+        expected["plain_l1"] + expected["plain_cos"],
+    )
 
 
 def test_depth():
     given, expected = case("depth")
     depth, target, mask = given["depth"].requires_grad_(), 50 * given["prior"] + 0.5, given["mask"].bool()
     check(torch.cat(fit_scale_shift(depth, target, mask), 1), expected["scale_shift"])
-    check(surface.relative_depth_loss(depth, target, mask), expected["plain_total"])
-    adaptive = losses(
-        make_rays(6, prior_depth=target, prior_mask=mask), depth=depth, angle=given["angle_deg"].deg2rad()
-    )["depth"]
-    check(adaptive, expected["adaptive_total"])
-    check(torch.autograd.grad(adaptive, depth)[0], expected["adaptive_total_grad_wrt_depth"])
+    scale, shift = fit_scale_shift(depth, target, mask)
+    squares, trust = (
+        (scale * depth + shift - target)[mask] ** 2,
+        1 - surface.angle_gate(given["angle_deg"].deg2rad(), 12.5, 15),
+    )
+    check(squares.mean(), expected["plain_mse"])
+    check((trust[mask] * squares).mean(), expected["adaptive_mse"])
+    terms = losses(make_rays(6, prior_depth=target, prior_mask=mask), depth=depth, angle=given["angle_deg"].deg2rad())
+    check(terms["plain_depth"], expected["plain_total"])
+    check(terms["depth"], expected["adaptive_total"])
+    check(torch.autograd.grad(terms["depth"], depth)[0], expected["adaptive_total_grad_wrt_depth"])
     given, expected = case("scale_shift_singular")
     check(torch.cat(fit_scale_shift(given["depth"], given["target"], given["mask"].bool()), 1), expected["scale_shift"])
     given, expected = case("fold_shape")
@@ -175,10 +186,12 @@ def test_regularisers():
     probes = Probes(
         given["gradient"][None], given["neighbour_gradient"][None], given["second_derivatives"].sum(-1)[None]
     )
-    terms = losses(make_rays(2), probes=probes, sdf_gradients=given["gradient"][None, :, :1])
+    terms = losses(
+        make_rays(2), probes=probes, sdf_gradients=given["gradient"][None, :, :1], angle=given["angle_deg"].deg2rad()
+    )
     check(
-        torch.stack([terms[name] for name in ("eikonal", "smoothness", "curvature")]),
-        [expected[name] for name in ("eikonal", "smooth", "curvature")],
+        torch.stack([terms[name] for name in ("eikonal", "smoothness", "adaptive_smoothness", "curvature")]),
+        [expected[name] for name in ("eikonal", "smooth", "adaptive_smooth", "curvature")],
     )
 
 
@@ -218,6 +231,10 @@ def test_rays():
     check(near[:2], expected["cube_near"])
     check(far[:2], expected["cube_far"])
     check(near > far, expected["cube_miss"])
+    near, far = intersect_sphere(given["origin"], given["direction"])
+    check(near[:2], expected["sphere_near"])
+    check(far[:2], expected["sphere_far"])
+    check(near >= far, expected["sphere_miss"])
 
 
 def test_level_schedule():
@@ -260,7 +277,44 @@ def test_finite_differences(taps):
 def test_angle_map_update():
     given, expected = case("angle_map_update")
     scene = small_room()
-    angle_map = surface.AngleMap(surface.Views(scene.frames, scene.box, torch.device("cpu")))
+    angle_map = surface.AngleMap(surface.Views(scene, scene.frames, torch.device("cpu")))
     angle_map.angles[:5] = given["map"]
     angle_map.update(given["pixel"], given["angle"], given["foreground"])
     check(angle_map.angles[:5], expected["map"])
+
+
+def test_sparse_points():
+    given, expected = case("sparse_points")
+    distance, normal = surface.Landmarks(None, given["normal"], given["confidence"]).errors(
+        given["sdf"], given["gradient"]
+    )
+    check(distance, expected["sdf_l1"])
+    check(normal, expected["normal_l1"] + expected["normal_cos"])
+
+
+def test_s3im_core():
+    index = torch.arange(96).view(1, 3, 4, 8)
+    check(patch_ssim(7 * index % 11 / 10, 7 * index % 11 / 12 + index % 3 / 20), CASES["s3im_core"]["outputs"]["ssim"])
+
+
+@pytest.mark.parametrize(
+    ("name", "sampler", "bounds"),
+    [
+        ("error_bounded_sampler", surface.ErrorBoundedSampler(16, 5, 8, 4), "cube"),
+        ("hierarchical_sampler", surface.HierarchicalSampler(8, 2, 4), "sphere"),
+    ],
+)
+def test_samplers(name, sampler, bounds):
+    given, expected = case(name)
+    origins, directions = (given[key].double()[None, None] for key in ("origin", "direction"))
+    far = tensor(CASES["near_far"]["outputs"][f"{bounds}_far"][0]).double().view(1, 1)
+    rays = make_rays(1, origins=origins, directions=directions, near=0 * far, far=far)
+    check(sampler(lambda points: 0.8 - points.norm(dim=-1), rays, 0.0101).distances, expected["t"])
+
+
+def test_dynamic_rays():
+    budget, counts = surface.RayBudget(1024, 512), []
+    for samples in CASES["dynamic_rays"]["inputs"]["samples_per_image"]:
+        budget.update(samples)
+        counts.append(budget.rays)
+    assert counts == CASES["dynamic_rays"]["outputs"]["rays"]

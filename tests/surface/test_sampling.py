@@ -10,7 +10,7 @@ CPU = torch.device("cpu")
 
 
 def views():
-    return surface.Views(small_room().frames, small_room().box, CPU)
+    return surface.Views(small_room(), small_room().frames, CPU)
 
 
 def parallel_rays(heights, measured=None):
@@ -30,40 +30,69 @@ def pole_before_wall(points):
     return torch.minimum(points[..., :2].norm(dim=-1) - 0.02, 0.7 - points[..., 0])
 
 
+KINDS = ["cached", "error_bounded", "hierarchical", "occupancy"]
+
+
+def make_sampler(kind, sdf, beta, density="volsdf"):
+    settings = surface.SamplerSettings(kind=kind, occupancy={"resolution": 64, "dynamic_stride": True})
+    sampler = surface.make_sampler(settings, density, CPU)
+    sampler.catch_up(sdf, beta)
+    return sampler
+
+
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("noise", [None, Noise(torch.tensor([5]))])
-def test_few_samples_render_a_thin_pole_and_the_wall_beside_it(noise):
-    sampler, heights = (
-        surface.CachedSampler(CPU),
-        torch.cat([torch.linspace(-0.01, 0.01, 50), torch.linspace(0.04, 0.5, 50)]),
-    )
-    sampler.refresh(pole_before_wall, 0)
+def test_samples_render_a_thin_pole_and_the_wall_beside_it(kind, noise):
+    heights = torch.cat([torch.linspace(-0.01, 0.01, 50), torch.linspace(0.04, 0.5, 50)])
     rays = parallel_rays(heights)
-    distances = sampler(pole_before_wall, rays, 0.002, noise)
-    assert distances.shape == (1, 100, 17) and (distances.diff() >= 0).all() and (distances[..., -1] == 1.9).all()
-    alpha = surface.VolSDFDensity(0.002)(pole_before_wall(rays.points_at(distances)), None, distances, rays.far, 0)
+    samples = make_sampler(kind, pole_before_wall, 0.002)(pole_before_wall, rays, 0.002, noise)
+    distances = samples.distances
+    assert (distances.diff() >= 0).all() and (distances <= 1.9).all()
+    count = {"cached": 17, "error_bounded": 98, "hierarchical": 128}.get(kind)
+    assert samples.counts == count if count else samples.counts.max() < 0.3 * 1.9 / samples.lengths.max()
+    alpha = surface.VolSDFDensity(0.002)(pole_before_wall(rays.points_at(distances)), None, samples.lengths, 0)
     depth = (surface.compositing_weights(alpha) * distances).sum(-1)[0]
     expected = torch.cat([0.9 - (0.02**2 - heights[:50] ** 2).sqrt(), torch.full((50,), 1.6)])
     assert (depth - expected).abs().max() < 0.01
 
 
+def test_an_error_bounded_ray_does_not_depend_on_its_batch():
+    sampler, heights = surface.ErrorBoundedSampler(16), torch.tensor([0.5, 0.0, 0.023])
+    together = sampler(pole_before_wall, parallel_rays(heights), 0.01).distances[0]
+    alone = [sampler(pole_before_wall, parallel_rays(height[None]), 0.01).distances[0, 0] for height in heights]
+    torch.testing.assert_close(together, torch.stack(alone))
+
+
+@pytest.mark.parametrize("density", ["volsdf", "neus"])
+def test_the_occupancy_grid_forgets_what_has_gone(density):
+    def wall(points):
+        return 0.7 - points[..., 0]
+
+    sampler, rays = surface.OccupancySampler(CPU, density, 16, refresh_every=1), parallel_rays(torch.zeros(1))
+    sampler.refresh(lambda points: points.norm(dim=-1) - 0.3, 0, 0.005)
+    assert sampler(wall, rays, 0.005).distances[0, 0, 0] < 0.8
+    for step in range(200, 500):
+        sampler.refresh(wall, step, 0.005)
+    assert 1.2 < sampler(wall, rays, 0.005).distances[0, 0, 0] < 1.65
+
+
 def test_free_space_and_the_measured_surface_are_sampled_too():
-    sampler = surface.CachedSampler(CPU)
-    sampler.refresh(pole_before_wall, 0)
+    sampler = make_sampler("cached", pole_before_wall, 0.002)
     rays = parallel_rays(torch.full((200,), 0.5), measured=torch.full((1, 200), 1.0))
-    distances = sampler(pole_before_wall, rays, 0.002, Noise(torch.tensor([1])))
+    distances = sampler(pole_before_wall, rays, 0.002, Noise(torch.tensor([1]))).distances
     assert (((distances - 1).abs() < 0.02).sum(-1) >= 3).all()
     assert distances.histc(30, 0, 1.5).min() >= 5
 
 
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("value", [-5.0, 0.0, 5.0])
-def test_a_field_without_a_surface_gives_finite_samples(value):
+def test_a_field_without_a_surface_gives_finite_samples_and_a_miss_has_no_length(kind, value):
     def constant(points):
         return torch.full(points.shape[:-1], value)
 
-    sampler = surface.CachedSampler(CPU)
-    sampler.refresh(constant, 0)
-    distances = sampler(constant, parallel_rays(torch.zeros(1)), 1e-4)
-    assert ((distances >= 0) & (distances <= 1.9)).all()
+    rays = parallel_rays(torch.zeros(2))._replace(near=torch.tensor([[0, 1.9]]))
+    distances, lengths, _ = make_sampler(kind, constant, 1e-4)(constant, rays, 1e-4)
+    assert ((distances >= 0) & (distances <= 1.9)).all() and not lengths[0, 1].any()
 
 
 @pytest.mark.parametrize("gain", [0, 4])

@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import numpy as np
@@ -12,18 +11,15 @@ from tests.surface.scenes_on_disk import (
     SIMILARITY,
     SPHERE_CENTRE,
     SPHERE_RADIUS,
+    all_rays,
+    edit,
     small_room,
     write_meta_data,
     write_rgbd,
 )
 from toolkit import InputError
-from toolkit.surface import Views, load_scene
+from toolkit.surface import SceneSettings, load_scene
 from toolkit.surface.scenes.matrices import read_matrix
-
-
-def all_rays(scene):
-    views = Views(scene.frames, scene.box, torch.device("cpu"))
-    return views.rays(torch.arange(len(views)), views.first_pixels[:, None] + torch.arange(views.fewest_pixels))
 
 
 def measured_points(scene, rays):
@@ -38,7 +34,10 @@ def test_rgbd_rays_end_on_the_true_surface_with_its_normals():
     assert 0.5 < known.mean() < 0.65  # the depth camera's share of the colour image, less the holes
     error = np.linalg.norm(outward[known], axis=-1) - SPHERE_RADIUS
     assert np.abs(error).mean() < 0.015 and abs(error.mean()) < 0.003
-    cosines = -(rays.prior_normal.numpy() * outward).sum(-1)[rays.prior_mask] / SPHERE_RADIUS
+    cosines = (
+        -(rays.prior_normal.numpy() @ scene.to_world[:3, :3].T / scene.scale * outward).sum(-1)[rays.prior_mask]
+        / SPHERE_RADIUS
+    )
     assert rays.prior_mask.float().mean() > 0.25 and np.quantile(cosines, 0.05) > 0.93
     assert (rays.sensor_distance < rays.far).all()
     np.testing.assert_allclose(np.linalg.norm(scene.to_world[:3, 0]), 1.1 * SPHERE_RADIUS, rtol=0.02)
@@ -50,8 +49,8 @@ def test_meta_data_gives_the_cameras_in_the_original_world():
         np.testing.assert_allclose(
             scene.to_world @ read.camera_to_world[:, 3], SIMILARITY @ written.camera_to_world[:, 3]
         )
-        np.testing.assert_array_equal(read.rgb, written.rgb)
-        np.testing.assert_allclose(read.prior_normal, written.prior_normal, atol=1e-6)
+        np.testing.assert_array_equal(read.load().rgb, written.load().rgb)
+        np.testing.assert_allclose(read.load().prior_normal, written.load().prior_normal, atol=1e-6)
 
 
 def test_prior_units_normal_layout_and_a_scaled_last_row_make_no_difference():
@@ -78,29 +77,23 @@ def test_each_frame_has_its_own_intrinsics():
     assert [frame.intrinsics[0, 0] for frame in load_scene(folder).frames[:3]] == pytest.approx([22.4, 50, 22.4])
 
 
-def edit(folder, change):
-    meta = json.loads((folder / "meta_data.json").read_text())
-    change(meta)
-    (folder / "meta_data.json").write_text(json.dumps(meta))
-
-
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (lambda f: (f / "1.png").write_text("text"), r"1\.png: it is not in a known image format"),
         (lambda f: (f / "1.png").write_bytes((f / "1.png").read_bytes()[:300]), r"1\.png: .*truncated"),
-        (lambda f: (f / "1.png").unlink(), r"1\.png does not exist"),
-        (lambda f: Image.new("RGB", (8, 6)).save(f / "1.png"), "is 8x6, but .* says 32x24"),
-        (lambda f: np.save(f / "1_depth.npy", np.ones((32, 24))), r"1_depth\.npy has shape \(32, 24\).*\(24, 32\)"),
-        (lambda f: np.save(f / "1_normal.npy", np.ones((24, 32))), r"1_normal\.npy has shape.*\(24, 32, 3\)"),
+        (lambda f: [path.unlink() for path in f.glob("*.png")], r"none of its images exists.*0\.png"),
+        (lambda f: Image.new("RGB", (12, 6)).save(f / "1.png"), "is 12x6, but .* for 32x24"),
+        (lambda f: np.save(f / "1_depth.npy", np.ones((32, 24))), r"1_depth\.npy is 24x32.*transposed"),
+        (lambda f: np.save(f / "1_normal.npy", np.ones((24, 32))), r"1_normal\.npy has shape.*\(H, W, 3\)"),
         (lambda f: np.save(f / "1_normal.npy", -np.ones((24, 32, 3))), r"outside \[0, 1\]"),
         (lambda f: np.save(f / "1_depth.npy", np.array([{}])), "not a .npy array of numbers"),
-        (lambda f: (f / "1_depth.npy").unlink(), "set has_mono_depth to false"),
+        (lambda f: (f / "1_depth.npy").unlink(), r"1_depth\.npy.*data\.ignore=\[prior_depth\]"),
         (lambda f: (f / "meta_data.json").write_text("{"), "not valid JSON"),
         (lambda f: edit(f, lambda m: m["frames"][2].pop("rgb_path")), r"frames\.2\.rgb_path"),
         (lambda f: edit(f, lambda m: m["frames"][2].update(camtoworld=SIMILARITY.tolist())), "scales or mirrors"),
-        (lambda f: (f / "meta_data.json").unlink(), "is not a scene"),
-        (lambda f: f.rename("scene2"), "does not exist. Did you mean scene2"),
+        (lambda f: (f / "meta_data.json").unlink(), "pictures but no cameras"),
+        (lambda f: f.rename("scene2"), "does not exist. Did you mean .*scene2"),
     ],
 )
 def test_faults_in_meta_data_scenes_are_named(damage, message):
@@ -119,12 +112,12 @@ def test_faults_in_meta_data_scenes_are_named(damage, message):
         (lambda f: np.savetxt(f / "color-intrinsics.txt", [[500, 0, 320], [0, 500, 240], [0, 0, 1]]), "image is 64x48"),
         (lambda f: Image.new("L", (40, 30)).save(f / "frame-01.depth.png"), "16-bit"),
         (lambda f: (f / "frame-01.pose.txt").write_text("1,5 0 0 0"), "line 1, is not a row of numbers"),
-        (lambda f: np.savetxt(f / "frame-01.pose.txt", np.full((4, 4), -np.inf)), "not finite"),
+        (lambda f: [np.savetxt(p, np.full((4, 4), -np.inf)) for p in f.glob("*.pose.txt")], "a finite pose"),
         (lambda f: np.savetxt(f / "frame-01.pose.txt", np.loadtxt(f / "frame-01.pose.txt").T), "transposed"),
     ],
 )
 def test_faults_in_rgbd_scenes_are_named(damage, message):
-    folder = write_rgbd("scene", frames=2)
+    folder = write_rgbd("scene", frames=3)
     damage(folder)
     with pytest.raises(InputError, match=message):
         load_scene(folder)
@@ -153,11 +146,17 @@ def test_likely_mistakes_get_a_warning():
 
 
 def test_held_out_frames_are_not_trained_on():
-    training, held_out = small_room().split(2)
-    assert [frame.name for frame in held_out] == ["view-02", "view-06"]
-    assert len(training) == 6 and not {f.name for f in training} & {f.name for f in held_out}
-    with pytest.raises(InputError, match="leaves none"):
-        small_room().split(8)
+    def names(**settings):
+        scene = load_scene(SceneSettings(path="scene", **settings))
+        return ["".join(frame.name for frame in frames) for frames in (scene.training_frames, scene.held_out_frames)]
+
+    write_meta_data("scene")
+    assert names() == ["013457", "26"]
+    assert names(every=2, held_out=1) == ["026", "4"]
+    assert names(frames=[6, 0, 1]) == ["016", "35"]
+    for settings, message in (({"held_out": 8}, "leaves none"), ({"frames": [8]}, "numbered 0 to 7")):
+        with pytest.raises(InputError, match=message):
+            names(**settings)
 
 
 @pytest.mark.real_data

@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from tests.helpers import assert_identical
-from toolkit import EMA, exponential_decay, guarded_step, masked_mean, ramp, scale_lr, warmup_cosine
+from toolkit import EMA, exponential_decay, guarded_step, masked_mean, ramp, scale_lr, stepped_decay, warmup_cosine
 
 
 @pytest.mark.parametrize("scaled", [False, True])
@@ -84,3 +84,8 @@ def test_scale_lr_keeps_the_groups_ratio_and_does_not_compound():
     scale_lr(optimizer, 0)
     scale_lr(optimizer, 0.5)
     assert [group["lr"] for group in optimizer.param_groups] == [0.5, 10]
+
+
+def test_stepped_decay():
+    factors = [stepped_decay(step, 100, 4, (0.6, 0.8)) for step in (0, 1, 4, 59, 60, 79, 80)]
+    assert factors == pytest.approx([0, 0.25, 1, 1, 0.1, 0.1, 0.01])

@@ -32,7 +32,12 @@ def save_panels(path: Path, rows: Sequence[Mapping[str, np.ndarray]]) -> None:
         sheet.save(partial)
 
 
+def to_bytes(picture: np.ndarray) -> np.ndarray:
+    """From [0, 1] to uint8."""
+    return np.rint(np.nan_to_num(picture).clip(0, 1) * 255).astype(np.uint8)
+
+
 def _to_image(picture: np.ndarray) -> Image.Image:
-    image = Image.fromarray(np.rint(np.nan_to_num(picture).clip(0, 1) * 255).astype(np.uint8))
+    image = Image.fromarray(to_bytes(picture))
     zoom = -(-_SMALLEST_WIDTH // image.width)
     return image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)

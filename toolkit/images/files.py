@@ -1,17 +1,32 @@
 """Image files as arrays."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from toolkit.training.errors import InputError
+from toolkit.training.files import written_atomically
+
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
 
 
-def _decode(path: Path) -> Image.Image:
+class ImageHeader(NamedTuple):
+    stored_size: tuple[int, int]  # (height, width)
+    upright_size: tuple[int, int]
+    turned: bool  # whether EXIF asks for a rotation or a flip
+    has_alpha: bool
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
-            return ImageOps.exif_transpose(image)
+            yield image
     except FileNotFoundError:
         raise InputError(f"The image {path} does not exist. Restore it, or remove its frame.") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
@@ -19,12 +34,27 @@ def _decode(path: Path) -> Image.Image:
         raise InputError(f"Cannot read the image {path}: {cause}. Replace it, or remove its frame.") from None
 
 
-def read_rgb(path: Path) -> np.ndarray:
-    """(H, W, 3) uint8, turned upright. Grey is repeated and alpha is dropped."""
-    image = _decode(path)
+def _decode(path: Path, upright: bool = True) -> Image.Image:
+    with _opened(path) as image:
+        return ImageOps.exif_transpose(image) if upright else image.copy()
+
+
+def read_header(path: Path) -> ImageHeader:
+    """What can be known without decoding the pixels."""
+    with _opened(path) as image:
+        # A PNG's own getexif would decode the whole image, in search of a chunk behind the pixels.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+        size = image.height, image.width
+        upright = size[::-1] if orientation in (5, 6, 7, 8) else size
+        return ImageHeader(size, upright, orientation in range(2, 9), image.has_transparency_data)
+
+
+def read_rgb(path: Path, upright: bool = True, alpha: bool = False) -> np.ndarray:
+    """(H, W, 3) uint8, or (H, W, 4) with `alpha`. Grey is repeated. `upright` applies the EXIF rotation."""
+    image = _decode(path, upright)
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey at 255
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return np.array(image.convert("RGB"))
+    return np.array(image.convert("RGBA" if alpha else "RGB"))
 
 
 def read_integer_map(path: Path) -> np.ndarray:
@@ -36,3 +66,21 @@ def read_integer_map(path: Path) -> np.ndarray:
             "Export the raw values rather than a picture of them."
         )
     return np.array(image)
+
+
+def write_image(path: Path, pixels: np.ndarray) -> None:
+    """Write uint8 pixels in the format that the suffix names."""
+    with written_atomically(path) as partial:
+        Image.fromarray(pixels).save(partial, quality=95)
+
+
+def natural_order(path: Path) -> list[tuple[int, str]]:
+    """A sort key that puts frame 9 before frame 10."""
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", str(path))]
+
+
+def list_images(folder: Path, pattern: str = "*") -> list[Path]:
+    """The image files that match, in natural order, without hidden ones and those in hidden folders."""
+    found = (path for path in folder.glob(pattern) if path.suffix.lower() in IMAGE_SUFFIXES)
+    visible = (path for path in found if not any(part[0] == "." for part in path.relative_to(folder).parts))
+    return sorted(visible, key=natural_order)

@@ -1,22 +1,42 @@
 """Surface reconstruction from posed photos: scenes, fields, sampling, losses and meshes."""
 
 from toolkit.surface.angle_map import AngleMap
+from toolkit.surface.background import Background, make_background
 from toolkit.surface.deflection import angle_between, angle_gate, deflect
 from toolkit.surface.density import NeuSDensity, VolSDFDensity, composite, compositing_weights, unbias
+from toolkit.surface.evaluation import evaluate_mesh
+from toolkit.surface.evaluation.scores import score_mesh
 from toolkit.surface.export import NoSurfaceError, export_mesh
 from toolkit.surface.hash_grid import HashGrid
 from toolkit.surface.heads import DeflectionField, RadianceField
-from toolkit.surface.losses import eikonal_loss, normal_change, normal_error, relative_depth_loss, sensor_losses
-from toolkit.surface.metrics import score_mesh
+from toolkit.surface.inspection import inspect_scene
+from toolkit.surface.landmarks import Landmarks
+from toolkit.surface.losses import (
+    eikonal_error,
+    mask_error,
+    normal_change,
+    normal_error,
+    relative_depth_loss,
+    s3im_loss,
+    sensor_losses,
+)
+from toolkit.surface.new_views import save_renders
+from toolkit.surface.preparing import prepare_scene
 from toolkit.surface.previews import preview_views
 from toolkit.surface.probes import probe
 from toolkit.surface.rays import Rays
-from toolkit.surface.rendering import Render
-from toolkit.surface.sampling import CachedSampler
+from toolkit.surface.rendering import Render, Renderer
+from toolkit.surface.samplers import make_sampler
+from toolkit.surface.samplers.base import Sampler, Samples
+from toolkit.surface.samplers.cached import CachedSampler
+from toolkit.surface.samplers.error_bounded import ErrorBoundedSampler
+from toolkit.surface.samplers.hierarchical import HierarchicalSampler
+from toolkit.surface.samplers.occupancy import OccupancySampler, RayBudget
 from toolkit.surface.scenes import load_scene
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.sdf import SignedDistanceField
 from toolkit.surface.settings import (
+    BackgroundSettings,
     DensitySettings,
     GridSettings,
     HeadSettings,
@@ -25,23 +45,37 @@ from toolkit.surface.settings import (
     SceneSettings,
     SdfSettings,
 )
+from toolkit.surface.verb_settings import EvaluateSettings, PrepareSettings, RenderSettings
 from toolkit.surface.views import Views
 
 __all__ = [
     "AngleMap",
+    "Background",
+    "BackgroundSettings",
     "CachedSampler",
     "DeflectionField",
     "DensitySettings",
+    "ErrorBoundedSampler",
+    "EvaluateSettings",
     "GridSettings",
     "HashGrid",
     "HeadSettings",
+    "HierarchicalSampler",
+    "Landmarks",
     "MeshSettings",
     "NeuSDensity",
     "NoSurfaceError",
+    "OccupancySampler",
+    "PrepareSettings",
     "RadianceField",
+    "RayBudget",
     "Rays",
     "Render",
+    "RenderSettings",
+    "Renderer",
+    "Sampler",
     "SamplerSettings",
+    "Samples",
     "Scene",
     "SceneSettings",
     "SdfSettings",
@@ -53,14 +87,22 @@ __all__ = [
     "composite",
     "compositing_weights",
     "deflect",
-    "eikonal_loss",
+    "eikonal_error",
+    "evaluate_mesh",
     "export_mesh",
+    "inspect_scene",
     "load_scene",
+    "make_background",
+    "make_sampler",
+    "mask_error",
     "normal_change",
     "normal_error",
+    "prepare_scene",
     "preview_views",
     "probe",
     "relative_depth_loss",
+    "s3im_loss",
+    "save_renders",
     "score_mesh",
     "sensor_losses",
     "unbias",

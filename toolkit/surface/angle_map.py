@@ -15,7 +15,7 @@ class AngleMap:
 
     def __init__(self, views: Views, decay: float = 0.9) -> None:
         self._views, self._decay = views, decay
-        self.angles = torch.zeros_like(views.rgb[:, 0], dtype=torch.float32)
+        self.angles = torch.zeros(views.pixels, device=views.device)
 
     def choose_pixels(self, images: Tensor, rays: int, noise: Noise, gain: float = 0.0) -> Tensor:
         """(B, R) distinct pixels per image, each with a chance in proportion to 1 + gain · gate(its angle).

@@ -32,10 +32,16 @@ def composite(weights: Tensor, values: Tensor) -> Tensor:
 
 
 class _Density(nn.Module):
-    """Its blur β falls from `beta` to `final_beta`, with 1/β linear in progress^`schedule_power`, or is learned."""
+    """Its blur β falls from `beta` to `final_beta`, with 1/β linear in progress^`schedule_power`, or is learned.
 
-    def __init__(self, beta: float, final_beta: float | None = None, schedule_power: float = 0.8) -> None:
+    `closed` says that no light comes from beyond the bounds, as in a room.
+    """
+
+    def __init__(
+        self, beta: float, final_beta: float | None = None, schedule_power: float = 0.8, closed: bool = True
+    ) -> None:
         super().__init__()
+        self._closed = closed
         self._first, self._final, self._power = beta, final_beta, schedule_power
         self.learned_blur = nn.Parameter(torch.tensor(self._to_parameter(beta))) if final_beta is None else None
 
@@ -56,10 +62,11 @@ class _Density(nn.Module):
 class VolSDFDensity(_Density):
     """The Laplace density of Yariv et al. 2021."""
 
-    def forward(self, sdf: Tensor, cosines: Tensor, distances: Tensor, far: Tensor, progress: float) -> Tensor:
-        """Opacity per sample. The last sample takes the light that is left, as a room has no way out."""
-        intervals = F.pad(distances.diff(dim=-1), (0, 1), value=1e10)
-        return -torch.expm1(-laplace_density(sdf, self.width(progress)) * intervals)
+    def forward(self, sdf: Tensor, cosines: Tensor, lengths: Tensor, progress: float) -> Tensor:
+        """Opacity per sample. In a closed scene, the last sample takes the light that is left."""
+        if self._closed:
+            lengths = F.pad(lengths[..., :-1], (0, 1), value=1e10)
+        return -torch.expm1(-laplace_density(sdf, self.width(progress)) * lengths)
 
 
 class NeuSDensity(_Density):
@@ -71,10 +78,10 @@ class NeuSDensity(_Density):
     def _to_width(self, parameter: Tensor) -> Tensor:
         return (-10 * parameter).exp()
 
-    def forward(self, sdf: Tensor, cosines: Tensor, distances: Tensor, far: Tensor, progress: float) -> Tensor:
-        """Opacity per sample. `cosines` are between ray and normal; `far` (...) ends the last interval."""
+    def forward(self, sdf: Tensor, cosines: Tensor, lengths: Tensor, progress: float) -> Tensor:
+        """Opacity per sample. `cosines` are between ray and normal."""
         annealed = min(progress / 0.1, 1)
         descent = (1 - annealed) * F.relu((1 - cosines) / 2) + annealed * F.relu(-cosines)
-        half_drop = descent * distances.diff(dim=-1, append=far[..., None]) / 2
+        half_drop = descent * lengths / 2
         before, after = (torch.sigmoid((sdf + drop) / self.width(progress)) for drop in (half_drop, -half_drop))
-        return ((before - after + 1e-5) / (before + 1e-5)).clamp(0, 1)
+        return ((before - after + 1e-5) / (before + 1e-5)).clamp(0, 1) * (lengths > 0)

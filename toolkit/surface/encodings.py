@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def frequency_encoding(x: Tensor, octaves: int) -> Tensor:
-    """(..., 3) to (..., 6·octaves): for each j, sin(2ʲx) and then cos(2ʲx)."""
+    """(..., C) to (..., 2·C·octaves): for each j, sin(2ʲx) and then cos(2ʲx)."""
     angles = x[..., None, :] * _frequencies(x, octaves)[:, None]
     return torch.cat([angles.sin(), angles.cos()], -1).flatten(-2)
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 import trimesh
 
-from toolkit.surface.extraction import extract_surface
+from toolkit.surface.extraction import extract_surface, in_largest_components, keep_faces
 from toolkit.surface.heads import RadianceField
 from toolkit.surface.previews import save_mesh_views
 from toolkit.surface.scenes.scene import Scene
@@ -32,19 +32,24 @@ def export_mesh(
     scene: Scene,
     resolution: int = 512,
     cull: bool = True,
+    components: int | None = None,
+    bounds_scale: float = 1.0,
     views_path: Path | None = None,
 ) -> trimesh.Trimesh:
     """Write the surface with vertex colours and normals as PLY, OBJ or GLB, and return it.
 
-    `cull` drops the faces that no camera saw. `views_path` also gets a sheet of shaded views.
+    The options are those of `MeshSettings`. `views_path` also gets a sheet of shaded views.
     """
     if path.suffix.lower() not in _FORMATS or path.is_dir():
         raise InputError(f"Cannot write a mesh as {path}. Name a file that ends in {', '.join(_FORMATS)}.")
     device = sdf.grid.table.device
-    mesh = extract_surface(sdf.distance, scene.box, resolution, device)
-    if cull and not mesh.is_empty:
-        mesh.update_faces(seen_faces(mesh, scene.frames, tolerance=2 / resolution))
-        mesh.remove_unreferenced_vertices()
+    mesh = extract_surface(sdf.distance, bounds_scale * scene.box, resolution, device)
+    if scene.sphere and len(mesh.faces):  # no ray has been outside it
+        mesh = keep_faces(mesh, (np.linalg.norm(mesh.vertices, axis=1) < 1)[mesh.faces].all(1))
+    if cull and len(mesh.faces):
+        mesh = keep_faces(mesh, seen_faces(mesh, scene.frames, tolerance=2 / resolution))
+    if components and len(mesh.faces):
+        mesh = keep_faces(mesh, in_largest_components(mesh, components))
     if not len(mesh.faces):
         raise NoSurfaceError(
             "The SDF crosses zero nowhere that a camera sees, so there is no mesh. "

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import trimesh
+from scipy import sparse
 from skimage.measure import marching_cubes
 from torch import Tensor
 
@@ -78,3 +79,21 @@ def _weld(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarr
     twin[on_seam] = on_seam[first[inverse.ravel()]]
     kept = twin == np.arange(len(vertices))
     return vertices[kept], (np.cumsum(kept) - 1)[twin][faces]
+
+
+def keep_faces(mesh: trimesh.Trimesh, kept: np.ndarray) -> trimesh.Trimesh:
+    """A new mesh of the faces where `kept` (F,) is true, and their vertices."""
+    faces = np.asarray(mesh.faces)[kept]
+    used = np.zeros(len(mesh.vertices), dtype=bool)
+    used[faces] = True
+    return trimesh.Trimesh(np.asarray(mesh.vertices)[used], (np.cumsum(used) - 1)[faces], process=False)
+
+
+def in_largest_components(mesh: trimesh.Trimesh, count: int) -> np.ndarray:
+    """(F,) bool. trimesh's own split builds tables of edges that take several times the mesh's memory."""
+    vertices, faces = np.asarray(mesh.vertices), np.asarray(mesh.faces)
+    edges = faces[:, :2].astype(np.int32).ravel(), faces[:, 1:].astype(np.int32).ravel()
+    graph = sparse.coo_array((np.ones(len(edges[0]), dtype=bool), edges), shape=(len(vertices),) * 2)
+    labels = sparse.csgraph.connected_components(graph, directed=False)[1][faces[:, 0]]
+    areas = [trimesh.triangles.area(vertices[part]) for part in np.array_split(faces, len(faces) // 2**18 + 1)]
+    return np.isin(labels, np.bincount(labels, np.concatenate(areas)).argsort()[-count:])

@@ -11,7 +11,7 @@ from toolkit.surface.kernels.grid_layout import FEATURES_PER_LEVEL, level_growth
 
 
 class HashGrid(nn.Module):
-    """Two features per level for points in [-1, 1]³, coarse levels first."""
+    """Two features per level for points in [-1, 1]³, coarse levels first. With no levels it gives no features."""
 
     def __init__(
         self,
@@ -24,8 +24,8 @@ class HashGrid(nn.Module):
     ) -> None:
         super().__init__()
         self.layout = make_layout(levels, coarsest, finest, log2_rows, interpolation == "smoothstep")
-        self.table = nn.Parameter(torch.empty(int(self.layout.offsets[-1]), FEATURES_PER_LEVEL))
-        nn.init.uniform_(self.table, -1e-4, 1e-4)
+        table = torch.empty(int(self.layout.offsets[-1]), FEATURES_PER_LEVEL).uniform_(-1e-4, 1e-4)
+        self.table = nn.Parameter(table) if levels else nn.Buffer(table)
         self.width = levels * FEATURES_PER_LEVEL
         self.growth = level_growth(levels, coarsest, finest)
         self._coarsest, self._finest, self._fused = coarsest, finest, kernels == "fused"
@@ -41,15 +41,22 @@ class HashGrid(nn.Module):
     def epsilon(self) -> float:
         """The step of finite differences: a quarter of a cell of the annealed level."""
         resolution = math.floor(self._coarsest * self.growth ** (self.annealed_level - 1)) + 1
-        return 2 / (4 * min(resolution, self._finest))
+        return 2 / (4 * (min(resolution, self._finest) if self.width else self._finest))
 
     @property
     def backend(self) -> Literal["numba", "plain"]:
         fits = self.table.device.type == "cpu" and self.table.dtype == torch.float32
         return "numba" if self._fused and fits and grid_numba.usable_in_this_process() else "plain"
 
+    def describe_backend(self) -> str:
+        if self._fused and self.backend == "plain":
+            return f"plain PyTorch, as no fused kernel can run here on {self.table.device.type}"
+        return self.backend
+
     def forward(self, points: Tensor, jacobian: bool = False) -> Tensor:
         """(N, 3) points to (1, width, N) features, or to (4, width, N) with their x, y, z derivatives."""
+        if not self.width:
+            return points.new_zeros(4 if jacobian else 1, 0, len(points))
         # Only the plain version passes gradients on to the points.
         fused = self.backend == "numba" and not points.requires_grad
         encode = grid_numba.encode if fused else grid_plain.encode

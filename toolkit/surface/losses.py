@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from toolkit.training.randomness import Noise
 from toolkit.training.update import masked_mean
 
 
@@ -74,15 +75,46 @@ def sensor_losses(
     return masked_mean(free_space.sum(-1), valid, coverage), masked_mean(near_surface.sum(-1), valid, coverage)
 
 
-def eikonal_loss(gradients: Tensor) -> Tensor:
-    return (gradients.norm(dim=-1) - 1).square().mean()
+def eikonal_error(gradients: Tensor, valid: Tensor | None = None) -> Tensor:
+    """(B, R, S, 3) to each ray's mean (B, R). Points beyond those that `valid` covers all count."""
+    errors = (gradients.norm(dim=-1) - 1).square()
+    if valid is None:
+        return errors.mean(-1)
+    valid = F.pad(valid, (0, errors.shape[-1] - valid.shape[-1]), value=True)
+    return (errors * valid).sum(-1) / valid.sum(-1)
+
+
+def mask_error(opacity: Tensor, covered: Tensor) -> Tensor:
+    """Cross-entropy per ray. Written out, as PyTorch's refuses autocast and stops a GPU at a NaN."""
+    opacity = 1e-3 + (1 - 2e-3) * opacity.clamp(0, 1)
+    return -(covered * opacity.log() + (1 - covered) * (1 - opacity).log())
+
+
+def s3im_loss(rgb: Tensor, target: Tensor, noise: Noise, repeats: int = 10) -> Tensor:
+    """1 - SSIM between pictures made of each image's rays (B, R, 3), in order and shuffled (Xie et al. 2023)."""
+    images, rays, _ = rgb.shape
+    in_order = torch.arange(rays, device=rgb.device).expand(images, 1, rays)
+    order = torch.cat([in_order, noise.rand("s3im", repeats - 1, rays).argsort(-1)], 1).view(images, -1, 1)
+    rows = max(fold_shape(rays)[0], 2)  # a prime count would give one row, too few for the window
+    a, b = (colors.take_along_dim(order, 1).mT.unflatten(-1, (rows, -1)) for colors in (rgb, target))
+    return 1 - patch_ssim(a, b)
+
+
+def patch_ssim(a: Tensor, b: Tensor) -> Tensor:
+    """S3IM's mean SSIM of pictures (B, 3, H, W): Gaussian 4x4 windows side by side, on a border of zeros."""
+    bell = torch.exp(-((torch.arange(4, device=a.device) - 2) ** 2) / (2 * 1.5**2))
+    window = bell[:, None] * bell / bell.sum() ** 2
+
+    def mean(values: Tensor) -> Tensor:
+        return (F.pad(values, (1, 1, 1, 1)).unfold(2, 4, 4).unfold(3, 4, 4) * window).sum((-1, -2))
+
+    mean_a, mean_b = mean(a), mean(b)
+    variances, covariance = mean(a * a + b * b) - mean_a**2 - mean_b**2, mean(a * b) - mean_a * mean_b
+    brightness = (2 * mean_a * mean_b + 1e-4) / (mean_a**2 + mean_b**2 + 1e-4)
+    return (brightness * (2 * covariance + 9e-4) / (variances + 9e-4)).mean()
 
 
 def normal_change(gradients: Tensor, neighbour_gradients: Tensor) -> Tensor:
     """(..., 3) twice to (...): the distance between the unit normals at neighbouring points."""
     a, b = (g / (g.norm(dim=-1, keepdim=True) + 1e-6) for g in (gradients, neighbour_gradients))
     return (a - b).norm(dim=-1)
-
-
-def psnr(rgb: Tensor, target: Tensor) -> Tensor:
-    return -10 * F.mse_loss(rgb, target).clamp(min=1e-10).log10()

@@ -1,58 +1,78 @@
 """Pictures that show how a reconstruction is going."""
 
 import math
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 import trimesh
 
-from toolkit.images import false_color, save_panels
-from toolkit.surface.losses import psnr
-from toolkit.surface.rays import Rays
-from toolkit.surface.rendering import Render
-from toolkit.surface.scenes.scene import Frame, Scene
+from toolkit.images import false_color, psnr, save_panels
+from toolkit.surface.deflection import deflect
+from toolkit.surface.losses import fit_scale_shift
+from toolkit.surface.rendering import Renderer, render_view
+from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.views import Views
 from toolkit.surface.visibility import shaded_view
 
-_RAYS_PER_CHUNK = 2048
 _LONGEST_SIDE = 640
 _MESH_VIEW_WIDTH = 480
+Pictures = dict[str, np.ndarray]
 
 
-@torch.no_grad()
-def preview_views(
-    path: Path, render: Callable[[Rays], Render], frames: Sequence[Frame], box: np.ndarray, device: torch.device
-) -> float:
-    """Render frames that training has not seen, write a row of panels for each, and return the mean PSNR."""
-    views = Views(frames, box, device)
+def preview_views(path: Path, renderer: Renderer, views: Views, downscale: int | None = None) -> float:
+    """Render views that training has not seen, write rows of panels for each, and return the mean PSNR."""
     rows, scores = [], []
-    for index, frame in enumerate(frames):
-        stride = math.ceil(max(frame.size) / _LONGEST_SIDE)
-        pixels = torch.arange(math.prod(frame.size), device=device).view(frame.size)[::stride, ::stride]
-        image = torch.tensor([index], device=device)
-        chunks = (views.first_pixels[index] + pixels.reshape(1, -1)).split(_RAYS_PER_CHUNK, 1)
-        parts = [render(views.rays(image, chunk)._replace(images=None))[:5] for chunk in chunks]
-        rgb, depth, normal, deflected, angle = (
-            torch.cat(maps, 1)[0].unflatten(0, pixels.shape).cpu().numpy() for maps in zip(*parts, strict=True)
-        )
-        photo = frame.rgb[::stride, ::stride] / np.float32(255)
-        scores.append(float(psnr(torch.from_numpy(rgb), torch.from_numpy(photo))))
+    for index, frame in enumerate(views.frames):
+        maps = render_view(renderer, views, index, downscale or math.ceil(max(frame.size) / _LONGEST_SIDE))
+        scores.append(psnr(maps["rgb"], maps["photo"], maps["usable"]))
         rotation = frame.camera_to_world[:3, :3]
-        rows.append(
-            {
-                f"photo {frame.name}": photo,
-                f"render, {scores[-1]:.1f} dB": rgb,
-                "error, 0 to 0.3": false_color(np.abs(rgb - photo).mean(-1), 0, 0.3),
-                "depth": false_color(depth, depth.min(), depth.max(), "viridis"),
-                "normal": (1 - normal @ rotation) / 2,
-                "deflected normal": (1 - deflected @ rotation) / 2,
-                "angle, 0 to 60 degrees": false_color(np.degrees(angle), 0, 60),
-            }
-        )
+        pictures = {f"photo {frame.name}": maps["photo"], f"render, {scores[-1]:.1f} dB": maps["rgb"]}
+        rows.append(pictures | _geometry_panels(maps, rotation))
+        if "quaternion" in maps:
+            rows.append(_deflection_panels(maps, rotation))
     save_panels(path, rows)
     return float(np.mean(scores))
+
+
+def direction_colors(directions: np.ndarray, rotation: np.ndarray) -> np.ndarray:
+    """World directions (H, W, 3) as colours, where blue faces the camera that has this rotation."""
+    return (1 - directions @ rotation) / 2
+
+
+def _geometry_panels(maps: Pictures, rotation: np.ndarray) -> Pictures:
+    solid = (maps["opacity"] > 0.5)[..., None]
+    depth = maps["depth"]
+    limits = np.quantile(depth[solid[..., 0]], [0, 1]) if solid.any() else (0, 1)
+    panels = {
+        "error, 0 to 0.3": false_color(np.abs(maps["rgb"] - maps["photo"]).mean(-1) * maps["usable"], 0, 0.3),
+        "depth": np.where(solid, false_color(depth, limits[0], limits[1], "viridis"), 1),
+    }
+    if "prior_depth" in maps:
+        flat = (torch.from_numpy(maps[name]).view(1, -1) for name in ("prior_depth", "depth", "prior_mask"))
+        scale, shift = map(float, fit_scale_shift(*flat))
+        aligned = false_color(scale * maps["prior_depth"] + shift, limits[0], limits[1], "viridis")
+        panels["depth prior, aligned"] = np.where(maps["prior_mask"][..., None], aligned, 1)
+    panels["normal"] = np.where(solid, direction_colors(maps["normal"], rotation), 1)
+    if "prior_normal" in maps:
+        panels["normal prior"] = direction_colors(maps["prior_normal"], rotation)
+    return panels
+
+
+def _deflection_panels(maps: Pictures, rotation: np.ndarray) -> Pictures:
+    quaternions, degrees = maps["quaternion"], np.degrees(maps["angle"])
+    sine = np.linalg.norm(quaternions[..., 1:], axis=-1)
+    inverse = torch.from_numpy(quaternions * np.array([1, -1, -1, -1], np.float32))
+    corrected = deflect(torch.from_numpy(maps["prior_normal"]), inverse, 1).numpy()
+    return {
+        "deflected normal": direction_colors(maps["deflected_normal"], rotation),
+        "corrected prior": direction_colors(corrected, rotation),
+        "rotation axis": direction_colors(quaternions[..., 1:] / (sine[..., None] + 1e-6), rotation),
+        "half rotation, 0 to 180 degrees": false_color(np.arctan2(sine, quaternions[..., 0]), 0, np.pi),
+        "angle, 0 to 60 degrees": false_color(degrees, 0, 60),
+        "angle below 5 degrees": false_color(1.0 * (degrees < 5), 0, 1, "gray"),
+        "angle above 30 degrees": false_color(1.0 * (degrees > 30), 0, 1, "gray"),
+    }
 
 
 def save_mesh_views(path: Path, mesh: trimesh.Trimesh, scene: Scene) -> None:
@@ -60,8 +80,8 @@ def save_mesh_views(path: Path, mesh: trimesh.Trimesh, scene: Scene) -> None:
     frames = [scene.frames[index * len(scene.frames) // 3] for index in range(3)]
     cameras = {"overview": _overview_camera(mesh, scene)}
     for frame in frames:
-        zoom = _MESH_VIEW_WIDTH / frame.size[1]
-        size = round(frame.size[0] * zoom), _MESH_VIEW_WIDTH
+        zoom = _MESH_VIEW_WIDTH / max(frame.size)
+        size = round(frame.size[0] * zoom), round(frame.size[1] * zoom)
         cameras[f"from {frame.name}"] = (frame.intrinsics * [[zoom], [zoom], [1]], frame.camera_to_world, size)
     pictures = {label: shaded_view(mesh, *camera) for label, camera in cameras.items()}
     save_panels(path, [{label: pair[kind] for label, pair in pictures.items()} for kind in range(2)])

@@ -20,11 +20,14 @@ class Probes(NamedTuple):
     laplacians: Tensor | None  # (B, R), at the sample only
 
 
-def probe(sdf: SignedDistanceField, samples: Tensor, noise: Noise, curvature: bool = True) -> Probes:
-    """`samples` are the rays' points, (B, R, S, 3)."""
+def probe(
+    sdf: SignedDistanceField, samples: Tensor, valid: Tensor | None, noise: Noise, curvature: bool = True
+) -> Probes:
+    """`samples` are the rays' points, (B, R, S, 3). Those that are not `valid` come first."""
     _, rays, count, _ = samples.shape
     choice, anywhere, reach = noise.rand("probes", rays, 6).split([1, 3, 2], -1)
-    on_ray = samples.take_along_dim((choice * count).long()[..., None], dim=2)
+    padding = 0 if valid is None else (~valid).sum(-1, keepdim=True)
+    on_ray = samples.take_along_dim((padding + (choice * (count - padding)).long())[..., None], dim=2)
     points = torch.cat([on_ray, 2 * anywhere[:, :, None] - 1], 2)
     geometry = sdf(points)
     tangents = torch.linalg.cross(geometry.gradient.detach(), noise.randn("tangents", rays, 2, 3))

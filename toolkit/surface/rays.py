@@ -11,23 +11,27 @@ class Rays(NamedTuple):
     """Rays with what the data says about them. A field that the data lacks is None."""
 
     images: Tensor | None  # (B,) training images; None for a held-out view
+    rotations: Tensor  # (B, 3, 3) from camera axes
     origins: Tensor  # (B, R, 3)
     directions: Tensor  # (B, R, 3), unit length
     depth_per_distance: Tensor  # (B, R): z-depth gained per unit along the ray
     near: Tensor  # (B, R)
     far: Tensor  # (B, R)
+    hit: Tensor  # (B, R): whether the ray passes through the bounds
     rgb: Tensor  # (B, R, 3) in [0, 1]
+    usable: Tensor  # (B, R): false where the data says to ignore the pixel
     prior_mask: Tensor  # (B, R): where the two priors may be used
     prior_normal: Tensor | None  # (B, R, 3)
     prior_depth: Tensor | None  # (B, R): z-depth up to a scale and shift per image
     sensor_distance: Tensor | None  # (B, R): measured distance along the ray, 0 where unknown
+    object_mask: Tensor | None  # (B, R): the share of the pixel that the object covers
 
     def take(self, rows: slice) -> "Rays":
         return Rays(*(None if field is None else field[rows] for field in self))  # type: ignore[arg-type]
 
     def coverage(self) -> dict[str, Tensor]:
-        """The share of these rays that has priors, and the share that has a measurement."""
-        masks = {"prior": self.prior_mask}
+        """The share of these rays that each kind of loss applies to."""
+        masks = {"usable": self.usable, "hit": self.hit, "prior": self.prior_mask}
         if self.sensor_distance is not None:
             masks["sensor"] = self.sensor_distance > 0
         return {name: mask.float().mean() for name, mask in masks.items()}
@@ -55,3 +59,10 @@ def intersect_box(origins: Tensor, directions: Tensor, box: Tensor) -> tuple[Ten
     directions = torch.where(directions == 0, 1e-12, directions)
     to_low, to_high = (box[0] - origins) / directions, (box[1] - origins) / directions
     return torch.minimum(to_low, to_high).amax(-1), torch.maximum(to_low, to_high).amin(-1)
+
+
+def intersect_sphere(origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+    """Entry and exit distances for the unit sphere. A ray that misses it has entry = exit."""
+    closest = -(origins * directions).sum(-1)
+    half_chord = (closest**2 - origins.square().sum(-1) + 1).clamp(min=0).sqrt()
+    return closest - half_chord, closest + half_chord

@@ -6,17 +6,40 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from toolkit.training.settings import AbsolutePath, Settings
 
+Ignorable = Literal[
+    "prior_depth", "prior_normal", "prior_mask", "sensor_depth", "object_mask", "pixel_mask", "points", "bounds"
+]
+
 
 class SceneSettings(Settings):
     path: AbsolutePath | None = None
-    """A folder with meta_data.json or RGB-D frames; by default the built-in room."""
+    """A scene's folder or camera file, in a format of docs/scenes.md; by default the built-in room."""
     held_out: NonNegativeInt = 2
     """Evenly spaced frames that are kept from training, for previews and PSNR."""
+    frames: tuple[NonNegativeInt, ...] = ()
+    """Train on these frames alone, counted from 0 among those that are used, as in [0, 4, 9]."""
+    every: PositiveInt | None = None
+    """Use one frame in so many; by default all, or one in 10 of a whole ScanNet video."""
+    downscale: Annotated[float, Field(ge=1)] | None = None
+    """Divide the photos' sides by this; by default by the smallest whole number that meets max_megapixels."""
+    max_megapixels: PositiveFloat = 128
+    """Of all frames together. A pixel takes 7 bytes on the training device, or 18 with priors."""
+    ignore: tuple[Ignorable, ...] = ()
+    """Inputs to do without: prior_depth, prior_normal, prior_mask, sensor_depth, object_mask, pixel_mask, points,
+    bounds."""
+    mode: Literal["auto", "room", "object"] = "auto"
+    """room (seen from within), object (seen from around it), or auto, which goes by the cameras."""
+    bounds_scale: PositiveFloat = 1.0
+    """Enlarge or shrink the box that is reconstructed."""
+    collider: Literal["auto", "box", "sphere"] = "auto"
+    """Rays end at the box, or at the sphere within its cube; auto is what the scene declares, or else the box."""
+    crop: Literal["auto", "none", "replica", "tnt", "dtu", "dtu-padded"] = "auto"
+    """How MonoSDF cropped the images of a cameras.npz: none, replica, tnt, dtu, dtu-padded, or auto."""
 
 
 class GridSettings(Settings):
-    levels: Annotated[int, Field(ge=1, le=32)] = 8
-    """Resolutions, with two features each."""
+    levels: Annotated[int, Field(ge=0, le=32)] = 8
+    """Resolutions, with two features each; 0 leaves a plain MLP."""
     coarsest: Annotated[int, Field(ge=2)] = 16
     """Cells across the scene at the first level."""
     finest: Annotated[int, Field(ge=2, le=2**16)] = 256
@@ -48,6 +71,16 @@ class SdfSettings(Settings):
     """relu, or the paper's softplus, which is far slower on a CPU."""
     gradient: Literal["analytic", "4-tap", "6-tap"] = "analytic"
     """analytic, or finite differences with 4-tap or 6-tap."""
+    skip: PositiveInt | None = None
+    """The hidden layer after this one also sees the network's input."""
+    radius: PositiveFloat | None = None
+    """Of the sphere that the SDF starts as, where the scene spans 2; by default 0.9 in a room, else up to 0.5."""
+
+    @model_validator(mode="after")
+    def _skip_has_a_layer(self) -> Self:
+        if self.skip is not None and self.skip >= self.depth:
+            raise ValueError(f"skip={self.skip} must be less than depth={self.depth}")
+        return self
 
 
 class HeadSettings(Settings):
@@ -59,15 +92,72 @@ class HeadSettings(Settings):
     """Length of each training image's learned code; 0 for none."""
 
 
-class SamplerSettings(Settings):
+class CachedSettings(Settings):
     queries: Annotated[int, Field(ge=4)] = 32
     """SDF evaluations per ray, without gradients, that place the samples."""
     samples: Annotated[int, Field(ge=6)] = 17
     """Shaded samples per ray."""
-    cache_resolution: Annotated[int, Field(ge=4, le=512)] = 64
+    resolution: Annotated[int, Field(ge=4, le=512)] = 64
     """Cells across the coarse copy of the SDF that places the queries."""
     refresh_every: PositiveInt = 50
     """Steps between refreshes of that copy."""
+
+
+class ErrorBoundedSettings(Settings):
+    queries: Annotated[int, Field(ge=4)] = 128
+    """SDF evaluations per ray and round, without gradients."""
+    rounds: PositiveInt = 5
+    """The most rounds."""
+    samples: Annotated[int, Field(ge=2)] = 64
+    """Shaded samples that are drawn by weight."""
+    extra: PositiveInt = 32
+    """Queries that are shaded too."""
+
+
+class HierarchicalSettings(Settings):
+    coarse: Annotated[int, Field(ge=4)] = 64
+    """Evenly spread samples per ray."""
+    rounds: Annotated[int, Field(ge=0, le=16)] = 4
+    """Rounds that add samples near the surface."""
+    per_round: PositiveInt = 16
+    """Samples that each adds."""
+
+
+class OccupancySettings(Settings):
+    resolution: Annotated[int, Field(ge=4, le=512)] = 128
+    """Cells across the grid. Rays stride by half a cell's diagonal."""
+    refresh_every: PositiveInt = 16
+    """Steps between updates of the grid."""
+    dynamic_stride: bool = False
+    """Stride in proportion to the density's blur."""
+
+
+class SamplerSettings(Settings):
+    kind: Literal["cached", "error_bounded", "hierarchical", "occupancy"] = "cached"
+    """cached (the fastest), error_bounded (the paper's, for volsdf), hierarchical or occupancy. Each has a section."""
+    samples_per_ray: PositiveInt | None = None
+    """With occupancy: adapt the ray count, so that an image has this many times rays_per_image samples."""
+    cached: CachedSettings = CachedSettings()
+    error_bounded: ErrorBoundedSettings = ErrorBoundedSettings()
+    hierarchical: HierarchicalSettings = HierarchicalSettings()
+    occupancy: OccupancySettings = OccupancySettings()
+
+    @model_validator(mode="after")
+    def _only_marches_vary(self) -> Self:
+        if self.samples_per_ray is not None and self.kind != "occupancy":
+            raise ValueError(f"samples_per_ray needs kind=occupancy, as {self.kind} gives every ray the same count")
+        return self
+
+
+class BackgroundSettings(Settings):
+    kind: Literal["auto", "none", "nerf++", "grid"] = "auto"
+    """What lies beyond the bounds: none, nerf++ or grid. auto is grid for an object without masks, or else none."""
+    white: bool = False
+    """Light that nothing stops is white, not black."""
+    samples: Annotated[int, Field(ge=2)] = 16
+    """Per ray."""
+    code_size: NonNegativeInt = 0
+    """Length of each training image's learned code; 0 for none."""
 
 
 class DensitySettings(Settings):
@@ -86,3 +176,7 @@ class MeshSettings(Settings):
     """Cells along the scene's longest side."""
     cull: bool = True
     """Drop the faces that no camera saw."""
+    components: PositiveInt | None = None
+    """Keep only so many connected parts, the largest by area."""
+    bounds_scale: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Mesh only this much of each side of the box, around its centre."""

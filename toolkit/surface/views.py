@@ -1,47 +1,69 @@
 """Frames packed into flat tensors on the training device, from which a step gathers only its rays."""
 
+import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toolkit.surface.rays import Rays, camera_directions, intersect_box, rotate
-from toolkit.surface.scenes.scene import Frame
+from toolkit.surface.rays import Rays, camera_directions, intersect_box, intersect_sphere, rotate
+from toolkit.surface.scenes.frames import Frame
+from toolkit.surface.scenes.scene import Scene
+
+# How each map is stored: type, shape per pixel, and the value for a frame that lacks it.
+_STORAGE = {
+    "rgb": (torch.uint8, (3,), 0),
+    "prior_depth": (torch.float32, (), 0),
+    "prior_normal": (torch.float16, (3,), 0),
+    "prior_mask": (torch.bool, (), False),
+    "sensor_depth": (torch.float32, (), 0),
+    "object_mask": (torch.float16, (), 1),
+    "pixel_mask": (torch.bool, (), True),
+}
 
 
 class Views:
-    """A pixel's index is its image's entry in `first_pixels`, plus row · width + column."""
+    """A pixel's index is its image's entry in `first_pixels`, plus row · width + column.
 
-    def __init__(self, frames: Sequence[Frame], box: np.ndarray, device: torch.device) -> None:
+    Where the scene has object masks, `backdrop` is the grey level that replaces all but the object.
+    """
+
+    def __init__(
+        self, scene: Scene, frames: Sequence[Frame], device: torch.device, backdrop: float | None = None
+    ) -> None:
         def stack(arrays: list[np.ndarray]) -> Tensor:
-            return torch.as_tensor(np.stack(arrays), dtype=torch.float32, device=device)
+            return torch.as_tensor(np.array(arrays), dtype=torch.float32, device=device)
 
-        def pack(name: str, dtype: type) -> Tensor | None:
-            maps = [getattr(frame, name) for frame in frames]
-            if maps[0] is None:
-                return None
-            flat: np.ndarray = np.concatenate([image.reshape(-1, *image.shape[2:]) for image in maps], dtype=dtype)
-            return torch.from_numpy(flat).to(device)
-
-        self.sizes = [frame.size for frame in frames]
-        counts = [height * width for height, width in self.sizes]
-        self.fewest_pixels = min(counts)
-        self.pixel_counts = torch.tensor(counts, device=device)
+        self.frames, self.device = frames, device
+        self._sphere, self._near_far, self._backdrop = scene.sphere, scene.near_far, backdrop
+        counts = [math.prod(frame.size) for frame in frames]
+        self.fewest_pixels, self.pixels = min(counts, default=0), sum(counts)
+        self.pixel_counts = torch.tensor(counts, dtype=torch.long, device=device)
         self.first_pixels = self.pixel_counts.cumsum(0) - self.pixel_counts
-        self._widths = torch.tensor([width for _, width in self.sizes], device=device)
+        self._widths = torch.tensor([frame.size[1] for frame in frames], device=device)
         self._intrinsics = stack([frame.intrinsics for frame in frames])
         self._poses = stack([frame.camera_to_world for frame in frames])
-        self._box = stack(list(box))
-        self.rgb = torch.from_numpy(np.concatenate([frame.rgb.reshape(-1, 3) for frame in frames])).to(device)
-        self._prior_mask = pack("prior_mask", np.bool_)
-        self._prior_normal = pack("prior_normal", np.float16)
-        self._prior_depth = pack("prior_depth", np.float32)
-        self._sensor_depth = pack("sensor_depth", np.float32)
+        self._box = stack(list(scene.box))
+        self._maps = {
+            name: torch.full((self.pixels, *shape), absent, dtype=dtype, device=device)
+            for name, (dtype, shape, absent) in _STORAGE.items()
+            if name == "rgb" or name in scene.maps
+        }
+
+        def pack(frame: Frame, first: int) -> None:  # one frame at a time, so that nothing is held twice
+            maps = frame.load()
+            for name, packed in self._maps.items():
+                if (values := getattr(maps, name)) is not None:
+                    packed[first : first + math.prod(frame.size)] = torch.tensor(values).flatten(0, 1)
+
+        with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
+            list(pool.map(pack, frames, np.cumsum([0, *counts]).tolist()))
 
     def __len__(self) -> int:
-        return len(self.sizes)
+        return len(self.frames)
 
     def rays(self, images: Tensor, pixels: Tensor) -> Rays:
         """The rays of images (B,) through their pixels (B, R)."""
@@ -50,19 +72,43 @@ class Views:
         rotations, centres = self._poses[images, :3, :3], self._poses[images, None, :3, 3]
         directions = rotate(rotations, in_camera)
         origins = centres.expand_as(directions)
-        _, far = intersect_box(origins, directions, self._box)  # a scene's box holds its cameras
+        near, far, hit = self._limits(origins, directions)
         depth_per_distance = in_camera[..., 2]
-        normals, depths, sensor = self._prior_normal, self._prior_depth, self._sensor_depth
+
+        maps = {name: packed[pixels] for name, packed in self._maps.items()}
+        rgb, usable = maps["rgb"] / 255, maps.get("pixel_mask", torch.ones_like(hit))
+        prior_mask = maps.get("prior_mask", usable) & usable & hit
+        normals, sensor, covered = maps.get("prior_normal"), maps.get("sensor_depth"), maps.get("object_mask")
+        if covered is not None:
+            covered = covered.float()
+            prior_mask = prior_mask & (covered > 0.5)
+            if self._backdrop is not None:
+                rgb = self._backdrop + covered[..., None] * (rgb - self._backdrop)
+                sensor = None if sensor is None else sensor * (covered > 0.5)
         return Rays(
             images,
+            rotations,
             origins,
             directions,
             depth_per_distance,
-            near=torch.zeros_like(far),
-            far=far,
-            rgb=self.rgb[pixels] / 255,
-            prior_mask=torch.ones_like(far, dtype=torch.bool) if self._prior_mask is None else self._prior_mask[pixels],
-            prior_normal=None if normals is None else rotate(rotations, F.normalize(normals[pixels].float(), dim=-1)),
-            prior_depth=None if depths is None else depths[pixels],
-            sensor_distance=None if sensor is None else sensor[pixels] / depth_per_distance,
+            near,
+            far,
+            hit,
+            rgb,
+            usable,
+            prior_mask,
+            prior_normal=None if normals is None else rotate(rotations, F.normalize(normals.float(), dim=-1)),
+            prior_depth=maps.get("prior_depth"),
+            sensor_distance=None if sensor is None else sensor / depth_per_distance * (usable & hit),
+            object_mask=covered,
         )
+
+    def _limits(self, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A ray that misses the bounds gets no length, where it passes them. Its background starts there."""
+        near, far = (
+            intersect_sphere(origins, directions) if self._sphere else intersect_box(origins, directions, self._box)
+        )
+        nearest, farthest = self._near_far or (0, math.inf)
+        near, far = near.clamp(min=nearest), far.clamp(max=farthest)
+        hit, passing = near < far, -(origins * directions).sum(-1).clamp(max=-0.1)
+        return torch.where(hit, near, passing), torch.where(hit, far, passing), hit

@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from toolkit.surface.kernels.raster import NEAR, rasterize
 from toolkit.surface.scenes.depth_maps import pixel_directions
-from toolkit.surface.scenes.scene import Frame
+from toolkit.surface.scenes.frames import Frame
 
 _LONGEST_SIDE = 640
 
@@ -19,7 +19,7 @@ def seen_faces(mesh: trimesh.Trimesh, frames: Sequence[Frame], tolerance: float)
     seen = np.zeros(len(vertices), dtype=bool)
     for frame in frames:
         intrinsics, (height, width) = _resized_camera(frame)
-        projected = _project(vertices, intrinsics, frame.camera_to_world)
+        projected = project(vertices, intrinsics, frame.camera_to_world)
         depth, _ = rasterize(projected, faces, height, width, True)
         # A slanted surface changes depth within a pixel, so the farthest depth nearby is what hides a vertex.
         depth = ndimage.maximum_filter(depth, size=3)
@@ -39,7 +39,7 @@ def shaded_view(
     Back faces are left out, which opens a room to a camera outside it.
     """
     vertices, faces = np.asarray(mesh.vertices), np.asarray(mesh.faces)
-    _, nearest = rasterize(_project(vertices, intrinsics, camera_to_world), faces, *size, False)
+    _, nearest = rasterize(project(vertices, intrinsics, camera_to_world), faces, *size, False)
     corners = faces[nearest]  # (H, W, 3)
     a, b, c = np.moveaxis(vertices[corners], 2, 0)
     normals = trimesh.unitize(np.cross(b - a, c - a).reshape(-1, 3) * 1e6).reshape(a.shape) @ camera_to_world[:3, :3]
@@ -59,7 +59,7 @@ def _resized_camera(frame: Frame) -> tuple[np.ndarray, tuple[int, int]]:
     return frame.intrinsics * [[size[1] / width], [size[0] / height], [1]], size
 
 
-def _project(vertices: np.ndarray, intrinsics: np.ndarray, camera_to_world: np.ndarray) -> np.ndarray:
+def project(vertices: np.ndarray, intrinsics: np.ndarray, camera_to_world: np.ndarray) -> np.ndarray:
     projection = intrinsics @ np.linalg.inv(camera_to_world)[:3]
     projected = vertices @ projection[:, :3].T
     projected += projection[:, 3]

@@ -1,7 +1,9 @@
 """The one exception for input that the user can correct."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from types import ModuleType
 
 
 class InputError(ValueError):
@@ -19,3 +21,13 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
         or difflib.get_close_matches(word, choices, n=1)
     )
     return f" Did you mean {' or '.join(matches)}?" if matches else ""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import a library that only an extra installs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This needs {error.name}, which is not installed. In Plainloop's folder, run: pip install -e '.[{extra}]'"
+        ) from None

@@ -53,6 +53,15 @@ def written_atomically(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Reports a failure to write to a verb's `out` as the user's to correct."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror or error}. Set out to another place.") from None
+
+
 def write_text(path: Path, text: str) -> None:
     with written_atomically(path) as partial:
         partial.write_text(text, encoding="utf-8")

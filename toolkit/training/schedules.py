@@ -1,6 +1,7 @@
 """Schedules are functions of the step, so a resumed run has nothing of them to restore."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import NonNegativeFloat, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
@@ -46,6 +47,13 @@ def warmup_cosine(step: int, steps: int, warmup_steps: int = 0, final: float = 0
 def exponential_decay(step: int, steps: int, final: float = 0.1) -> float:
     """A factor that falls from 1 to `final` by the same ratio each step."""
     return final ** (step / steps)
+
+
+def stepped_decay(
+    step: int, steps: int, warmup_steps: float = 0, drops: Sequence[float] = (), ratio: float = 0.1
+) -> float:
+    """A factor that climbs from 0 to 1 over the warm-up, and falls by `ratio` at each of these fractions of the run."""
+    return step / warmup_steps if step < warmup_steps else ratio ** sum(step >= drop * steps for drop in drops)
 
 
 def scale_lr(optimizer: Optimizer, factor: float) -> None:

@@ -1,12 +1,13 @@
 """A synthetic study with exact geometry: thin legs and a lamp, bare walls, and priors with a network's faults."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
 
+from toolkit.surface.scenes.capture import Capture, MapSource, Shot
 from toolkit.surface.scenes.depth_maps import pixel_directions
-from toolkit.surface.scenes.scene import Frame, Scene, make_scene
 
 Triple = tuple[float, float, float]
 _ROOM = np.array([[0, 0, 0], [4.4, 3.6, 2.5]])  # metres, z up
@@ -45,13 +46,14 @@ def _furniture() -> list[_Box]:
     ]
 
 
-def built_in_room(frames: int = 40, size: tuple[int, int] = (96, 128)) -> Scene:
+def built_in_room(frames: int = 40, size: tuple[int, int] = (96, 128)) -> tuple[Capture, np.ndarray]:
+    """The capture, and (N, 3) points on the surfaces that it sees."""
     rng = np.random.default_rng(0)
     height, width = size
     intrinsics = np.array([[0.7 * width, 0, width / 2], [0, 0.7 * width, height / 2], [0, 0, 1]])
     in_camera = pixel_directions(intrinsics, size)
     boxes = _furniture()
-    photos, surface = [], []
+    shots, surface = [], []
     for index in range(frames):
         pose = _camera(index / frames, index, rng)
         origin, directions = pose[:3, 3], in_camera @ pose[:3, :3].T
@@ -65,10 +67,15 @@ def built_in_room(frames: int = 40, size: tuple[int, int] = (96, 128)) -> Scene:
         prior_depth = ndimage.gaussian_filter(depth, 0.7) * (1 + bend) * rng.uniform(0.8, 1.2) + rng.uniform(0, 1)
         prior_normal = ndimage.gaussian_filter(normals @ pose[:3, :3], (0.7, 0.7, 0)) + rng.normal(0, 0.02, 3)
         pixels = np.rint(rgb.clip(0, 1) * 255).astype(np.uint8)
-        photos.append(Frame(f"view-{index:02d}", pixels, intrinsics, pose, prior_depth, prior_normal))
+        maps = {"prior_depth": _in_memory(prior_depth), "prior_normal": _in_memory(prior_normal)}
+        shots.append(Shot(f"view-{index:02d}", pixels, pose, lambda _: intrinsics, maps=maps))  # type: ignore[arg-type]
     points = np.concatenate(surface)
     one_per_centimetre = np.unique(np.rint(points * 100).astype(np.int64) @ [1, 1000, 1000**2], return_index=True)[1]
-    return replace(make_scene(photos, _ROOM, np.eye(4)), reference_points=points[one_per_centimetre])
+    return Capture("the built-in room", Path(__file__), shots, bounds=_ROOM), points[one_per_centimetre]
+
+
+def _in_memory(values: np.ndarray) -> MapSource:
+    return MapSource("a built-in map", lambda: values)
 
 
 def _camera(turn: float, index: int, rng: np.random.Generator) -> np.ndarray:

@@ -1,6 +1,4 @@
-"""Where to shade along a ray. B images, R rays per image, S samples per ray."""
-
-from collections.abc import Callable
+"""The fast sampler. B images, R rays per image, S samples per ray."""
 
 import torch
 import torch.nn.functional as F
@@ -8,45 +6,36 @@ from torch import Tensor
 
 from toolkit.surface.density import SMALLEST_EXPONENT, laplace_density
 from toolkit.surface.rays import Rays
+from toolkit.surface.samplers.base import POINTS_PER_CHUNK, Field, Sampler, Samples, cell_indices
 from toolkit.training.randomness import Noise
 
-Field = Callable[[Tensor], Tensor]
-
 _LOOKUPS = 64
-_REFRESH_CHUNK = 2**15
 _HIDDEN_SHARE = 0.1  # how densely space behind a surface is sampled, next to space in front of it
 
 
-class CachedSampler:
+class CachedSampler(Sampler):
     """Narrows down in three stages: look-ups in a coarse copy of the SDF, queries of the SDF, shaded samples.
 
     Half of the queries and a quarter of the samples are spread evenly over the visible part of the ray,
-    because a thin part cannot appear where nothing is sampled. Name the sampler in the run's state.
+    because a thin part cannot appear where nothing is sampled.
     """
 
     def __init__(
-        self,
-        device: torch.device,
-        queries: int = 32,
-        samples: int = 17,
-        cache_resolution: int = 64,
-        refresh_every: int = 50,
+        self, device: torch.device, queries: int = 32, samples: int = 17, resolution: int = 64, refresh_every: int = 50
     ) -> None:
         self._queries, self._samples, self._refresh_every = queries, samples, refresh_every
-        self._cache = torch.zeros((cache_resolution,) * 3, device=device)
+        self._cache = torch.zeros((resolution,) * 3, device=device)
 
     @torch.no_grad()
-    def refresh(self, sdf: Field, step: int) -> None:
-        """Call before each step."""
+    def refresh(self, sdf: Field, step: int, beta: Tensor | float) -> None:
         if step % self._refresh_every == 0:
             side = len(self._cache)
             axis = (torch.arange(side, device=self._cache.device) + 0.5) * (2 / side) - 1
             centres = torch.cartesian_prod(axis, axis, axis)
-            self._cache = torch.cat([sdf(chunk) for chunk in centres.split(_REFRESH_CHUNK)]).view_as(self._cache)
+            self._cache = torch.cat([sdf(chunk) for chunk in centres.split(POINTS_PER_CHUNK)]).view_as(self._cache)
 
     @torch.no_grad()
-    def __call__(self, sdf: Field, rays: Rays, beta: Tensor | float, noise: Noise | None = None) -> Tensor:
-        """Ascending distances (B, R, S) that end at `rays.far`. Without `noise` they are not jittered."""
+    def __call__(self, sdf: Field, rays: Rays, beta: Tensor | float, noise: Noise | None = None) -> Samples:
         device = rays.far.device
         near, far = rays.near[..., None], rays.far[..., None]
         if noise is None:
@@ -72,7 +61,7 @@ class CachedSampler:
         mass = 3 * _normalized(opacity * visible) + _normalized((visible + _HIDDEN_SHARE) * lengths)
         if noise is None or rays.sensor_distance is None:
             distances = draw_from_intervals(edges, mass, self._samples - 1, jitter[..., 2:])
-            return torch.cat([distances, far], -1)
+            return Samples.up_to(torch.cat([distances, far], -1), rays.far)
 
         # In training, a measured surface gets samples of its own, whether or not the SDF has found it.
         distances = draw_from_intervals(edges, mass, self._samples - 4, jitter[..., 2:])
@@ -80,18 +69,14 @@ class CachedSampler:
         measured = rays.sensor_distance[..., None]
         around = (measured + (2 * offsets - 1) * blur).clamp(near, far)
         around = torch.where(measured > 0, around, torch.lerp(near, far, offsets))
-        return torch.cat([distances, around, far], -1).sort(-1).values
+        return Samples.up_to(torch.cat([distances, around, far], -1).sort(-1).values, rays.far)
 
     def _look_up(self, points: Tensor) -> Tensor:
-        side = len(self._cache)
-        x, y, z = ((points + 1) * (side / 2)).int().clamp(0, side - 1).unbind(-1)
-        return self._cache.view(-1).index_select(0, ((x * side + y) * side + z).flatten()).view(x.shape)
+        cells = cell_indices(points, len(self._cache))
+        return self._cache.view(-1).index_select(0, cells.flatten()).view(cells.shape)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"cache": self._cache}
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self._cache.copy_(state["cache"])
 
 
 def draw_from_intervals(edges: Tensor, mass: Tensor, count: int, jitter: Tensor) -> Tensor:

@@ -1,0 +1,32 @@
+# ND-SDF's published configuration for Tanks and Temples, with one image per step. It is meant for a GPU.
+steps: 200000
+batch_size: 1
+rays_per_image: 1024
+lr: 2.5e-4
+grid_lr_factor: 20
+code_lr_factor: 1
+density_lr_factor: 1
+initial_levels: 8
+levels_end: 0.16  # 2000 steps per level
+preview_every: 10000
+data: {downscale: 1, ignore: [sensor_depth, prior_mask]}
+grid: {levels: 16, finest: 2048, log2_rows: 19, interpolation: smoothstep}
+sdf: {width: 256, depth: 2, features: 256, octaves: 7, activation: softplus, gradient: 4-tap}
+radiance: {width: 256, depth: 2, code_size: 32}
+density: {final_beta: null}
+sampler: {kind: error_bounded, error_bounded: {queries: 256}}
+deflection:
+  head: {width: 256, depth: 2, code_size: 8}
+  anneal_end: 0.2
+loss:
+  color: 1
+  s3im: 0.05
+  normal: 0.015
+  depth: 0.03
+  eikonal: 0.05
+  smoothness: 0.005
+  curvature: 5.0e-4
+  enclosure: 0
+  point_sdf: 0
+  point_normal: 0
+mesh: {resolution: 512}

@@ -1,0 +1,75 @@
+"""A ball of radius 0.8 from photos alone. The SDF starts as another sphere, about 0.2 away."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import trimesh
+from PIL import Image
+from skimage.metrics import peak_signal_noise_ratio
+
+from recipes import ndsdf
+from tests.helpers import launch, summary
+from tests.surface import ball
+from toolkit.images import read_rgb, read_video
+from toolkit.training.config_files import load_config
+
+QUICK = """
+steps=200 batch_size=4 rays_per_image=48 grid.levels=4 grid.finest=32 grid.log2_rows=13 mesh.resolution=40 loss.color=1
+loss.eikonal=0.05 density.final_beta=0.01 data.held_out=1 sampler.cached.resolution=24 sampler.occupancy.resolution=32
+sampler.error_bounded.queries=16 sampler.error_bounded.samples=12 sampler.error_bounded.extra=4
+sampler.hierarchical.coarse=16 sampler.hierarchical.per_round=3 run.trackers=[] run.dir=a
+""".split()  # noqa: SIM905
+
+
+def reconstruct(scene, *words):
+    ndsdf.train(load_config(ndsdf.Config, [*QUICK, f"data.path={scene}", *words]))
+    return trimesh.load("a/mesh.ply")
+
+
+def assert_is_the_ball(mesh, tolerance=0.05):
+    print(
+        np.quantile(ball.radial_errors(mesh.vertices), 0.9),
+        mesh.area / (4 * np.pi * ball.RADIUS**2),
+        summary("a")["metrics"]["psnr"],
+    )
+    assert np.quantile(ball.radial_errors(mesh.vertices), 0.9) < tolerance
+    assert mesh.area == pytest.approx(4 * np.pi * ball.RADIUS**2, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("sampler", "density"),
+    [
+        (sampler, density)
+        for sampler in ("cached", "error_bounded", "hierarchical", "occupancy")
+        for density in ("volsdf", "neus")
+        if (sampler, density) != ("error_bounded", "neus")
+    ],
+)
+def test_each_sampler_with_each_density_reconstructs_a_masked_ball(sampler, density):
+    assert_is_the_ball(reconstruct(ball.write_idr("scene"), f"sampler.kind={sampler}", f"density.kind={density}"))
+
+
+@pytest.mark.parametrize("kind", ["grid", "nerf++"])
+def test_a_background_takes_the_sky_and_leaves_the_ball(kind):
+    mesh = reconstruct(ball.write_transforms("scene"), f"background.kind={kind}", "mesh.components=1", "steps=300")
+    assert_is_the_ball(mesh, 0.08)
+    assert summary("a")["metrics"]["psnr"] > 20
+
+
+def test_a_white_backdrop_then_the_render_and_evaluate_verbs():
+    assert_is_the_ball(reconstruct(ball.write_transforms("scene", alpha=True), "background.white=true"))
+    output = launch("recipes/ndsdf.py", "render", "run.dir=a", "render.video_frames=5", "render.video_side=33").stdout
+    scores, picture = json.loads(Path("a/renders/scores.json").read_text()), read_rgb(Path("a/renders/view-000.png"))
+    photo = Image.alpha_composite(Image.new("RGBA", (64, 48), "white"), Image.open("scene/images/8.png"))
+    assert scores["psnr"] == pytest.approx(peak_signal_noise_ratio(np.asarray(photo)[..., :3], picture), abs=0.05)
+    assert scores["psnr"] > 20 and 0.7 < scores["ssim"] < 1 and f"ssim {scores['ssim']:.4g}" in output
+    frames = np.stack(list(read_video(Path("a/renders/fly-through.mp4"))))
+    assert frames.shape == (5, 24, 66, 3) and frames[:, 0, 0].min() > 230 and frames.std(0).max() > 30
+
+    trimesh.creation.icosphere(4, ball.RADIUS).apply_translation(ball.CENTRE).export("true ball.obj")
+    words = ("evaluate", "run.dir=a", "evaluate.reference=true ball.obj", "evaluate.protocol=replica")
+    assert "protocol replica" in launch("recipes/ndsdf.py", *words, launcher="python").stdout
+    scores = json.loads(Path("a/scores-replica.json").read_text())
+    assert scores["fscore"] > 0.85 and scores["normal_consistency"] > 0.95

@@ -1,0 +1,204 @@
+"""From a capture to a scene: choose the frames, find the layout, and move everything into the cube."""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import trimesh
+
+from toolkit.surface.scenes.capture import Capture, SparsePoints
+from toolkit.surface.scenes.checks import suspicions
+from toolkit.surface.scenes.depth_maps import back_project, normals_from_depth
+from toolkit.surface.scenes.frames import Frame, Maps, evenly_spaced, examine, make_frame, stretched_maps
+from toolkit.surface.scenes.layout import Cameras, Layout, declared_layout, estimated_layout
+from toolkit.surface.scenes.scene import Scene
+from toolkit.surface.scenes.sparse_points import select, usable_points
+from toolkit.surface.settings import SceneSettings
+from toolkit.training.errors import InputError
+
+_SURVEYED_FRAMES = 100
+
+
+class _Survey(NamedTuple):
+    maps: set[str]
+    measured_points: np.ndarray | None  # (N, 3) in the poses' coordinates
+    prior_spread: float  # the depth prior's range in a typical frame
+
+
+def make_scene(capture: Capture, settings: SceneSettings) -> Scene:
+    frames, listed_maps, notes, warnings = _usable_frames(capture, settings)
+    survey = _survey(frames)
+    points = None if "points" in settings.ignore else usable_points(capture.points)
+    layout = _find_layout(capture, frames, survey, points, settings, warnings)
+    to_cube, scale = np.linalg.inv(layout.from_cube), float(np.linalg.norm(layout.from_cube[:3, 0]))
+
+    def normalise(frame: Frame) -> Frame:
+        pose = to_cube @ frame.camera_to_world * [scale, scale, scale, 1]
+        load = partial(_load_normalised, frame, scale, survey.prior_spread, layout.mode)
+        return replace(frame, camera_to_world=pose, load=load)
+
+    frames = list(map(normalise, frames))
+    if points is not None:
+        positions, observers = (
+            None if values is None else trimesh.transform_points(values, to_cube)
+            for values in (points.positions, points.observers)
+        )
+        normals = None if points.normals is None else points.normals @ layout.from_cube[:3, :3] / scale
+        assert positions is not None
+        points = SparsePoints(positions, points.confidences, normals, observers)
+        points = usable_points(select(points, (np.abs(positions) - layout.half_sides).max(1) < 0))
+
+    maps = survey.maps | listed_maps
+    if "sensor_depth" in maps and "prior_normal" not in maps:
+        maps |= {"prior_normal", "prior_mask"}
+    if layout.mode == "room" and "object_mask" in maps:
+        maps = maps - {"object_mask"} | {"pixel_mask"}
+    declared = layout.origin == "the declared bounds" and layout.mode == "object"
+    scene = Scene(
+        frames,
+        *_split(frames, settings),
+        frozenset(maps),
+        layout.mode,
+        box=np.stack([-layout.half_sides, layout.half_sides]),
+        to_world=capture.to_world @ layout.from_cube,
+        sphere=settings.collider == "sphere" or (settings.collider == "auto" and declared and capture.sphere),
+        near_far=(capture.near_far[0] / scale, capture.near_far[1] / scale) if declared and capture.near_far else None,
+        points=points,
+        notes=(f"Read as {capture.format}; the box comes from {layout.origin}", *notes),
+    )
+    if scene.sphere and scene.mode == "room" and np.linalg.norm(scene.camera_centres, axis=1).max() >= 1:
+        raise InputError("data.collider=sphere leaves cameras outside the room. Raise data.bounds_scale, or use box.")
+    return replace(scene, warnings=(*warnings, *suspicions(scene)))
+
+
+def _usable_frames(capture: Capture, settings: SceneSettings) -> tuple[list[Frame], set[str], list[str], list[str]]:
+    """The frames, the maps that they list, and notes and warnings about them."""
+    shots, warnings = capture.shots, list(capture.warnings)
+    missing = [shot.photo for shot in shots if isinstance(shot.photo, Path) and not shot.photo.is_file()]
+    if len(missing) == len(shots):
+        raise InputError(
+            f"{capture.source} describes {len(shots)} camera(s) as {capture.format}, but none of its images exists. "
+            f"The first should be {missing[0]}."
+        )
+    absent = set(missing)
+    present = [shot for shot in shots if not (isinstance(shot.photo, Path) and shot.photo in absent)]
+    lost = [shot.name for shot in present if shot.camera_to_world is None]
+    if len(lost) == len(present):
+        raise InputError(f"No frame of {capture.source} has both an image and a finite pose. Estimate them again.")
+    causes = {"no image": [path.name for path in missing], "a pose that is not finite": lost}
+    if skipped := [f"{len(names)} with {cause} ({_some(names)})" for cause, names in causes.items() if names]:
+        warnings.append(f"skipped {len(missing) + len(lost)} of {len(shots)} frames: {'; '.join(skipped)}.")
+
+    every = settings.every or capture.every
+    shots = [shot for shot in present if shot.camera_to_world is not None][::every]
+    photos = [examine(shot, capture.ignores_exif) for shot in shots]
+    notes = [f"One frame in {every} is used (data.every)"] if every > 1 else []
+    downscale = settings.downscale
+    if downscale is None:
+        megapixels = sum(math.prod(photo.size) for photo in photos) / 1e6
+        downscale = math.ceil(math.sqrt(megapixels / settings.max_megapixels))
+        if downscale > 1:
+            notes.append(f"Downscaled by {downscale}, as {megapixels:.4g} megapixels exceed data.max_megapixels")
+    if guessed := [shot.name for shot, photo in zip(shots, photos, strict=True) if photo.guessed]:
+        warnings.append(
+            f"{len(guessed)} photos ({_some(guessed)}) have an EXIF rotation, and their size does not tell whether the "
+            f"cameras include it. They are read {'as stored' if capture.ignores_exif else 'upright'}."
+        )
+    if stretched := stretched_maps(shots[0], photos[0], settings.ignore):
+        warnings.append(
+            f"{stretched[0]} has another shape than its photo. Such maps are stretched over the whole photo, "
+            "which is wrong if they were made from a crop."
+        )
+    if any(shot.lens.distorts for shot in shots):
+        notes.append("Lens distortion is undone")
+    frames = [make_frame(shot, photo, downscale, settings.ignore) for shot, photo in zip(shots, photos, strict=True)]
+    return frames, {kind for shot in shots for kind in shot.maps if kind not in settings.ignore}, notes, warnings
+
+
+def _some(names: Sequence[str], most: int = 20) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def _survey(frames: Sequence[Frame]) -> _Survey:
+    def measure(frame: Frame) -> tuple[set[str], np.ndarray, list[float]]:
+        maps, points, spreads = frame.load(), np.empty((0, 3)), []
+        if maps.sensor_depth is not None:
+            in_camera = back_project(maps.sensor_depth, frame.intrinsics, stride=max(1, frame.size[1] // 80))
+            points = in_camera @ frame.camera_to_world[:3, :3].T + frame.camera_to_world[:3, 3]
+        if maps.prior_depth is not None and (values := maps.prior_depth[maps.prior_mask]).size:
+            spreads = [float(np.ptp(np.quantile(values, [0.01, 0.99])))]
+        return {kind for kind, values in maps._asdict().items() if values is not None}, points, spreads
+
+    with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
+        kinds, points, spreads = zip(*pool.map(measure, evenly_spaced(frames, _SURVEYED_FRAMES)), strict=True)
+    maps, measured, all_spreads = set().union(*kinds) - {"rgb"}, np.concatenate(points), np.concatenate(spreads)
+    if "sensor_depth" in maps and not len(measured):
+        raise InputError(
+            "The depth images hold no measurement. Export them again (images in millimetres), "
+            "or set data.ignore=[sensor_depth]."
+        )
+    spread = float(np.median(all_spreads)) if len(all_spreads) else 0
+    return _Survey(maps, measured if len(measured) else None, spread or 1.0)
+
+
+def _find_layout(
+    capture: Capture,
+    frames: Sequence[Frame],
+    survey: _Survey,
+    points: SparsePoints | None,
+    settings: SceneSettings,
+    warnings: list[str],
+) -> Layout:
+    cameras, zoom = Cameras(frames), settings.bounds_scale
+    mode = capture.mode if settings.mode == "auto" else settings.mode
+    measured = survey.measured_points is not None
+    if capture.bounds is not None and "bounds" not in settings.ignore:
+        layout = declared_layout(cameras, capture.bounds, mode, zoom)
+        if layout is None:
+            warnings.append("the declared bounds do not fit the cameras, and are not used. Are the poses normalised?")
+        elif layout.mode == "object" or not measured:
+            return layout
+    surface = survey.measured_points if measured else None if points is None else points.positions
+    layout = estimated_layout(cameras, surface, measured, mode, zoom)
+    if layout.origin == "the cameras' path alone":
+        warnings.append("the room's size is a guess. If the mesh lacks walls, raise data.bounds_scale.")
+    return layout
+
+
+def _load_normalised(frame: Frame, scale: float, prior_spread: float, mode: str) -> Maps:
+    maps = frame.load()
+    if maps.prior_depth is not None:  # the same loss for priors in any unit
+        maps = maps._replace(prior_depth=maps.prior_depth / prior_spread)
+    if maps.sensor_depth is not None:
+        depth = maps.sensor_depth / scale
+        maps = maps._replace(sensor_depth=depth)
+        if maps.prior_normal is None:
+            normals, valid = normals_from_depth(depth, frame.intrinsics)
+            maps = maps._replace(prior_normal=normals, prior_mask=_both(valid, maps.prior_mask))
+    if maps.object_mask is not None and mode == "room":  # a room has no outside, so transparent means unknown
+        maps = maps._replace(object_mask=None, pixel_mask=_both(maps.object_mask > 0.5, maps.pixel_mask))
+    return maps
+
+
+def _both(mask: np.ndarray, other: np.ndarray | None) -> np.ndarray:
+    return mask if other is None else mask & other
+
+
+def _split(frames: list[Frame], settings: SceneSettings) -> tuple[list[Frame], list[Frame]]:
+    """The frames to train on, and evenly spaced others."""
+    listed, held_out = settings.frames, settings.held_out
+    if listed and max(listed) >= len(frames):
+        raise InputError(f"data.frames names frame {max(listed)}, but they are numbered 0 to {len(frames) - 1}.")
+    if not listed and held_out >= len(frames):
+        raise InputError(f"data.held_out={held_out} leaves none of the {len(frames)} frames to train on. Lower it.")
+    others = [index for index in range(len(frames)) if index not in listed]
+    held_out = min(held_out, len(others))
+    chosen = [others[(2 * index + 1) * len(others) // (2 * held_out)] for index in range(held_out)]
+    training = sorted(set(listed) or set(others) - set(chosen))
+    return [frames[index] for index in training], [frames[index] for index in chosen]

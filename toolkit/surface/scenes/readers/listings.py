@@ -1,0 +1,60 @@
+"""What the readers share: JSON files checked against a model, and the paths that they list."""
+
+import json
+from pathlib import Path, PureWindowsPath
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from toolkit.images import IMAGE_SUFFIXES
+from toolkit.training.errors import InputError
+from toolkit.training.files import read_text
+
+ModelT = TypeVar("ModelT", bound=BaseModel)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}, line {error.lineno}, is not valid JSON: {error.msg}. "
+            "JSON has double quotes, no comments and no comma after a last item."
+        ) from None
+
+
+def checked(model: type[ModelT], content: Any, path: Path) -> ModelT:
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"])) or "the top level"
+        raise InputError(f"{path}: {where}: {problem['msg']}. See docs/scenes.md for the format.") from None
+
+
+def locate(folder: Path, name: str, suffixes: tuple[str, ...] = ()) -> Path:
+    """A listed file. An absolute path of another machine is looked for by its last parts."""
+    listed = PureWindowsPath(name)  # it splits at either kind of slash
+    path = folder / name.replace("\\", "/")
+    tails = [folder.joinpath(*listed.parts[start:]) for start in range(1, len(listed.parts))] if listed.root else []
+    for place in (path, *tails):
+        stem = place.stem if place.suffix.lower() in suffixes else place.name
+        for candidate in (
+            place,
+            *(place.parent / f"{stem}{end}" for suffix in suffixes for end in (suffix, suffix.upper())),
+        ):
+            if _is_file(candidate):
+                return candidate
+    return path
+
+
+def locate_photo(folder: Path, name: str) -> Path:
+    """Blender's files leave out the suffix, and photos are often converted after their cameras were written."""
+    return locate(folder, name, IMAGE_SUFFIXES)
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError as error:
+        raise InputError(f"Cannot look for {str(path)[:200]}: {error.strerror}. Correct the path.") from None

@@ -1,0 +1,131 @@
+"""The meta_data.json of ND-SDF and of SDFStudio."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from toolkit.surface.scenes.capture import Capture, MapKind, Shot, SparsePoints
+from toolkit.surface.scenes.map_files import map_file
+from toolkit.surface.scenes.matrices import as_intrinsics, as_matrix, as_pose, as_similarity, read_matrix
+from toolkit.surface.scenes.readers.listings import checked, locate, locate_photo
+from toolkit.surface.scenes.sparse_points import read_points
+from toolkit.training.errors import InputError
+
+# Each map's flag and its key in a frame.
+MAP_KEYS: dict[MapKind, tuple[str, str]] = {
+    "prior_depth": ("has_mono_depth", "mono_depth_path"),
+    "prior_normal": ("has_mono_normal", "mono_normal_path"),
+    "prior_mask": ("has_mask", "mask_path"),
+    "sensor_depth": ("has_sensor_depth", "sensor_depth_path"),
+    "object_mask": ("has_foreground_mask", "foreground_mask"),
+    "pixel_mask": ("has_pixel_mask", "pixel_mask_path"),
+}
+
+
+class _Entry(BaseModel):
+    rgb_path: str
+    camtoworld: Any
+    intrinsics: Any
+    mono_depth_path: str | None = None
+    mono_normal_path: str | None = None
+    mask_path: str | None = None
+    sensor_depth_path: str | None = None
+    foreground_mask: str | None = None
+    pixel_mask_path: str | None = None
+    sfm_sparse_points_view: str | None = None
+
+
+class _SceneBox(BaseModel, allow_inf_nan=False):
+    radius: PositiveFloat = 1.0
+    aabb: Any = None
+    near: NonNegativeFloat | None = None
+    far: PositiveFloat | None = None
+    collider_type: Literal["box", "sphere", "near_far"] = "box"
+
+
+class _Description(BaseModel):
+    """Converters list paths of files that they never wrote, so the flags decide what is read."""
+
+    frames: list[_Entry] = Field(min_length=1)
+    camera_model: Literal["OPENCV", "PINHOLE", "SIMPLE_PINHOLE"] = "OPENCV"
+    height: PositiveInt | None = None
+    width: PositiveInt | None = None
+    worldtogt: Any = np.eye(4).tolist()
+    scene_box: _SceneBox = _SceneBox()
+    mode: Literal["room", "object"] | None = None
+    pts_path: str | None = None
+    has_mono_prior: bool | None = None
+    has_mono_depth: bool | None = None
+    has_mono_normal: bool | None = None
+    has_mask: bool = False
+    has_sensor_depth: bool = False
+    has_foreground_mask: bool = False
+    has_pixel_mask: bool = False
+    has_sparse_sfm_points: bool = False
+
+
+def read_meta_data(path: Path, content: Any) -> Capture:
+    description = checked(_Description, content, path)
+    box, sdfstudio = description.scene_box, description.has_mono_prior is not None
+    bounds = box.radius * np.array([[-1.0] * 3, [1.0] * 3])
+    # ND-SDF's converters write the other keys of scene_box too, but nothing has ever read those.
+    honoured = sdfstudio or description.mode is not None
+    if box.aabb is not None and honoured and box.collider_type != "sphere":
+        bounds = as_matrix(box.aabb, [(2, 3)], f"{path}: scene_box.aabb")
+        if (bounds[0] >= bounds[1]).any():
+            raise InputError(f"{path}: scene_box.aabb is empty. It must list the low corner and then the high one.")
+    limited = honoured and box.collider_type == "near_far"
+    points, warnings = _read_points(path, description)
+    return Capture(
+        "SDFStudio meta_data.json" if sdfstudio else "ND-SDF meta_data.json",
+        path,
+        [_shot(path, description, index) for index in range(len(description.frames))],
+        to_world=as_similarity(description.worldtogt, f"{path}: worldtogt"),
+        bounds=bounds,
+        sphere=honoured and box.collider_type == "sphere",
+        near_far=(box.near or 0.0, box.far) if limited and box.far else None,
+        mode=description.mode,
+        points=points,
+        warnings=warnings,
+    )
+
+
+def _shot(path: Path, description: _Description, index: int) -> Shot:
+    entry, source = description.frames[index], f"{path}: frames.{index}"
+    maps = {}
+    for kind, (flag, key) in MAP_KEYS.items():
+        present = getattr(description, flag)
+        if description.has_mono_prior if present is None else present:
+            if (name := getattr(entry, key)) is None:
+                raise InputError(f"{source} has no {key}. Add it, or set {flag} to false.")
+            maps[kind] = map_file(kind, locate(path.parent, name))
+    photo = locate_photo(path.parent, entry.rgb_path)
+    return Shot(
+        photo.stem,
+        photo,
+        as_pose(entry.camtoworld, f"{source}.camtoworld"),
+        partial(as_intrinsics, entry.intrinsics, f"{source}.intrinsics"),
+        size=(description.height, description.width) if description.height and description.width else None,
+        maps=maps,
+    )
+
+
+def _read_points(path: Path, description: _Description) -> tuple[SparsePoints | None, tuple[str, ...]]:
+    if description.pts_path not in (None, "null", ""):
+        file = locate(path.parent, str(description.pts_path))
+        return (read_points(file), ()) if file.is_file() else (None, (f"the sparse points {file} are missing.",))
+    positions, observers = [], []
+    for entry in description.frames if description.has_sparse_sfm_points else []:
+        pose = as_pose(entry.camtoworld, f"{path}: camtoworld of {entry.rgb_path}")
+        if entry.sfm_sparse_points_view and pose is not None:
+            file = locate(path.parent, entry.sfm_sparse_points_view)
+            if rows := read_matrix(file):
+                positions.append(as_matrix(rows, [(len(rows), 3)], str(file), finite=False))
+                observers.append(np.broadcast_to(pose[:3, 3], positions[-1].shape))
+    if not positions:
+        return None, ()
+    unique, first = np.unique(np.concatenate(positions), axis=0, return_index=True)
+    return SparsePoints(unique, np.ones(len(unique)), observers=np.concatenate(observers)[first]), ()
