@@ -164,10 +164,11 @@ class Model(nn.Module):
     def __init__(self, cfg: Config, scene: Scene) -> None:
         super().__init__()
         self.cfg = cfg
-        images, features, indoors = len(scene.training_frames), cfg.sdf.features, scene.mode == "room"
+        images, indoors = len(scene.training_frames), scene.mode == "room"
         options: dict[str, Any] = dict(cfg.sdf) | {"hollow": indoors, "radius": cfg.sdf.radius or scene.initial_radius}
         self.sdf = surface.SignedDistanceField(surface.HashGrid(**dict(cfg.grid)), **options)
         self.buried_cameras = self.sdf.clear_space_around(torch.tensor(scene.camera_centres, dtype=torch.float32))
+        features = self.sdf.feature_count
         self.radiance = surface.RadianceField(images, features, **dict(cfg.radiance))
         self.deflection = None
         if cfg.deflection.enabled and "prior_normal" in scene.maps:

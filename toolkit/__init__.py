@@ -1,6 +1,6 @@
 """What every training loop calls. Domain packages, such as `toolkit.surface`, are imported by name."""
 
-from toolkit.training.accelerator import make_accelerator, on_main_process
+from toolkit.training.accelerator import make_accelerator
 from toolkit.training.command_line import main
 from toolkit.training.ema import EMA
 from toolkit.training.errors import InputError
@@ -32,7 +32,6 @@ __all__ = [
     "main",
     "make_accelerator",
     "masked_mean",
-    "on_main_process",
     "ramp",
     "scale_lr",
     "stepped_decay",

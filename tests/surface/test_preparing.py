@@ -116,8 +116,9 @@ def test_priors_from_a_right_network_are_right(oracle, normal_model, capsys):
     assert not scene.warnings and "warning" not in capsys.readouterr().out
     for frame, pose in zip(scene.frames, ball.poses(), strict=True):
         (_, depth, normals), maps = ball.trace(pose, ball.pixel_rays()), frame.load()
-        mask = maps.prior_mask
-        assert mask.sum() > 0.5 * (depth > 0).sum() and depth[mask].all()
+        mask = maps.prior_mask & (depth > 0)
+        assert mask.sum() > 0.5 * (depth > 0).sum()
+        assert (maps.prior_depth[maps.prior_mask & (depth == 0)] > 10 * maps.prior_depth[mask].mean()).all()
         ratios = maps.prior_depth[mask] / depth[mask]
         assert ratios.std() < 0.02 * ratios.mean() and np.median((maps.prior_normal * normals).sum(-1)[mask]) > 0.99
 

@@ -40,11 +40,13 @@ class SignedDistanceField(nn.Module):
         activation: Literal["relu", "softplus"] = "softplus",
         gradient: Literal["analytic", "4-tap", "6-tap"] = "analytic",
         skip: int | None = None,
+        share_grid: bool = False,
         radius: float = 0.9,
         hollow: bool = True,
     ) -> None:
         super().__init__()
         self.grid, self._octaves, self._skip = grid, octaves, skip
+        self._share_grid, self.feature_count = share_grid, features + grid.width * share_grid
         self._softplus = activation == "softplus"
         self._numerical, self._taps = gradient != "analytic", 6 if gradient == "6-tap" else 4
         encoded = 3 + 6 * octaves + grid.width
@@ -99,6 +101,8 @@ class SignedDistanceField(nn.Module):
                 trail.append((weight, hidden))
             sdf = self.to_sdf(hidden).squeeze(1)
             features = self._activate(self.to_features(hidden))
+            if self._share_grid:
+                features = torch.cat([features, grid_features.squeeze(0).T], 1)
             if self._numerical:
                 gradient, _ = finite_differences(self.distance, flat, sdf, self.grid.epsilon, self._taps)
             else:

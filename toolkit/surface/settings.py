@@ -71,6 +71,8 @@ class SdfSettings(Settings):
     """relu, or the paper's softplus, which is far slower on a CPU."""
     gradient: Literal["analytic", "4-tap", "6-tap"] = "analytic"
     """analytic, or finite differences with 4-tap or 6-tap."""
+    share_grid: bool = False
+    """They also get the grid's own features, so that texture need not pass through the SDF's layers."""
     skip: PositiveInt | None = None
     """The hidden layer after this one also sees the network's input."""
     radius: PositiveFloat | None = None

@@ -26,9 +26,11 @@ class Network:
             self._processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
             model, report = loader.from_pretrained(source, trust_remote_code=False, output_loading_info=True)
         except Exception as error:  # the hub's client, the config and the weights' readers share no base class
+            cause = " ".join(str(error).split()).partition(". ")[0]
             raise InputError(
-                f"Cannot load prepare.{task}_model={name}: {str(error).strip().splitlines()[0][:300]}\n"
-                f"Name a {task} model on the Hugging Face hub or in a folder, or set prepare.{task}_model=null."
+                f"Cannot load prepare.{task}_model={name}: {cause}.\n"
+                f"Name a {task} model in a folder or on the Hugging Face hub, which must be reachable, "
+                f"or set prepare.{task}_model=null."
             ) from None
         if len(report["missing_keys"]) > 0.05 * len(model.state_dict()):
             raise InputError(f"prepare.{task}_model={name} lacks weights for {task} estimation. Name another model.")
