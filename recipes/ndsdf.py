@@ -165,7 +165,8 @@ class Model(nn.Module):
         super().__init__()
         self.cfg = cfg
         images, indoors = len(scene.training_frames), scene.mode == "room"
-        options: dict[str, Any] = dict(cfg.sdf) | {"hollow": indoors, "radius": cfg.sdf.radius or scene.initial_radius}
+        automatic = {"radius": scene.initial_radius, "share_grid": not indoors, "hollow": indoors}
+        options: dict[str, Any] = automatic | cfg.sdf.model_dump(exclude_none=True)
         self.sdf = surface.SignedDistanceField(surface.HashGrid(**dict(cfg.grid)), **options)
         self.buried_cameras = self.sdf.clear_space_around(torch.tensor(scene.camera_centres, dtype=torch.float32))
         features = self.sdf.feature_count
@@ -351,10 +352,9 @@ def new_view_renderer(model: Model, sampler: surface.Sampler) -> surface.Rendere
     return render_rays
 
 
-def save_preview(model: Model, sampler: surface.Sampler, held_out: surface.Views, path: Path) -> dict[str, float]:
-    """Render the held-out views, and return their PSNR."""
-    renderer, downscale = new_view_renderer(model, sampler), model.cfg.preview_downscale
-    return {"psnr": surface.preview_views(path, renderer, held_out, downscale)} if held_out else {}
+def save_preview(model: Model, sampler: surface.Sampler, views: surface.Views, path: Path) -> float:
+    """Returns the views' PSNR."""
+    return surface.preview_views(path, new_view_renderer(model, sampler), views, model.cfg.preview_downscale)
 
 
 def save_mesh(model: Model, scene: Scene, path: Path, views_path: Path) -> dict[str, float]:
@@ -369,18 +369,19 @@ def train(cfg: Config) -> Model:
     scene, device = surface.load_scene(cfg.data), accelerator.device
     model = build_model(cfg, scene).to(device)
     views = surface.Views(scene, scene.training_frames, device, model.backdrop)
-    held_out = surface.Views(scene, scene.held_out_frames, device, model.backdrop)
+    previewed = surface.Views(scene, scene.held_out_frames or scene.frames[:1], device, model.backdrop)
     if cfg.rays_per_image > views.fewest_pixels:
         raise InputError(f"rays_per_image exceeds an image's pixels. Set it to at most {views.fewest_pixels}.")
     landmarks = Landmarks.of(scene, device) if cfg.loss.point_sdf or cfg.loss.point_normal else None
     loader = toolkit.StepLoader(torch.arange(len(views)), accelerator, cfg)
-    angle_map = surface.AngleMap(views)
+    angle_map = surface.AngleMap(views, needed=model.deflection is not None)
     sampler = surface.make_sampler(cfg.sampler, cfg.density.kind, device)
     budget = surface.RayBudget(cfg.rays_per_image, cfg.sampler.samples_per_ray, min(views.fewest_pixels, 8192))
     prepared, optimizer = accelerator.prepare(model, build_optimizer(model, cfg))
 
     state: dict[str, Any] = {"angle_map": angle_map, "sampler": sampler, "budget": budget}
-    with Run(cfg, accelerator, model, state=state, facts=scene.facts, maximize="psnr" if held_out else None) as run:
+    score = "psnr" if scene.held_out_frames else "training_view_psnr"
+    with Run(cfg, accelerator, model, state=state, facts=scene.facts, maximize=score) as run:
         run.say(f"{scene.describe()}\nGrid kernels: {model.sdf.grid.describe_backend()}")
         if model.buried_cameras:
             run.say(f"{model.buried_cameras} cameras would start in solid space, so the first surface is moved.")
@@ -393,7 +394,7 @@ def train(cfg: Config) -> Model:
             pixels = angle_map.choose_pixels(batch.data, budget.rays, batch.noise, gain)  # (B, R)
             all_rays = views.rays(batch.data, pixels)
             coverage = accelerator.reduce(all_rays.coverage(), "mean")
-            angles, foreground, counts = angle_map.angles[pixels], torch.empty_like(pixels), torch.empty_like(pixels)
+            angles, foreground, counts = angle_map.at(pixels), torch.empty_like(pixels), torch.empty_like(pixels)
 
             optimizer.zero_grad()
             for part in loader.microbatches(batch, prepared):
@@ -406,6 +407,7 @@ def train(cfg: Config) -> Model:
                 angles[part.rows], foreground[part.rows] = render.angle, render.foreground
                 counts[part.rows] = samples.counts + (model.background.samples if model.background else 0)
                 run.log(loss=loss, **terms, beta=model.beta, angle_degrees=render.angle.mean().rad2deg())
+                run.log(training_psnr=-10 * terms["color_mse"].clamp(min=1e-10).log10())
             skipped = ~toolkit.guarded_step(optimizer, accelerator, cfg.max_grad_norm)
             run.log(skipped_updates=skipped, lr=cfg.lr * lr_factor(cfg, step), levels=model.sdf.grid.active_levels)
             pixels, angles, foreground, counts = accelerator.gather((pixels, angles, foreground, counts))
@@ -418,11 +420,12 @@ def train(cfg: Config) -> Model:
             if accelerator.is_main_process and (preview_due or mesh_due):
                 with run.interruptible(), suppress(surface.NoSurfaceError):  # a young SDF may have none yet
                     if preview_due:
-                        run.report(**save_preview(model, sampler, held_out, stem.with_suffix(".png")))
+                        run.report(**{score: save_preview(model, sampler, previewed, stem.with_suffix(".png"))})
                     if mesh_due:
                         run.report(**save_mesh(model, scene, stem.with_suffix(".ply"), stem.with_suffix(".mesh.png")))
         if accelerator.is_main_process:
-            run.report(**save_preview(model, sampler, held_out, run.folder / f"previews/step-{cfg.steps:08d}.png"))
+            last_preview = run.folder / f"previews/step-{cfg.steps:08d}.png"
+            run.report(**{score: save_preview(model, sampler, previewed, last_preview)})
             run.report(**save_mesh(model, scene, run.folder / "mesh.ply", run.folder / "previews/mesh.png"))
             run.say(f"The mesh is {run.folder / 'mesh.ply'}")
     return model

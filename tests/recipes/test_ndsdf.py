@@ -98,7 +98,7 @@ CHANGES = {
         data.ignore=[prior_depth] data.mode=object data.bounds_scale=2 data.collider=sphere
         grid.levels=5 grid.levels=0 grid.coarsest=8 grid.finest=64 grid.log2_rows=9 grid.interpolation=smoothstep
         grid.kernels=plain sdf.width=32 sdf.depth=2 sdf.features=4 sdf.octaves=2 sdf.activation=softplus
-        sdf.gradient=6-tap sdf.radius=1.5 radiance.width=8 radiance.depth=2 radiance.code_size=0
+        sdf.gradient=6-tap sdf.radius=1.5 sdf.share_grid=true radiance.width=8 radiance.depth=2 radiance.code_size=0
         density.kind=neus density.beta=0.05 density.final_beta=0.01 density.schedule_power=2
         sampler.kind=hierarchical sampler.cached.queries=8 sampler.cached.samples=8 sampler.cached.resolution=8
         sampler.cached.refresh_every=1 background.kind=nerf++ background.white=true
@@ -138,8 +138,8 @@ def trained_weights(scene, *words):
 
 @pytest.mark.parametrize(("context", "change"), [(key, word) for key in CHANGES for word in CHANGES[key].split()])
 def test_each_setting_acts(context, change, monkeypatch):
-    for name in ("save_mesh", "save_preview"):
-        monkeypatch.setattr(ndsdf, name, lambda *arguments: {})
+    monkeypatch.setattr(ndsdf, "save_mesh", lambda *arguments: {})
+    monkeypatch.setattr(ndsdf, "save_preview", lambda *arguments: 0.0)
     changed = trained_weights(*context.split(), change)
     assert changed.isfinite().all() and not torch.equal(changed, trained_weights(*context.split()))
 
@@ -147,7 +147,7 @@ def test_each_setting_acts(context, change, monkeypatch):
 def test_no_method_setting_is_left_out_of_that():
     keys = {key for key, _, marks in leaf_fields(ndsdf.Config) if "adjustable" not in marks}
     changed = {word.partition("=")[0] for words in CHANGES.values() for word in words.split()}
-    assert keys - changed == {"steps", "data.path", "data.crop", "run.seed"}
+    assert keys - changed == {"steps", "data.path", "data.images", "data.crop", "data.object_masks", "run.seed"}
 
 
 @pytest.mark.parametrize(
@@ -193,18 +193,19 @@ def test_the_mesh_verb_restores_the_level_schedule():
         ndsdf.mesh(load_config(ndsdf.Config, ["run.dir=a", "grid.finest=64"]))
 
 
-def test_an_occupancy_run_resumes_with_its_grid_and_its_ray_count():
+def test_an_object_resumes_with_its_occupancy_grid_its_ray_count_and_no_hash_grid():
     words = (
         f"data.path={ball.write_colmap('scene')}",
         "steps=12",
         "sampler.kind=occupancy",
         "sampler.samples_per_ray=300",
     )
+    words += ("grid.levels=0",)
     train(*words, "run.dir=straight")
     train(*words, "run.dir=a", "run.stop_at_step=5")
     train(*words, "run.dir=a")
     assert_identical(weights("a"), weights("straight"))
-    assert last_state("a")["budget"]["rays"] > 16
+    assert last_state("a")["budget"]["rays"] > 16 and not len(last_state("a")["angle_map"]["angles"])
 
 
 @pytest.mark.parametrize("processes", [1, 2])
@@ -295,12 +296,19 @@ PRESETS = sorted((ROOT / "configs/ndsdf").glob("*.yaml"))
 def test_a_preset_holds_only_what_differs_from_the_defaults_and_takes_steps(preset):
     values, defaults = (flatten(load_config(ndsdf.Config, words).model_dump()) for words in ([str(preset)], []))
     assert {key for key in values if values[key] != defaults[key]} == read_settings_file(preset).keys() != set()
-    words = (f"data.path={write_meta_data('scene')}", "steps=3", "rays_per_image=4", "data.held_out=0", "run.dir=a")
+    words = (
+        f"data.path={write_meta_data('scene')}",
+        "steps=3",
+        "rays_per_image=4",
+        "data.held_out=0",
+        "preview_downscale=8",
+        "run.dir=a",
+    )
     ndsdf.train(
         load_config(ndsdf.Config, [str(preset), *words, "mesh.resolution=8", "mesh.cull=false", "run.trackers=[]"])
     )
     metrics = summary("a")["metrics"]
-    assert np.isfinite(metrics["loss"]) and metrics["skipped_updates"] == 0
+    assert np.isfinite(metrics["loss"]) and metrics["skipped_updates"] == 0 and "training_view_psnr" in metrics
     shutil.rmtree("a")  # the full grid and its optimizer take hundreds of megabytes
 
 
@@ -326,6 +334,25 @@ def test_shortening_a_preset_scales_its_schedules(name, steps, steps_per_level):
         (steps, steps_per_level, steps_per_level)
     )
     assert ndsdf.lr_factor(short, steps // 20) == ndsdf.lr_factor(full, steps // 2)
+
+
+@pytest.mark.parametrize(
+    ("names", "published"),
+    [
+        ("scannet", (4, 6, 128, 0.025, 0.05, 0, 0.25, 8, 30, 0.5)),
+        ("scannetpp scannetpp_light", (8, 6, 128, 0.025, 0.05, 0, 0.2, 25, 15, 2)),
+        ("replica replica_light", (4, 6, 128, 0.04, 0.04, 0, 0.2, 25, 15, 2)),
+        ("tnt tnt_light", (8, 7, 256, 0.015, 0.03, 0.05, 0.2, 25, 15, 2)),
+        ("custom", (4, 6, 128, 0.025, 0.05, 0, 0.2, 25, 15, 2)),
+    ],
+)
+def test_presets_have_the_published_values(names, published):
+    keys = "initial_levels sdf.octaves sampler.error_bounded.queries loss.normal loss.depth loss.s3im "
+    keys += "deflection.anneal_end deflection.color_slope deflection.color_midpoint deflection.color_gain"
+    for name in names.split():
+        values = flatten(load_config(ndsdf.Config, [str(ROOT / f"configs/ndsdf/{name}.yaml")]).model_dump())
+        assert tuple(values[key] for key in keys.split()) == published
+        assert (values["batch_size"], values["lr"]) == ((1, 2.5e-4) if "light" in name else (4, 1e-3))
 
 
 @pytest.mark.gpu

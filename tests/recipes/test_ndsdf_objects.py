@@ -16,8 +16,8 @@ from toolkit.images import read_rgb, read_video
 from toolkit.training.config_files import load_config
 
 QUICK = """
-steps=200 batch_size=4 rays_per_image=48 grid.levels=4 grid.finest=32 grid.log2_rows=13 mesh.resolution=40 loss.color=1
-loss.eikonal=0.05 density.final_beta=0.01 data.held_out=1 sampler.cached.resolution=24 sampler.occupancy.resolution=32
+steps=500 batch_size=4 rays_per_image=64 grid.levels=4 grid.finest=32 grid.log2_rows=13 mesh.resolution=40 loss.color=1
+loss.eikonal=0.03 data.held_out=1 sampler.cached.resolution=24 sampler.occupancy.resolution=32
 sampler.error_bounded.queries=16 sampler.error_bounded.samples=12 sampler.error_bounded.extra=4
 sampler.hierarchical.coarse=16 sampler.hierarchical.per_round=3 run.trackers=[] run.dir=a
 """.split()  # noqa: SIM905
@@ -28,7 +28,7 @@ def reconstruct(scene, *words):
     return trimesh.load("a/mesh.ply")
 
 
-def assert_is_the_ball(mesh, tolerance=0.05):
+def assert_is_the_ball(mesh, tolerance=0.03):
     print(
         np.quantile(ball.radial_errors(mesh.vertices), 0.9),
         mesh.area / (4 * np.pi * ball.RADIUS**2),
@@ -53,8 +53,8 @@ def test_each_sampler_with_each_density_reconstructs_a_masked_ball(sampler, dens
 
 @pytest.mark.parametrize("kind", ["grid", "nerf++"])
 def test_a_background_takes_the_sky_and_leaves_the_ball(kind):
-    mesh = reconstruct(ball.write_transforms("scene"), f"background.kind={kind}", "mesh.components=1", "steps=300")
-    assert_is_the_ball(mesh, 0.08)
+    mesh = reconstruct(ball.write_transforms("scene"), f"background.kind={kind}", "mesh.components=1")
+    assert_is_the_ball(mesh)
     assert summary("a")["metrics"]["psnr"] > 20
 
 

@@ -8,7 +8,7 @@ import trimesh
 from toolkit import InputError
 from toolkit.surface import EvaluateSettings, SceneSettings, evaluate_mesh
 from toolkit.surface.evaluation.cameras import Camera
-from toolkit.surface.evaluation.refusion import refuse_mesh
+from toolkit.surface.evaluation.refusion import fuse_again
 from toolkit.surface.new_views import camera_path
 
 
@@ -43,7 +43,7 @@ def test_normal_consistency_is_the_cosine_and_a_bare_cloud_has_none():
 def test_refusion_keeps_what_is_seen_in_its_place():
     ball = trimesh.creation.icosphere(4, 0.3).apply_translation([0, 0, 1.5])
     camera = Camera(np.array([[400.0, 0, 160], [0, 400, 120], [0, 0, 1]]), np.eye(4), (240, 320))
-    fused = refuse_mesh(ball + wall(2, -0.1, 0.1).apply_scale([1, 0.2, 1]) + wall(5.5, 1.2, 2), [camera])
+    fused = fuse_again(ball + wall(2, -0.1, 0.1).apply_scale([1, 0.2, 1]) + wall(5.5, 1.2, 2), [camera])
     errors = np.abs(np.linalg.norm(fused.vertices - [0, 0, 1.5], axis=1) - 0.3)
     assert np.quantile(errors, 0.9) < 0.003 and errors.max() < 0.03
     visible_cap = 2 * np.pi * 0.3**2 * (1 - 0.3 / 1.5)

@@ -374,3 +374,19 @@ def test_tabletop_agrees_with_its_transforms_json_up_to_a_similarity(real_data):
 def test_fox_is_read_without_its_missing_images(real_data):
     scene = load_scene(real_data / "scenes/fox")
     assert (len(scene.frames), scene.mode) == (50, "object") and "skipped 17 of 67" in scene.warnings[0]
+
+
+def test_colmap_photos_in_another_folder_with_label_masks_beside_them():
+    folder = ball.write_colmap("scene")
+    Path("elsewhere/masks/left side").mkdir(parents=True)
+    (folder / "images").rename("elsewhere/photos")
+    settings = {"path": folder, "images": "elsewhere/photos"}
+    assert "no masks are used" in load_scene(SceneSettings(**settings)).warnings[0]
+    for index in range(16):
+        Image.fromarray(np.tile(np.uint8([0, 1, 2, 2]), (48, 16))).save(f"elsewhere/masks/left side/{index}.png")
+    assert all_rays(load_scene(SceneSettings(**settings))).usable.float().mean() == 0.75
+    assert all_rays(load_scene(SceneSettings(**settings, object_masks=True))).object_mask.mean() == 0.75
+    for path in Path("elsewhere/masks/left side").iterdir():
+        Image.new("L", (64, 48)).save(path)
+    with pytest.raises(InputError, match="no pixel to train on"):
+        load_scene(SceneSettings(**settings))

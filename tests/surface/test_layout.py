@@ -99,6 +99,22 @@ def test_wrong_priors_get_a_warning_that_names_the_fault(pattern, change, messag
     assert message in warning
 
 
+def test_disparity_without_normals_is_told_by_the_sparse_points():
+    folder = ball.write_sdfstudio("scene")
+    facing = ball.CENTRE + ball.RADIUS * ball.spread_directions(3000)
+    trimesh.PointCloud(trimesh.transform_points(facing, np.linalg.inv(ball.TO_WORLD))).export(folder / "points.ply")
+    edit(folder, lambda content: content.update(has_mono_normal=False, pts_path="points.ply"))
+    (warning,) = load_scene(folder).warnings
+    assert "no normal priors" in warning
+    for path in folder.glob("*_depth.npy"):
+        np.save(path, 1 / np.load(path))
+    assert "looks like disparity" in load_scene(folder).warnings[1]
+
+
+def test_a_room_that_has_no_depth_or_normals_gets_a_warning():
+    assert "bare walls" in load_scene(SceneSettings(path=write_rgbd("scene"), ignore=["sensor_depth"])).describe()
+
+
 def test_inspect_draws_the_scene_and_finds_nothing_wrong_with_a_right_one():
     for path in (ball.write_colmap("a"), ball.write_sdfstudio("b"), write_rgbd("c"), None):
         assert "warning" not in report(path)
@@ -108,6 +124,7 @@ def test_inspect_draws_the_scene_and_finds_nothing_wrong_with_a_right_one():
 
 
 FAULTS = [
+    (np.linalg.inv, "world-to-camera matrices in OpenGL axes"),
     (lambda pose: pose @ ball.OPENGL, "OpenGL and OpenCV"),
     (lambda pose: np.linalg.inv(pose @ ball.OPENGL) @ ball.OPENGL, "world-to-camera"),
 ]

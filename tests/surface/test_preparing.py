@@ -19,9 +19,9 @@ from toolkit import InputError
 from toolkit.images import write_video
 from toolkit.surface import PrepareSettings, SceneSettings, load_scene, prepare_scene, preparing
 from toolkit.surface.preparing.networks import Network
-from toolkit.surface.preparing.priors import depth_from_disparity, find_anchors
+from toolkit.surface.preparing.priors import depth_from_disparity
 from toolkit.surface.preparing.selection import choose_frames, write_frames
-from toolkit.surface.scenes.depth_maps import back_project
+from toolkit.surface.scenes.depth_maps import back_project, find_anchors
 
 CPU = torch.device("cpu")
 BACKBONE = {
@@ -144,9 +144,22 @@ def test_without_a_model_a_posed_scene_keeps_its_rays_and_maps(write):
     assert (before.points is None) == (after.points is None)
 
 
-def test_sensor_depth_stays_in_its_units():
+def test_sensor_depth_stays_in_its_units_and_its_holes_do_not_mask_new_priors():
     before, after = load_scene(write_rgbd("scene")), prepare("scene")
     np.testing.assert_allclose(*(all_rays(s).sensor_distance * s.scale for s in (after, before)), atol=1e-5)
+    assert after.normals_from_sensor
+    rays = all_rays(prepare("scene", depth_model=tiny_depth_model("depth", "metric")))
+    assert rays.prior_mask[rays.sensor_distance == 0].float().mean() > 0.5
+
+
+def test_a_folders_photos_keep_their_alpha_and_leave_out_an_earlier_result(capsys):
+    folder = ball.write_transforms("scene", alpha=True) / "images"
+    prepare("scene", folder / "earlier")
+    (folder / "a.HEIC").touch()
+    with pytest.raises(InputError, match="could not relate the 16 pictures"):
+        prepare(folder)
+    assert "such as a.HEIC" in capsys.readouterr().out
+    assert Image.open("out/colmap/images/camera-0/000000.png").mode == "RGBA"
 
 
 def test_the_sharp_frames_of_the_moving_part_are_chosen():
@@ -196,6 +209,12 @@ def test_a_video_gets_its_true_poses():
     _, aligned, _ = trimesh.registration.procrustes(load_scene("out").camera_centres, true, reflection=False)
     assert np.linalg.norm(aligned - true, axis=1).max() < 0.03
 
+    # A frame that the user deletes must not move the later photos onto other poses.
+    photos = [frame.load().rgb for frame in load_scene("out").frames]
+    sorted(Path("out/colmap/images/camera-0").iterdir())[2].unlink()
+    scene = prepare("clip: 1.mp4", frames=8)
+    np.testing.assert_array_equal([frame.load().rgb for frame in scene.frames], photos[:2] + photos[3:])
+
 
 def test_refusals_leave_everything_as_it_was(monkeypatch):
     folder = ball.write_colmap("scene")
@@ -212,8 +231,6 @@ def test_refusals_leave_everything_as_it_was(monkeypatch):
     assert not Path("out").exists()
     with pytest.raises(InputError, match="Cannot read the video"):
         prepare("text.mp4", "video")
-    with pytest.raises(InputError, match="could not relate the 16 pictures"):
-        prepare(folder / "images", "tiny")
     prepare(folder)
     description = Path("out/meta_data.json").read_text()
     with pytest.raises(InputError, match=r"other inputs: the content of data\.path"):

@@ -11,11 +11,17 @@ _CANDIDATES_PER_RAY = 8
 
 
 class AngleMap:
-    """Radians, indexed like the pixels of `views`. Name it in the run's state."""
+    """Radians, indexed like the pixels of `views`. Name it in the run's state.
 
-    def __init__(self, views: Views, decay: float = 0.9) -> None:
+    Unless it is `needed`, as without a deflection field, it stores nothing and all angles are 0.
+    """
+
+    def __init__(self, views: Views, needed: bool = True, decay: float = 0.9) -> None:
         self._views, self._decay = views, decay
-        self.angles = torch.zeros(views.pixels, device=views.device)
+        self.angles = torch.zeros(views.pixels if needed else 0, device=views.device)
+
+    def at(self, pixels: Tensor) -> Tensor:
+        return self.angles[pixels] if len(self.angles) else torch.zeros_like(pixels, dtype=torch.float32)
 
     def choose_pixels(self, images: Tensor, rays: int, noise: Noise, gain: float = 0.0) -> Tensor:
         """(B, R) distinct pixels per image, each with a chance in proportion to 1 + gain · gate(its angle).
@@ -29,11 +35,13 @@ class AngleMap:
         position, priority = noise.rand("pixels", 2, candidates).unbind(1)
         pixels = self._views.first_pixels[images, None] + edges[:, :-1] + (position * edges.diff()).long()
         if gain:
-            priority = priority / (1 + gain * angle_gate(self.angles[pixels], 25, 15))
+            priority = priority / (1 + gain * angle_gate(self.at(pixels), 25, 15))
         return pixels.gather(1, priority.topk(rays, largest=False).indices)
 
     def update(self, pixels: Tensor, angles: Tensor, foreground: Tensor) -> None:
         """Take in a step's rays. Pass those of all processes, so that every process keeps the same map."""
+        if not len(self.angles):
+            return
         updated = torch.maximum(self._decay * self.angles[pixels], angles.nan_to_num(0)) * foreground
         # A batch that spans two epochs can hold a pixel twice; the maximum does not depend on their order.
         self.angles.scatter_reduce_(0, pixels.flatten(), updated.flatten(), "amax", include_self=False)

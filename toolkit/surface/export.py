@@ -53,7 +53,7 @@ def export_mesh(
     if not len(mesh.faces):
         raise NoSurfaceError(
             "The SDF crosses zero nowhere that a camera sees, so there is no mesh. "
-            "Train for longer, or check the poses against the previews."
+            "Check the scene with the inspect verb, or start a run with more steps."
         )
 
     colors, normals = [], []

@@ -25,7 +25,7 @@ class HashGrid(nn.Module):
         super().__init__()
         self.layout = make_layout(levels, coarsest, finest, log2_rows, interpolation == "smoothstep")
         table = torch.empty(int(self.layout.offsets[-1]), FEATURES_PER_LEVEL).uniform_(-1e-4, 1e-4)
-        self.table = nn.Parameter(table) if levels else nn.Buffer(table)
+        self.table = nn.Parameter(table) if levels else nn.Buffer(table, persistent=False)
         self.width = levels * FEATURES_PER_LEVEL
         self.growth = level_growth(levels, coarsest, finest)
         self._coarsest, self._finest, self._fused = coarsest, finest, kernels == "fused"

@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation, Slerp
 from tqdm.auto import tqdm
 
-from toolkit.images import psnr, ssim, to_bytes, write_image, write_video
+from toolkit.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, psnr, ssim, to_bytes, write_image, write_video
 from toolkit.surface.previews import direction_colors
 from toolkit.surface.rendering import Renderer, render_view
 from toolkit.surface.scenes.frames import Frame, Maps
@@ -28,6 +28,8 @@ def save_renders(
     folder: Path, renderer: Renderer, scene: Scene, held_out: Views, settings: RenderSettings
 ) -> dict[str, float]:
     """Write the held-out views, scores.json and fly-through.mp4. Returns the mean scores."""
+    if folder.suffix.lower() in VIDEO_SUFFIXES + IMAGE_SUFFIXES:
+        raise InputError(f"render writes several files. Set out to a folder in place of {folder.name}.")
     if settings.video_frames:
         import_extra("av", "capture")  # before the views take their time
     if any(min(frame.size) < 3 * settings.downscale for frame in held_out.frames):

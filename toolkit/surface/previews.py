@@ -21,7 +21,7 @@ Pictures = dict[str, np.ndarray]
 
 
 def preview_views(path: Path, renderer: Renderer, views: Views, downscale: int | None = None) -> float:
-    """Render views that training has not seen, write rows of panels for each, and return the mean PSNR."""
+    """Render the views, write rows of panels for each, and return the mean PSNR."""
     rows, scores = [], []
     for index, frame in enumerate(views.frames):
         maps = render_view(renderer, views, index, downscale or math.ceil(max(frame.size) / _LONGEST_SIDE))
@@ -55,7 +55,9 @@ def _geometry_panels(maps: Pictures, rotation: np.ndarray) -> Pictures:
         panels["depth prior, aligned"] = np.where(maps["prior_mask"][..., None], aligned, 1)
     panels["normal"] = np.where(solid, direction_colors(maps["normal"], rotation), 1)
     if "prior_normal" in maps:
-        panels["normal prior"] = direction_colors(maps["prior_normal"], rotation)
+        panels["normal prior"] = np.where(
+            maps["prior_mask"][..., None], direction_colors(maps["prior_normal"], rotation), 1
+        )
     return panels
 
 
@@ -66,7 +68,7 @@ def _deflection_panels(maps: Pictures, rotation: np.ndarray) -> Pictures:
     corrected = deflect(torch.from_numpy(maps["prior_normal"]), inverse, 1).numpy()
     return {
         "deflected normal": direction_colors(maps["deflected_normal"], rotation),
-        "corrected prior": direction_colors(corrected, rotation),
+        "corrected prior": np.where(maps["prior_mask"][..., None], direction_colors(corrected, rotation), 1),
         "rotation axis": direction_colors(quaternions[..., 1:] / (sine[..., None] + 1e-6), rotation),
         "half rotation, 0 to 180 degrees": false_color(np.arctan2(sine, quaternions[..., 0]), 0, np.pi),
         "angle, 0 to 60 degrees": false_color(degrees, 0, 60),

@@ -26,6 +26,7 @@ class SignedDistanceField(nn.Module):
     """An MLP on [x, frequencies, grid features] that starts as a rough sphere of `radius`.
 
     The sphere is `hollow` for a room and solid for an object. The hidden layer after `skip` sees the input again.
+    With `share_grid`, the features that it returns end in those of the grid.
 
     It computes in float32 under autocast too: distances are differenced over fractions of a millimetre.
     """

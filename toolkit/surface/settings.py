@@ -14,6 +14,8 @@ Ignorable = Literal[
 class SceneSettings(Settings):
     path: AbsolutePath | None = None
     """A scene's folder or camera file, in a format of docs/scenes.md; by default the built-in room."""
+    images: AbsolutePath | None = None
+    """The folder of a COLMAP model's photos; by default its project's images/."""
     held_out: NonNegativeInt = 2
     """Evenly spaced frames that are kept from training, for previews and PSNR."""
     frames: tuple[NonNegativeInt, ...] = ()
@@ -27,6 +29,8 @@ class SceneSettings(Settings):
     ignore: tuple[Ignorable, ...] = ()
     """Inputs to do without: prior_depth, prior_normal, prior_mask, sensor_depth, object_mask, pixel_mask, points,
     bounds."""
+    object_masks: bool = False
+    """COLMAP's and nerfstudio's masks outline the object. Otherwise they mark pixels to ignore."""
     mode: Literal["auto", "room", "object"] = "auto"
     """room (seen from within), object (seen from around it), or auto, which goes by the cameras."""
     bounds_scale: PositiveFloat = 1.0
@@ -71,8 +75,9 @@ class SdfSettings(Settings):
     """relu, or the paper's softplus, which is far slower on a CPU."""
     gradient: Literal["analytic", "4-tap", "6-tap"] = "analytic"
     """analytic, or finite differences with 4-tap or 6-tap."""
-    share_grid: bool = False
-    """They also get the grid's own features, so that texture need not pass through the SDF's layers."""
+    share_grid: bool | None = None
+    """They also get the grid's own features; by default only for an object. Texture is then learned sooner, but in a
+    room it also explains the photos without the right geometry."""
     skip: PositiveInt | None = None
     """The hidden layer after this one also sees the network's input."""
     radius: PositiveFloat | None = None

@@ -79,6 +79,8 @@ class Views:
         rgb, usable = maps["rgb"] / 255, maps.get("pixel_mask", torch.ones_like(hit))
         prior_mask = maps.get("prior_mask", usable) & usable & hit
         normals, sensor, covered = maps.get("prior_normal"), maps.get("sensor_depth"), maps.get("object_mask")
+        if normals is not None:
+            prior_mask = prior_mask & (normals != 0).any(-1)
         if covered is not None:
             covered = covered.float()
             prior_mask = prior_mask & (covered > 0.5)

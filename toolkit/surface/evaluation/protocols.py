@@ -6,7 +6,7 @@ import numpy as np
 import trimesh
 
 from toolkit.surface.evaluation.cameras import Camera
-from toolkit.surface.evaluation.refusion import refuse_mesh
+from toolkit.surface.evaluation.refusion import fuse_again
 from toolkit.surface.evaluation.scores import Cloud, sample_surface
 from toolkit.surface.extraction import keep_faces
 from toolkit.surface.visibility import project
@@ -26,7 +26,7 @@ def points_to_compare(
         assert predicted.normals is not None
         return _voxel_means(Cloud(predicted.points[inside], predicted.normals[inside])), _voxel_means(true)
     if protocol != "plain":
-        mesh = refuse_mesh(mesh, cameras) if protocol == "scannet" else _within_frustums(mesh, cameras)
+        mesh = fuse_again(mesh, cameras) if protocol == "scannet" else _within_frustums(mesh, cameras)
         _check_left(len(mesh.faces), "is seen by the cameras")
         mesh = _within_oriented_box(mesh, reference.points if isinstance(reference, Cloud) else reference.vertices)
         _check_left(len(mesh.faces), "lies within the reference's box")

@@ -21,7 +21,7 @@ _CORNERS = list(itertools.product((0, 1), repeat=3))
 Blocks = dict[tuple[int, ...], np.ndarray]  # each (2, 16, 16, 16): sums of truncated distances, and their counts
 
 
-def refuse_mesh(
+def fuse_again(
     mesh: trimesh.Trimesh, cameras: Sequence[Camera], voxel: float = 0.01, truncation: float = 0.03, farthest: float = 5
 ) -> trimesh.Trimesh:
     vertices, faces = np.asarray(mesh.vertices), np.asarray(mesh.faces)

@@ -12,7 +12,7 @@ from toolkit.images import VIDEO_SUFFIXES, list_images
 from toolkit.surface.preparing.networks import Network
 from toolkit.surface.preparing.poses import estimate_poses
 from toolkit.surface.preparing.selection import write_frames
-from toolkit.surface.preparing.writing import PRIORS_FOLDER, PriorMaker, write_scene
+from toolkit.surface.preparing.writing import FRAME_FOLDERS, PRIORS_FOLDER, PriorMaker, write_scene
 from toolkit.surface.scenes import load_scene
 from toolkit.surface.scenes.normalise import make_scene
 from toolkit.surface.scenes.readers import NoCamerasError
@@ -25,6 +25,8 @@ from toolkit.training.errors import InputError, import_extra
 from toolkit.training.files import write_json, writing_to
 
 _RECORD, _LOCK = "prepare.json", ".lock"
+_NETWORK_KEYS = {"depth_model", "depth_output", "normal_model"}
+_UNREAD_PHOTOS = (".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw")
 
 
 def prepare_scene(
@@ -39,8 +41,9 @@ def prepare_scene(
         raise InputError("data.path lies within out. To change a prepared scene's priors, repeat its first command.")
     if settings.normal_model and not settings.depth_model:
         raise InputError("prepare.normal_model needs prepare.depth_model too, by which its axes are found.")
-    data = data.model_copy(update={"held_out": 0, "frames": ()})
-    source = _read_source(data, out)
+    data = data.model_copy(update={"held_out": 0, "frames": (), "downscale": data.downscale or 1})
+    replaced = ("prior_depth", "prior_normal") if settings.depth_model else ()
+    source = _read_source(data.model_copy(update={"ignore": data.ignore + replaced}))
     # The networks come first, so that a wrong name does not fail after the poses have taken their minutes.
     depth = Network("depth", settings.depth_model, device) if settings.depth_model else None
     normal = Network("normal", settings.normal_model, device) if settings.normal_model else None
@@ -52,9 +55,12 @@ def prepare_scene(
         except Timeout:
             raise InputError(f"Another prepare command is writing to {out}. Wait for it, or stop it.") from None
         with lock:
-            _claim(out, source, data, settings)
+            record = _claim(out, source, data, settings)
             scene = source if isinstance(source, Scene) else _pose(source, out / "colmap", data, settings, seed)
-            print(*(f"warning: {text}" for text in scene.warnings), "Writing the scene", sep="\n", flush=True)
+            _clear_outdated(out, record, scene, settings)
+            if isinstance(source, Scene):
+                print(scene.describe())
+            print("Writing the scene", flush=True)
             maker = None
             if depth is not None:
                 disparity = (
@@ -70,7 +76,7 @@ def prepare_scene(
     return load_scene(SceneSettings(path=out, held_out=0))
 
 
-def _read_source(data: SceneSettings, out: Path) -> Scene | Path | list[Path]:
+def _read_source(data: SceneSettings) -> Scene | Path | list[Path]:
     """A posed scene, a video, or photos."""
     assert data.path is not None
     try:
@@ -79,37 +85,57 @@ def _read_source(data: SceneSettings, out: Path) -> Scene | Path | list[Path]:
         import_extra("pycolmap", "capture")
     if data.path.is_file():
         return data.path
-    photos = [path for path in list_images(data.path, "**/*") if not path.is_relative_to(out)]
+    prepared = [record.parent for record in data.path.glob(f"**/{_RECORD}")]
+    photos = [path for path in list_images(data.path, "**/*") if not any(map(path.is_relative_to, prepared))]
     videos = [path for path in data.path.glob("[!.]*") if path.suffix.lower() in VIDEO_SUFFIXES]
-    if photos or len(videos) == 1:
-        return photos or videos[0]
-    raise InputError(
-        f"data.path: {data.path} holds no JPEG, PNG, WebP, TIFF or BMP photos, and {len(videos)} videos. "
-        "Name one video, or convert the photos."
-    )
+    unread = [path for path in data.path.glob("**/[!.]*") if path.suffix.lower() in _UNREAD_PHOTOS]
+    if len(photos) < 3 and len(videos) == 1:
+        return videos[0]
+    if not photos:
+        raise InputError(
+            f"data.path: {data.path} holds no JPEG, PNG, WebP, TIFF or BMP photos, and {len(videos)} videos. "
+            "Name one video, or convert the photos."
+        )
+    print(f"Found {len(photos)} photos")
+    if left_out := videos + unread:
+        print(f"warning: {len(left_out)} videos, HEIC or raw photos are not used, such as {left_out[0].name}")
+    return photos
 
 
-def _claim(out: Path, source: Scene | Path | list[Path], data: SceneSettings, settings: PrepareSettings) -> None:
-    """Record what the folder is made from. Other networks replace its priors; any other change is refused."""
+def _claim(
+    out: Path, source: Scene | Path | list[Path], data: SceneSettings, settings: PrepareSettings
+) -> dict[str, Any]:
+    """Record what the folder is made from, and refuse other inputs than it was begun with. Returns the record."""
     if isinstance(source, Scene):
-        content: Any = [(frame.name, frame.camera_to_world.round(4).tolist()) for frame in source.frames]
+        content: Any = [frame.name for frame in source.frames]
     else:
         content = [(path.name, path.stat().st_size) for path in ([source] if isinstance(source, Path) else source)]
-    chosen = settings.model_dump(mode="json")
-    priors = {key: chosen.pop(key) for key in ("depth_model", "depth_output", "normal_model")}
-    inputs = {f"prepare.{key}": value for key, value in chosen.items()}
+    inputs = {f"prepare.{key}": value for key, value in settings.model_dump(exclude=_NETWORK_KEYS).items()}
     inputs |= {f"data.{key}": value for key, value in data.model_dump(mode="json", exclude={"path"}).items()}
-    inputs["the content of data.path"] = hashlib.sha256(repr(content).encode()).hexdigest()
-    if (out / _RECORD).is_file():
-        earlier = read_json(out / _RECORD)
-        if not (isinstance(earlier, dict) and isinstance(earlier.get("inputs"), dict)):
-            raise InputError(f"{out / _RECORD} is not as prepare wrote it. Name a new folder as out.")
-        if changed := [key for key, value in inputs.items() if earlier["inputs"].get(key, value) != value]:
-            raise InputError(f"{out} was begun with other inputs: {', '.join(changed)}. Name a new folder as out.")
-        if earlier.get("priors") != priors:
+    inputs["the content of data.path"] = _digest(content)
+    record = read_json(out / _RECORD) if (out / _RECORD).is_file() else {"inputs": inputs}
+    if not (isinstance(record, dict) and isinstance(record.get("inputs"), dict)):
+        raise InputError(f"{out / _RECORD} is not as prepare wrote it. Name a new folder as out.")
+    if changed := [key for key, value in inputs.items() if record["inputs"].get(key, value) != value]:
+        raise InputError(f"{out} was begun with other inputs: {', '.join(changed)}. Name a new folder as out.")
+    write_json(out / _RECORD, record)
+    return record
+
+
+def _clear_outdated(out: Path, record: dict[str, Any], scene: Scene, settings: PrepareSettings) -> None:
+    """Files are named by position, so a frame that was deleted or posed anew outdates them all."""
+    cameras = [(f.name, f.intrinsics.round(2).tolist(), f.camera_to_world.round(3).tolist()) for f in scene.frames]
+    current = {"cameras": _digest(cameras), "networks": settings.model_dump(include=_NETWORK_KEYS)}
+    for key, folders in (("cameras", FRAME_FOLDERS), ("networks", [PRIORS_FOLDER])):
+        if record.get(key) != current[key]:
             (out / "meta_data.json").unlink(missing_ok=True)
-            shutil.rmtree(out / PRIORS_FOLDER, ignore_errors=True)
-    write_json(out / _RECORD, {"inputs": inputs, "priors": priors})
+            for name in folders:
+                shutil.rmtree(out / name, ignore_errors=True)
+    write_json(out / _RECORD, record | current)
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(repr(content).encode()).hexdigest()
 
 
 def _pose(source: Path | list[Path], project: Path, data: SceneSettings, settings: PrepareSettings, seed: int) -> Scene:
@@ -120,7 +146,7 @@ def _pose(source: Path | list[Path], project: Path, data: SceneSettings, setting
     if not (project / "sparse").is_dir():
         print(f"Finding the poses of {count} frames, which takes minutes", flush=True)
         estimate_poses(project, isinstance(source, Path), seed)
-    capture = read_colmap(project / "sparse")
-    prefix = "warning: only " if len(capture.shots) < 0.8 * count else ""
-    print(f"{prefix}{len(capture.shots)} of {count} frames have a pose")
-    return make_scene(capture, data)
+    scene = make_scene(read_colmap(project / "sparse"), data)
+    posed = len(scene.frames) * (data.every or 1)
+    print(f"{'warning: only ' if posed < 0.8 * count else ''}{min(posed, count)} of {count} frames have a pose")
+    return scene

@@ -1,33 +1,11 @@
 """From what monocular networks predict to priors: depth rather than disparity, and normals in OpenCV's axes."""
 
-from typing import NamedTuple
-
 import numpy as np
 
-from toolkit.surface.scenes.depth_maps import normals_from_depth
-from toolkit.surface.scenes.lens import Size
+from toolkit.surface.scenes.depth_maps import Anchors, normals_from_depth
 
 _FEWEST_ANCHORS, _TRIALS, _WORST_MISFIT = 12, 200, 0.1
-_CELLS = 32  # across the picture, of which each keeps its nearest point
 _GUESSED_DEPTH_RATIO = 3
-
-
-class Anchors(NamedTuple):
-    """Pixels whose depth is known."""
-
-    rows: np.ndarray
-    columns: np.ndarray
-    depths: np.ndarray
-
-
-def find_anchors(points_in_camera: np.ndarray, intrinsics: np.ndarray, size: Size) -> Anchors:
-    """Of the points (N, 3) that fall close together in the picture, the nearest is taken to hide the others."""
-    x, y, z = intrinsics @ points_in_camera[np.argsort(points_in_camera[:, 2])].T
-    inside = (x >= 0) & (y >= 0) & (x < size[1] * z) & (y < size[0] * z)
-    rows, columns, z = (y[inside] / z[inside]).astype(int), (x[inside] / z[inside]).astype(int), z[inside]
-    cells = rows * _CELLS // max(size) * _CELLS + columns * _CELLS // max(size)
-    nearest = np.unique(cells, return_index=True)[1]
-    return Anchors(rows[nearest].clip(max=size[0] - 1), columns[nearest].clip(max=size[1] - 1), z[nearest])
 
 
 def depth_from_disparity(disparity: np.ndarray, anchors: Anchors) -> tuple[np.ndarray, bool]:

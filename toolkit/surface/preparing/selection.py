@@ -51,21 +51,24 @@ def write_frames(source: Path | Sequence[Path], folder: Path, most: int, longest
     else:
         indices = choose_frames(map(read_rgb, source), most) if len(source) > most else range(len(source))
         chosen = set(indices)
-        pictures = ((f"{index:06d}", read_rgb(source[index]), _camera_tags(source[index])) for index in indices)
+        pictures = (
+            (f"{index:06d}", read_rgb(source[index], alpha=True), _camera_tags(source[index])) for index in indices
+        )
     if len(chosen) < 3:
         raise InputError(f"Poses need at least 3 pictures, but data.path holds {len(chosen)}.")
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     cameras: dict[str, Path] = {}
     for name, pixels, tags in pictures:
-        image, exif = Image.fromarray(pixels), Image.Exif()
+        transparent = pixels.shape[2] == 4 and pixels[..., 3].min() < 255
+        image, exif = Image.fromarray(pixels if transparent else pixels[..., :3]), Image.Exif()
         subfolder = cameras.setdefault(repr((image.size, tags)), partial / f"camera-{len(cameras)}")
         subfolder.mkdir(parents=True, exist_ok=True)
         image.thumbnail((longest_side, longest_side), Image.Resampling.LANCZOS)
         exif.update({tag: tags[tag] for tag in _CAMERA_TAGS if tag in tags})
         if lens := {tag: tags[tag] for tag in _LENS_TAGS if tag in tags}:
             exif[ExifTags.IFD.Exif] = lens
-        image.save(subfolder / f"{name}.jpg", quality=97, subsampling=0, exif=exif)
+        image.save(subfolder / f"{name}.{'png' if transparent else 'jpg'}", quality=97, subsampling=0, exif=exif)
     partial.rename(folder)
 
 

@@ -10,8 +10,8 @@ from tqdm.auto import tqdm
 
 from toolkit.images import to_bytes, write_image
 from toolkit.surface.preparing.networks import Network
-from toolkit.surface.preparing.priors import axis_votes, depth_from_disparity, derived_normals, find_anchors
-from toolkit.surface.scenes.depth_maps import back_project
+from toolkit.surface.preparing.priors import axis_votes, depth_from_disparity, derived_normals
+from toolkit.surface.scenes.depth_maps import back_project, find_anchors
 from toolkit.surface.scenes.frames import Frame, Maps, evenly_spaced
 from toolkit.surface.scenes.layout import without_margin
 from toolkit.surface.scenes.lens import Size, resized
@@ -21,6 +21,7 @@ from toolkit.surface.scenes.sparse_points import oriented_normals
 from toolkit.training.files import write_json, written_atomically
 
 PRIORS_FOLDER = "priors"
+FRAME_FOLDERS = ["rgb", PRIORS_FOLDER, *(kind for kind in MAP_KEYS if not kind.startswith("prior"))]
 _PRIOR_SIDE = 768  # the networks see about 500 pixels, so larger maps would only fill the disk
 
 
@@ -70,9 +71,9 @@ def _prior_camera(frame: Frame) -> tuple[Size, np.ndarray]:
 
 def write_scene(scene: Scene, folder: Path, make_priors: Callable[[Frame, Maps], dict[str, np.ndarray]] | None) -> None:
     """meta_data.json comes last, so a folder that has it is whole."""
-    kinds = [
-        kind for kind in MAP_KEYS if kind in scene.maps or (make_priors and kind in ("prior_depth", "prior_normal"))
-    ]
+    present = scene.maps - {"prior_normal"} if scene.normals_from_sensor else scene.maps  # loading derives them again
+    predicted = ("prior_depth", "prior_normal") if make_priors else ()
+    kinds = [kind for kind in MAP_KEYS if kind in present or kind in predicted]
     entries = []
     for index, frame in enumerate(tqdm(scene.frames, "writing frames", disable=None, leave=False)):
         names = {kind: _file_name(kind, index) for kind in ["rgb", *kinds]}

@@ -23,6 +23,7 @@ def better_convention(frames: Sequence[Frame], to_world: np.ndarray) -> str | No
     readings = {
         "with y and z reversed, so OpenGL and OpenCV camera axes look mixed up": poses @ _FLIP,
         "inverted, so they look like world-to-camera matrices": np.linalg.inv(poses),
+        "inverted, so they look like world-to-camera matrices in OpenGL axes": np.linalg.inv(poses @ _FLIP) @ _FLIP,
     }
     pairs = _neighbours(poses)
     if not pairs:

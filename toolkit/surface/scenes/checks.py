@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from scipy.stats import spearmanr
 
-from toolkit.surface.scenes.depth_maps import pixel_directions
+from toolkit.surface.scenes.depth_maps import find_anchors, pixel_directions
 from toolkit.surface.scenes.frames import Frame, Maps, evenly_spaced
+from toolkit.surface.scenes.lens import resized
 from toolkit.surface.scenes.scene import Scene
+from toolkit.training.errors import InputError
 
 _CHECKED_FRAMES = 8
 
@@ -17,14 +20,25 @@ def suspicions(scene: Scene) -> Iterator[str]:
         yield "the principal point is far off centre. Are the intrinsics those of another image size?"
     frames = evenly_spaced(scene.frames, _CHECKED_FRAMES)
     loaded = [_thinned(frame) for frame in frames]
-    for kind, loss in (("prior_mask", "at which a prior may be used"), ("pixel_mask", "to train on")):
-        masks = [getattr(maps, kind) for maps, _ in loaded]
-        if all(mask is not None and not mask.any() for mask in masks):
-            yield f"the masks leave no pixel {loss}."
+    if all(maps.pixel_mask is not None and not maps.pixel_mask.any() for maps, _ in loaded):
+        raise InputError("The masks leave no pixel to train on. Black means ignore: invert them, or set data.ignore.")
+    if all(maps.prior_mask is not None and not maps.prior_mask.any() for maps, _ in loaded):
+        yield "the masks leave no pixel at which a prior may be used."
+    if scene.mode == "room" and not scene.maps & {"prior_depth", "prior_normal", "sensor_depth"}:
+        yield (
+            "without depth or normals, a room's bare walls cannot be placed. The prepare verb adds priors. "
+            "If the scene has sensor depth, check that data.ignore does not list it."
+        )
+    elif "prior_depth" in scene.maps and "prior_normal" not in scene.maps:
+        yield "there are no normal priors, so ND-SDF's deflection field cannot be used. The prepare verb adds them."
     depths = [maps.sensor_depth.max() for maps, _ in loaded if maps.sensor_depth is not None]
     if depths and max(depths) < 0.05:
         yield "the measured depths are tiny beside the cameras' path. Are the poses in another unit?"
-    yield from _prior_suspicions(loaded)
+    agreements = [_depth_agreement(maps, frame, scene) for frame, (maps, _) in zip(frames, loaded, strict=True)]
+    if sum(agreements) < -0.3 * len(agreements):
+        yield "the depth prior is largest at the nearest points. It looks like disparity, where larger is nearer."
+    else:
+        yield from _prior_suspicions(loaded)
     if scene.points is not None and _share_in_view(scene.points.positions, frames) < 0.02:
         yield "the cameras see hardly any sparse point. Their axes look wrong: are OpenGL and OpenCV mixed up?"
 
@@ -34,6 +48,21 @@ def _thinned(frame: Frame) -> tuple[Maps, np.ndarray]:
     stride = max(1, max(frame.size) // 100)
     maps = Maps(*(None if values is None else values[::stride, ::stride].copy() for values in frame.load()))  # type: ignore[arg-type]
     return maps, pixel_directions(frame.intrinsics, frame.size, stride)
+
+
+def _depth_agreement(maps: Maps, frame: Frame, scene: Scene) -> float:
+    """The rank correlation of the depth prior with sensor depth or sparse points, or 0 if there is none to take."""
+    if maps.prior_depth is None or maps.prior_mask is None:
+        return 0
+    known, size = maps.sensor_depth, maps.prior_depth.shape
+    if known is None:
+        known = np.zeros(size)
+        if scene.points is not None:
+            in_camera = (scene.points.positions - frame.camera_to_world[:3, 3]) @ frame.camera_to_world[:3, :3]
+            rows, columns, depths = find_anchors(in_camera, resized(frame.intrinsics, frame.size, size), size)
+            known[rows, columns] = depths
+    pairs = np.stack([maps.prior_depth, known])[:, (known > 0) & maps.prior_mask]
+    return float(spearmanr(*pairs).statistic) if pairs.shape[1] > 10 and np.ptp(pairs, axis=1).all() else 0
 
 
 def _prior_suspicions(loaded: Sequence[tuple[Maps, np.ndarray]]) -> Iterator[str]:

@@ -1,7 +1,11 @@
 """Geometry from z-depth maps in which 0 means unknown."""
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy import ndimage
+
+_CELLS = 32  # across the picture, of which each keeps its nearest point
 
 
 def pixel_directions(intrinsics: np.ndarray, size: tuple[int, int], stride: int = 1) -> np.ndarray:
@@ -38,3 +42,21 @@ def normals_from_depth(depth: np.ndarray, intrinsics: np.ndarray) -> tuple[np.nd
     on_a_surface = known & (np.abs(smooth - inverse) < 0.02 * inverse)
     valid = ndimage.minimum_filter(on_a_surface, size=2 * int(np.ceil(sigma)) + 1, mode="constant")
     return normals.astype(np.float32), valid
+
+
+class Anchors(NamedTuple):
+    """Pixels whose depth is known."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    depths: np.ndarray
+
+
+def find_anchors(points_in_camera: np.ndarray, intrinsics: np.ndarray, size: tuple[int, int]) -> Anchors:
+    """Of the points (N, 3) that fall close together in the picture, the nearest is taken to hide the others."""
+    x, y, z = intrinsics @ points_in_camera[np.argsort(points_in_camera[:, 2])].T
+    inside = (x >= 0) & (y >= 0) & (x < size[1] * z) & (y < size[0] * z)
+    rows, columns, z = (y[inside] / z[inside]).astype(int), (x[inside] / z[inside]).astype(int), z[inside]
+    cells = rows * _CELLS // max(size) * _CELLS + columns * _CELLS // max(size)
+    nearest = np.unique(cells, return_index=True)[1]
+    return Anchors(rows[nearest].clip(max=size[0] - 1), columns[nearest].clip(max=size[1] - 1), z[nearest])

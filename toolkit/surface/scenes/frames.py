@@ -21,7 +21,7 @@ from toolkit.training.errors import InputError
 class Maps(NamedTuple):
     rgb: np.ndarray  # (H, W, 3) uint8
     prior_depth: np.ndarray | None = None  # (H, W) z-depth up to a scale and shift
-    prior_normal: np.ndarray | None = None  # (H, W, 3) in camera axes, facing the camera
+    prior_normal: np.ndarray | None = None  # (H, W, 3) in camera axes, facing the camera; 0 where unknown
     prior_mask: np.ndarray | None = None  # (H, W) bool: where the priors may be used
     sensor_depth: np.ndarray | None = None  # (H, W) z-depth in the pose's units, 0 where unknown
     object_mask: np.ndarray | None = None  # (H, W): the share of the pixel that the object covers
@@ -71,8 +71,9 @@ def make_frame(shot: Shot, photo: Photo, downscale: float, ignore: Collection[st
     if min(size) < 4:
         raise InputError(f"{shot.name} would be {_spell(size)} pixels, too few to train on. Lower data.downscale.")
     declared = shot.size or photo.size
-    intrinsics = resized(shot.intrinsics(declared), declared, size)
-    pinhole = pinhole_within(shot.lens, intrinsics, size, shot.name)
+    given = shot.intrinsics(declared)
+    undistorted = pinhole_within(shot.lens, given, declared, shot.name)  # the same view at any downscale
+    intrinsics, pinhole = resized(given, declared, size), resized(undistorted, declared, size)
 
     def fit(values: np.ndarray, exact: bool = False) -> np.ndarray:
         values = _resize(values, size, exact)

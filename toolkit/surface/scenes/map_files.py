@@ -58,7 +58,8 @@ def _read_normals(path: Path) -> np.ndarray:
 
 def _read_mask(path: Path) -> np.ndarray:
     values = read_rgb(path)[..., 0].astype(np.float32) if _is_image(path) else np.nan_to_num(_read_array(path, 1))
-    return (values / 255 if _is_image(path) and values.max() > 1 else values).clip(0, 1)
+    # In an image, small values are labels, and all of those but 0 count.
+    return (values / 255 if _is_image(path) and values.max() > 127 else values).clip(0, 1)
 
 
 def _read_array(path: Path, channels: int) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import trimesh
 
-from toolkit.surface.scenes.capture import Capture, SparsePoints
+from toolkit.surface.scenes.capture import Capture, MapKind, SparsePoints
 from toolkit.surface.scenes.checks import suspicions
 from toolkit.surface.scenes.depth_maps import back_project, normals_from_depth
 from toolkit.surface.scenes.frames import Frame, Maps, evenly_spaced, examine, make_frame, stretched_maps
@@ -38,9 +38,12 @@ def make_scene(capture: Capture, settings: SceneSettings) -> Scene:
     layout = _find_layout(capture, frames, survey, points, settings, warnings)
     to_cube, scale = np.linalg.inv(layout.from_cube), float(np.linalg.norm(layout.from_cube[:3, 0]))
 
+    maps = survey.maps | listed_maps
+    derive_normals = "sensor_depth" in maps and "prior_normal" not in {*maps, *settings.ignore}
+
     def normalise(frame: Frame) -> Frame:
         pose = to_cube @ frame.camera_to_world * [scale, scale, scale, 1]
-        load = partial(_load_normalised, frame, scale, survey.prior_spread, layout.mode)
+        load = partial(_load_normalised, frame, scale, survey.prior_spread, layout.mode, derive_normals)
         return replace(frame, camera_to_world=pose, load=load)
 
     frames = list(map(normalise, frames))
@@ -54,9 +57,8 @@ def make_scene(capture: Capture, settings: SceneSettings) -> Scene:
         points = SparsePoints(positions, points.confidences, normals, observers)
         points = usable_points(select(points, (np.abs(positions) - layout.half_sides).max(1) < 0))
 
-    maps = survey.maps | listed_maps
-    if "sensor_depth" in maps and "prior_normal" not in maps:
-        maps |= {"prior_normal", "prior_mask"}
+    if derive_normals:
+        maps.add("prior_normal")
     if layout.mode == "room" and "object_mask" in maps:
         maps = maps - {"object_mask"} | {"pixel_mask"}
     declared = layout.origin == "the declared bounds" and layout.mode == "object"
@@ -70,6 +72,7 @@ def make_scene(capture: Capture, settings: SceneSettings) -> Scene:
         sphere=settings.collider == "sphere" or (settings.collider == "auto" and declared and capture.sphere),
         near_far=(capture.near_far[0] / scale, capture.near_far[1] / scale) if declared and capture.near_far else None,
         points=points,
+        normals_from_sensor=derive_normals,
         notes=(f"Read as {capture.format}; the box comes from {layout.origin}", *notes),
     )
     if scene.sphere and scene.mode == "room" and np.linalg.norm(scene.camera_centres, axis=1).max() >= 1:
@@ -84,7 +87,7 @@ def _usable_frames(capture: Capture, settings: SceneSettings) -> tuple[list[Fram
     if len(missing) == len(shots):
         raise InputError(
             f"{capture.source} describes {len(shots)} camera(s) as {capture.format}, but none of its images exists. "
-            f"The first should be {missing[0]}."
+            f"The first should be {missing[0]}.{' data.images names another folder.' * ('COLMAP' in capture.format)}"
         )
     absent = set(missing)
     present = [shot for shot in shots if not (isinstance(shot.photo, Path) and shot.photo in absent)]
@@ -97,6 +100,9 @@ def _usable_frames(capture: Capture, settings: SceneSettings) -> tuple[list[Fram
 
     every = settings.every or capture.every
     shots = [shot for shot in present if shot.camera_to_world is not None][::every]
+    if settings.object_masks:
+        renamed: dict[MapKind, MapKind] = {"pixel_mask": "object_mask"}
+        shots = [replace(shot, maps={renamed.get(kind, kind): m for kind, m in shot.maps.items()}) for shot in shots]
     photos = [examine(shot, capture.ignores_exif) for shot in shots]
     notes = [f"One frame in {every} is used (data.every)"] if every > 1 else []
     downscale = settings.downscale
@@ -171,23 +177,22 @@ def _find_layout(
     return layout
 
 
-def _load_normalised(frame: Frame, scale: float, prior_spread: float, mode: str) -> Maps:
+def _load_normalised(frame: Frame, scale: float, prior_spread: float, mode: str, derive_normals: bool) -> Maps:
     maps = frame.load()
     if maps.prior_depth is not None:  # the same loss for priors in any unit
         maps = maps._replace(prior_depth=maps.prior_depth / prior_spread)
     if maps.sensor_depth is not None:
         depth = maps.sensor_depth / scale
         maps = maps._replace(sensor_depth=depth)
-        if maps.prior_normal is None:
+        if derive_normals:
             normals, valid = normals_from_depth(depth, frame.intrinsics)
-            maps = maps._replace(prior_normal=normals, prior_mask=_both(valid, maps.prior_mask))
+            maps = maps._replace(prior_normal=normals * valid[..., None])
     if maps.object_mask is not None and mode == "room":  # a room has no outside, so transparent means unknown
-        maps = maps._replace(object_mask=None, pixel_mask=_both(maps.object_mask > 0.5, maps.pixel_mask))
+        opaque = maps.object_mask > 0.5
+        maps = maps._replace(
+            object_mask=None, pixel_mask=opaque if maps.pixel_mask is None else opaque & maps.pixel_mask
+        )
     return maps
-
-
-def _both(mask: np.ndarray, other: np.ndarray | None) -> np.ndarray:
-    return mask if other is None else mask & other
 
 
 def _split(frames: list[Frame], settings: SceneSettings) -> tuple[list[Frame], list[Frame]]:

@@ -30,6 +30,7 @@ class Scene:
     sphere: bool = False  # whether rays end at the unit sphere, and not at the box
     near_far: tuple[float, float] | None = None  # further limits along every ray
     points: SparsePoints | None = None  # those within the box
+    normals_from_sensor: bool = False
     reference_points: np.ndarray | None = None  # (N, 3) in the input's coordinates, for scoring only
     notes: tuple[str, ...] = ()  # how it was read
     warnings: tuple[str, ...] = ()

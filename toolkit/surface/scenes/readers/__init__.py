@@ -26,8 +26,8 @@ class NoCamerasError(InputError):
     """The path holds no camera file of any known format."""
 
 
-def read_capture(path: Path, crop: str = "auto") -> Capture:
-    """Read a scene's folder, or its camera file. `crop` is for MonoSDF's cameras."""
+def read_capture(path: Path, crop: str = "auto", images: Path | None = None) -> Capture:
+    """Read a scene's folder, or its camera file. `crop` is for MonoSDF's cameras, and `images` for COLMAP's."""
     if not path.exists():
         siblings = [str(other) for other in path.parent.glob("*") if other.name[:2] == path.name[:2]]
         raise InputError(f"data.path: {path} does not exist.{did_you_mean(str(path), siblings)} Name a scene folder.")
@@ -41,7 +41,7 @@ def read_capture(path: Path, crop: str = "auto") -> Capture:
         if is_scannet(path):
             return read_scannet(path)
         if model := find_model(path):
-            return read_colmap(model)
+            return read_colmap(model, images)
         if (path / _CAMERA_FILES[-1]).is_file() and not list_images(path):
             return _read_json_capture(path / _CAMERA_FILES[-1])
     elif path.suffix.lower() == ".json":
@@ -49,8 +49,8 @@ def read_capture(path: Path, crop: str = "auto") -> Capture:
     elif path.suffix.lower() == ".npz":
         return read_cameras_npz(path, crop)
     elif path.stem in ("cameras", "images", "points3D") and path.suffix in (".bin", ".txt"):
-        return read_colmap(path.parent)
-    if path.suffix.lower() in VIDEO_SUFFIXES or list_images(path) or list_images(path / "images"):
+        return read_colmap(path.parent, images)
+    if path.suffix.lower() in VIDEO_SUFFIXES or list_images(path) or list_images(path, "*/*"):
         raise NoCamerasError(f"data.path: {path} has pictures but no cameras. The prepare verb makes a scene of it.")
     raise NoCamerasError(
         f"data.path: {path} is not a scene. Name a folder that holds meta_data.json, transforms.json, cameras.npz, "

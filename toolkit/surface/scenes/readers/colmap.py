@@ -70,8 +70,15 @@ def read_colmap(model: Path, images_folder: Path | None = None) -> Capture:
     if not images:
         raise InputError(f"{images_file} lists no image. COLMAP registered none, so run it again on more photos.")
     if images_folder is None:
-        places = [folder / "images" for folder in (model, *model.absolute().parents[:3])]
-        images_folder = next((place for place in places if place.is_dir()), model / "images")
+        folders = [model, *model.absolute().parents]
+        project = 3 if len(folders) > 3 and folders[2].name == "colmap" else 2  # nerfstudio's is one deeper
+        places = [folder / "images" for folder in folders[: project + 1]]
+        names = [image.name for image in images.values()][:20]
+        holding = (place for place in places if any(locate_photo(place, name).is_file() for name in names))
+        images_folder = next(
+            holding, places[2 if model.parent.name == "sparse" else 1 if model.name == "sparse" else 0]
+        )
+    masks_folder = images_folder.parent / "masks"
 
     shots = []
     for image in sorted(images.values(), key=lambda image: natural_order(Path(image.name))):
@@ -80,8 +87,9 @@ def read_colmap(model: Path, images_folder: Path | None = None) -> Capture:
         camera, photo = cameras[image.camera], locate_photo(images_folder, image.name)
         intrinsics = partial(as_intrinsics, camera.intrinsics, f"{cameras_file}: camera {image.camera}")
         maps: dict[MapKind, MapSource] = {}
-        if (mask := locate(images_folder.with_name("masks"), f"{image.name}.png")).is_file():
-            maps["pixel_mask"] = map_file("pixel_mask", mask)
+        for mask in (locate_photo(masks_folder, image.name), locate(masks_folder, f"{image.name}.png")):
+            if mask.is_file():
+                maps["pixel_mask"] = map_file("pixel_mask", mask)
         name = image.name.replace("\\", "/").removesuffix(Path(image.name).suffix)
         shots.append(Shot(name, photo, image.pose, intrinsics, camera.size, camera.lens, maps))
 
@@ -93,7 +101,10 @@ def read_colmap(model: Path, images_folder: Path | None = None) -> Capture:
         tracked = all(point.observer in centres for point in records)
         observers = np.reshape([centres[p.observer] for p in records], (-1, 3)) if tracked else None  # type: ignore[index]
         points = SparsePoints(positions, confidence_from_error(errors), observers=observers)
-    return Capture(f"a COLMAP {'binary' if binary else 'text'} model", model, shots, points=points, ignores_exif=True)
+    unmatched = masks_folder.is_dir() and not any(shot.maps for shot in shots)
+    warnings = (f"no file in {masks_folder} is named like a photo, so no masks are used.",) if unmatched else ()
+    kind = f"a COLMAP {'binary' if binary else 'text'} model"
+    return Capture(kind, model, shots, points=points, ignores_exif=True, warnings=warnings)
 
 
 def _camera(model: int | str, width: int, height: int, read: Callable[[int], Sequence[float]]) -> _Camera:
