@@ -29,11 +29,6 @@ def reconstruct(scene, *words):
 
 
 def assert_is_the_ball(mesh, tolerance=0.03):
-    print(
-        np.quantile(ball.radial_errors(mesh.vertices), 0.9),
-        mesh.area / (4 * np.pi * ball.RADIUS**2),
-        summary("a")["metrics"]["psnr"],
-    )
     assert np.quantile(ball.radial_errors(mesh.vertices), 0.9) < tolerance
     assert mesh.area == pytest.approx(4 * np.pi * ball.RADIUS**2, rel=0.15)
 
@@ -51,9 +46,10 @@ def test_each_sampler_with_each_density_reconstructs_a_masked_ball(sampler, dens
     assert_is_the_ball(reconstruct(ball.write_idr("scene"), f"sampler.kind={sampler}", f"density.kind={density}"))
 
 
-@pytest.mark.parametrize("kind", ["grid", "nerf++"])
-def test_a_background_takes_the_sky_and_leaves_the_ball(kind):
-    mesh = reconstruct(ball.write_transforms("scene"), f"background.kind={kind}", "mesh.components=1")
+# Without sparse points, 15 photos do not always keep the slower nerf++ and the surface from swapping their parts.
+@pytest.mark.parametrize(("kind", "write"), [("grid", ball.write_transforms), ("nerf++", ball.write_colmap)])
+def test_a_background_takes_the_sky_and_leaves_the_ball(kind, write):
+    mesh = reconstruct(write("scene"), f"background.kind={kind}", "mesh.components=1")
     assert_is_the_ball(mesh)
     assert summary("a")["metrics"]["psnr"] > 20
 
