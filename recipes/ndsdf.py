@@ -69,6 +69,8 @@ class Losses(Settings):
     """Against the normal prior, through the deflected normal where the angle is large."""
     depth: Weight = (0.1, 0.15, 1.0, 0.1)
     """Against the depth prior after a scale and shift per image, and less where the angle is large."""
+    aligned_depth: Weight = (0.1, 0.3, 1.0, 0.0)
+    """Where there is no sensor depth, the priors are aligned across views and stand in for it."""
     plain_normal: Weight = 0.0
     """The deflected normal against the prior whatever the angle, in camera axes."""
     plain_depth: Weight = 0.0
@@ -101,8 +103,8 @@ class Config(RecipeConfig):
     """Images per step, over all processes."""
     rays_per_image: PositiveInt = 64
     """Pixels rendered from each of them."""
-    optimizer: Literal["adamw", "adam"] = "adamw"
-    """adamw, or adam, which has no weight decay."""
+    optimizer: Literal["adamw", "adam", "lazy_adamw"] = "adamw"
+    """adamw; adam, which has no weight decay; or lazy_adamw, which passes over table rows that no ray touched."""
     lr: PositiveFloat = 1e-2
     """The networks' highest learning rate."""
     grid_lr_factor: PositiveFloat = 1.0
@@ -127,6 +129,8 @@ class Config(RecipeConfig):
     """The fraction of the run by which all levels are active."""
     sensor_band: PositiveFloat = 0.02
     """How far from a measured surface a sample counts as near it, where the scene spans 2."""
+    stream: Adjustable[bool | None] = None
+    """Keep pixels and the angle map on the host; by default if they would fill half of the GPU's free memory."""
     preview_every: Adjustable[PositiveInt | None] = 1000
     """Steps between renders of the held-out views."""
     preview_downscale: Adjustable[PositiveInt | None] = None
@@ -151,8 +155,8 @@ class Config(RecipeConfig):
     def _fits_together(self) -> Self:
         if self.sampler.kind == "error_bounded" and self.density.kind != "volsdf":
             raise ValueError("sampler.kind=error_bounded bounds the error of density.kind=volsdf alone. Change one")
-        if self.run.compile:
-            raise ValueError("This recipe has not been tested with torch.compile. Set run.compile=false")
+        if self.run.compile and self.sampler.kind == "occupancy":
+            raise ValueError("run.compile needs fixed shapes, which sampler.kind=occupancy does not have. Change one")
         return self
 
     @property
@@ -184,21 +188,22 @@ class Model(nn.Module):
 
     def set_step(self, step: int) -> None:
         """Move the model's schedules to where they are after `step` steps."""
-        cfg, self.progress = self.cfg, step / self.cfg.steps
+        cfg, progress = self.cfg, step / self.cfg.steps
         grid, anneal_end, steps_per_level = self.sdf.grid, cfg.deflection.anneal_end, cfg.steps_per_level
         grid.set_progress(step, steps_per_level, cfg.initial_levels)
         if self.background is not None and self.background.grid is not None:
             self.background.grid.set_progress(step, steps_per_level, initial_levels=4)
-        self.curvature_factor = (
-            step / steps_per_level if step < steps_per_level else grid.growth ** min(1 - grid.annealed_level, 0)
-        )
-        self.annealing = ramp((0, anneal_end, 0, 1), self.progress)
-        self.guided = self.deflection is not None and self.progress > anneal_end
-        unbiased = self.guided and cfg.deflection.unbias and cfg.density.kind == "volsdf"
-        self.unbiasing = ramp((anneal_end, max(anneal_end, 0.5), 0, 1), self.progress) if unbiased else 0
+        curvature = step / steps_per_level if step < steps_per_level else grid.growth ** min(1 - grid.annealed_level, 0)
+        self.guided = self.deflection is not None and progress > anneal_end
+        self.unbiased = self.guided and cfg.deflection.unbias and cfg.density.kind == "volsdf"
+        annealing = ramp((0, anneal_end, 0, 1), progress)
+        unbiasing = ramp((anneal_end, max(anneal_end, 0.5), 0, 1), progress)
+        # Scalar tensors on the host mix with any device for free. Compiled code would treat floats as constants.
+        schedules = map(torch.tensor, map(float, (progress, curvature, annealing, unbiasing)))
+        self.progress, self.curvature_factor, self.annealing, self.unbiasing = schedules
 
     @property
-    def beta(self) -> Tensor | float:
+    def beta(self) -> Tensor:
         return self.density.width(self.progress)
 
     def forward(
@@ -215,7 +220,7 @@ class Model(nn.Module):
         normals = F.normalize(gradients, dim=-1)
         cosines = (normals * rays.directions[:, :, None]).sum(-1)
         sharpened = sdf
-        if self.unbiasing:
+        if self.unbiased:
             sharpened = surface.unbias(sdf, cosines, self.unbiasing * angle_gate(known_angles, 25, 10)[..., None])
         weights = surface.compositing_weights(self.density(sharpened, cosines, samples.lengths, self.progress))
         opacity = weights.sum(-1)
@@ -321,6 +326,13 @@ def geometry_losses(model: Model, render: Render, rays: Rays, coverage: Terms, d
         terms["free_space"], terms["near_surface"] = surface.sensor_losses(
             render.sdf, render.samples.distances, measured, cfg.sensor_band, coverage["sensor"]
         )
+    if (aligned := rays.aligned_distance) is not None:
+        depth_error = (render.depth - aligned * rays.depth_per_distance).abs()
+        within_bounds = (aligned > rays.near) & (aligned < rays.far)
+        bounds = surface.sensor_losses(
+            render.sdf, render.samples.distances, aligned, cfg.sensor_band, coverage["prior"]
+        )
+        terms["aligned_depth"] = masked_mean(depth_error, within_bounds, coverage["prior"]) + sum(bounds)
     if render.point_errors is not None:
         terms["point_sdf"], terms["point_normal"] = render.point_errors
     return terms
@@ -332,8 +344,11 @@ def build_optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     for name, parameter in model.named_parameters():
         kind = next((kind for kind in factors if name.endswith(kind)), "networks")
         groups.setdefault(kind, {"params": [], "lr": cfg.lr * factors.get(kind, 1)})["params"].append(parameter)
-    decay = cfg.weight_decay if cfg.optimizer == "adamw" else 0  # without decay, AdamW is Adam
-    return torch.optim.AdamW(groups.values(), betas=(0.9, 0.99), eps=1e-15, weight_decay=decay, fused=True)
+    decay = 0 if cfg.optimizer == "adam" else cfg.weight_decay  # without decay, AdamW is Adam
+    options: dict[str, Any] = {"betas": (0.9, 0.99), "eps": 1e-15, "weight_decay": decay}
+    if cfg.optimizer == "lazy_adamw":
+        return surface.LazyAdamW(groups.values(), model, **options)
+    return torch.optim.AdamW(groups.values(), fused=True, **options)
 
 
 def lr_factor(cfg: Config, step: int) -> float:
@@ -347,7 +362,7 @@ def new_view_renderer(model: Model, sampler: surface.Sampler) -> surface.Rendere
         samples = sampler(model.sdf.distance, rays, model.beta)
         # A new view has no stored angles to unbias it by, so a first pass finds them.
         first = model(rays, samples, torch.zeros_like(rays.far))
-        return model(rays, samples, first.angle) if model.unbiasing else first
+        return model(rays, samples, first.angle) if model.unbiased else first
 
     return render_rays
 
@@ -368,16 +383,21 @@ def train(cfg: Config) -> Model:
     accelerator = toolkit.make_accelerator(cfg.run)
     scene, device = surface.load_scene(cfg.data), accelerator.device
     model = build_model(cfg, scene).to(device)
-    views = surface.Views(scene, scene.training_frames, device, model.backdrop)
+    views = surface.Views(scene, scene.training_frames, device, model.backdrop, cfg.stream)
     previewed = surface.Views(scene, scene.held_out_frames or scene.frames[:1], device, model.backdrop)
     if cfg.rays_per_image > views.fewest_pixels:
         raise InputError(f"rays_per_image exceeds an image's pixels. Set it to at most {views.fewest_pixels}.")
+    if cfg.loss.aligned_depth and {"prior_depth", "prior_normal"} <= scene.maps and "sensor_depth" not in scene.maps:
+        views.depth_fits = surface.align_depth_priors(views)
     landmarks = Landmarks.of(scene, device) if cfg.loss.point_sdf or cfg.loss.point_normal else None
     loader = toolkit.StepLoader(torch.arange(len(views)), accelerator, cfg)
     angle_map = surface.AngleMap(views, needed=model.deflection is not None)
     sampler = surface.make_sampler(cfg.sampler, cfg.density.kind, device)
     budget = surface.RayBudget(cfg.rays_per_image, cfg.sampler.samples_per_ray, min(views.fewest_pixels, 8192))
+    exchange_tables = surface.TableExchange(model, accelerator)
     prepared, optimizer = accelerator.prepare(model, build_optimizer(model, cfg))
+
+    sample, losses_of = (torch.compile(part) if cfg.run.compile else part for part in (sampler, compute_losses))
 
     state: dict[str, Any] = {"angle_map": angle_map, "sampler": sampler, "budget": budget}
     score = "psnr" if scene.held_out_frames else "training_view_psnr"
@@ -388,7 +408,8 @@ def train(cfg: Config) -> Model:
         for step in run.steps():
             model.set_step(step)
             toolkit.scale_lr(optimizer, lr_factor(cfg, step))
-            sampler.refresh(model.sdf.distance, step, model.beta)
+            beta = model.beta.detach()
+            sampler.refresh(model.sdf.distance, step, beta)
             batch = loader.batch(step)
             gain = cfg.deflection.sampling_gain if model.guided else 0
             pixels = angle_map.choose_pixels(batch.data, budget.rays, batch.noise, gain)  # (B, R)
@@ -399,15 +420,16 @@ def train(cfg: Config) -> Model:
             optimizer.zero_grad()
             for part in loader.microbatches(batch, prepared):
                 rays = all_rays.take(part.rows)
-                samples = sampler(model.sdf.distance, rays, model.beta, part.noise)
+                samples = sample(model.sdf.distance, rays, beta, part.noise)
                 render = prepared(rays, samples, angles[part.rows], part.noise, landmarks)
-                terms = compute_losses(model, render, rays, coverage, part.noise)
-                loss = sum(ramp(getattr(cfg.loss, name), model.progress) * term for name, term in terms.items())
+                terms = losses_of(model, render, rays, coverage, part.noise)
+                loss = sum(ramp(getattr(cfg.loss, name), step / cfg.steps) * term for name, term in terms.items())
                 accelerator.backward(loss * part.share)
                 angles[part.rows], foreground[part.rows] = render.angle, render.foreground
                 counts[part.rows] = samples.counts + (model.background.samples if model.background else 0)
-                run.log(loss=loss, **terms, beta=model.beta, angle_degrees=render.angle.mean().rad2deg())
+                run.log(loss=loss, **terms, beta=beta, angle_degrees=render.angle.mean().rad2deg())
                 run.log(training_psnr=-10 * terms["color_mse"].clamp(min=1e-10).log10())
+            exchange_tables()
             skipped = ~toolkit.guarded_step(optimizer, accelerator, cfg.max_grad_norm)
             run.log(skipped_updates=skipped, lr=cfg.lr * lr_factor(cfg, step), levels=model.sdf.grid.active_levels)
             pixels, angles, foreground, counts = accelerator.gather((pixels, angles, foreground, counts))

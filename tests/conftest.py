@@ -6,6 +6,9 @@ import torch
 
 from toolkit import RunSettings, make_accelerator
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
+
 
 def pytest_collection_modifyitems(items):
     for item in items:

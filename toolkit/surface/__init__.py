@@ -1,5 +1,6 @@
 """Surface reconstruction from posed photos: scenes, fields, sampling, losses and meshes."""
 
+from toolkit.surface.alignment import align_depth_priors
 from toolkit.surface.angle_map import AngleMap
 from toolkit.surface.background import Background, make_background
 from toolkit.surface.deflection import angle_between, angle_gate, deflect
@@ -45,6 +46,7 @@ from toolkit.surface.settings import (
     SceneSettings,
     SdfSettings,
 )
+from toolkit.surface.tables import LazyAdamW, TableExchange
 from toolkit.surface.verb_settings import EvaluateSettings, PrepareSettings, RenderSettings
 from toolkit.surface.views import Views
 
@@ -62,6 +64,7 @@ __all__ = [
     "HeadSettings",
     "HierarchicalSampler",
     "Landmarks",
+    "LazyAdamW",
     "MeshSettings",
     "NeuSDensity",
     "NoSurfaceError",
@@ -80,8 +83,10 @@ __all__ = [
     "SceneSettings",
     "SdfSettings",
     "SignedDistanceField",
+    "TableExchange",
     "Views",
     "VolSDFDensity",
+    "align_depth_priors",
     "angle_between",
     "angle_gate",
     "composite",

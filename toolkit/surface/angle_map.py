@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from toolkit.surface.deflection import angle_gate
-from toolkit.surface.views import Views
+from toolkit.surface.views import Views, look_up
 from toolkit.training.randomness import Noise
 
 _CANDIDATES_PER_RAY = 8
@@ -18,10 +18,12 @@ class AngleMap:
 
     def __init__(self, views: Views, needed: bool = True, decay: float = 0.9) -> None:
         self._views, self._decay = views, decay
-        self.angles = torch.zeros(views.pixels if needed else 0, device=views.device)
+        self.angles = torch.zeros(views.pixels if needed else 0, device=views.storage)
 
     def at(self, pixels: Tensor) -> Tensor:
-        return self.angles[pixels] if len(self.angles) else torch.zeros_like(pixels, dtype=torch.float32)
+        if not len(self.angles):
+            return torch.zeros_like(pixels, dtype=torch.float32)
+        return look_up(self.angles, pixels, pixels.device)
 
     def choose_pixels(self, images: Tensor, rays: int, noise: Noise, gain: float = 0.0) -> Tensor:
         """(B, R) distinct pixels per image, each with a chance in proportion to 1 + gain · gate(its angle).
@@ -42,9 +44,10 @@ class AngleMap:
         """Take in a step's rays. Pass those of all processes, so that every process keeps the same map."""
         if not len(self.angles):
             return
-        updated = torch.maximum(self._decay * self.angles[pixels], angles.nan_to_num(0)) * foreground
+        updated = torch.maximum(self._decay * self.at(pixels), angles.nan_to_num(0)) * foreground
+        pixels, updated = (values.flatten().to(self.angles.device) for values in (pixels, updated))
         # A batch that spans two epochs can hold a pixel twice; the maximum does not depend on their order.
-        self.angles.scatter_reduce_(0, pixels.flatten(), updated.flatten(), "amax", include_self=False)
+        self.angles.scatter_reduce_(0, pixels, updated, "amax", include_self=False)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"angles": self.angles}

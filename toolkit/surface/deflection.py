@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def deflect(normals: Tensor, quaternions: Tensor, annealing: float) -> Tensor:
+def deflect(normals: Tensor, quaternions: Tensor, annealing: Tensor | float) -> Tensor:
     """Rotate unit normals (..., 3) by quaternions (..., 4) of any length, given as (w, x, y, z).
 
     Below `annealing` = 1 the rotation is that much smaller, and its axis leans towards the normal itself.
@@ -17,7 +17,7 @@ def deflect(normals: Tensor, quaternions: Tensor, annealing: float) -> Tensor:
     # atan2 with a floor under the sine stays finite at the identity, where arccos has an infinite slope.
     sine = (imaginary.square().sum(-1, keepdim=True) + 1e-12).sqrt()
     half_angle = annealing * torch.atan2(sine, real)
-    axis = F.normalize(torch.lerp(normals, imaginary / sine, annealing), dim=-1, eps=1e-6)
+    axis = F.normalize(normals + annealing * (imaginary / sine - normals), dim=-1, eps=1e-6)
     vector = half_angle.sin() * axis
     twice_cross = 2 * torch.linalg.cross(vector, normals)
     return normals + half_angle.cos() * twice_cross + torch.linalg.cross(vector, twice_cross)

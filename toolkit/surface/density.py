@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.surface.kernels import compositing_numba
+from toolkit.surface.kernels.threads import fuse_with_numba
+
 # Exponents stop here. e^-40 is nothing, and smaller values lead to denormal floats, which are slow on a CPU.
 SMALLEST_EXPONENT = -40.0
 
@@ -22,12 +25,16 @@ def unbias(sdf: Tensor, cosines: Tensor, strength: Tensor) -> Tensor:
 
 def compositing_weights(alpha: Tensor) -> Tensor:
     """Each sample's opacity times the light that reaches it. (`cumprod`'s backward would wait for the GPU.)"""
+    if fuse_with_numba(alpha):
+        return compositing_numba.Weights.apply(alpha)
     absorbed = torch.log1p(-alpha[..., :-1].clamp(max=1 - 1e-7)).cumsum(-1)
     return alpha * F.pad(absorbed, (1, 0)).clamp(min=SMALLEST_EXPONENT).exp()
 
 
 def composite(weights: Tensor, values: Tensor) -> Tensor:
     """Weights (..., S) and values (..., S, C) to (..., C)."""
+    if fuse_with_numba(weights, values) and weights.shape == values.shape[:-1]:
+        return compositing_numba.Composite.apply(weights, values)
     return (weights[..., None] * values).sum(-2)
 
 
@@ -45,12 +52,12 @@ class _Density(nn.Module):
         self._first, self._final, self._power = beta, final_beta, schedule_power
         self.learned_blur = nn.Parameter(torch.tensor(self._to_parameter(beta))) if final_beta is None else None
 
-    def width(self, progress: float) -> Tensor | float:
+    def width(self, progress: Tensor | float) -> Tensor:
         """β: the distance over which free space turns solid."""
         if self._final is None:
             assert self.learned_blur is not None
             return self._to_width(self.learned_blur)
-        return self._first / (1 + (self._first - self._final) / self._final * progress**self._power)
+        return self._first / (1 + (self._first - self._final) / self._final * torch.as_tensor(progress) ** self._power)
 
     def _to_parameter(self, beta: float) -> float:
         return beta
@@ -62,7 +69,7 @@ class _Density(nn.Module):
 class VolSDFDensity(_Density):
     """The Laplace density of Yariv et al. 2021."""
 
-    def forward(self, sdf: Tensor, cosines: Tensor, lengths: Tensor, progress: float) -> Tensor:
+    def forward(self, sdf: Tensor, cosines: Tensor, lengths: Tensor, progress: Tensor | float) -> Tensor:
         """Opacity per sample. In a closed scene, the last sample takes the light that is left."""
         if self._closed:
             lengths = F.pad(lengths[..., :-1], (0, 1), value=1e10)
@@ -78,9 +85,9 @@ class NeuSDensity(_Density):
     def _to_width(self, parameter: Tensor) -> Tensor:
         return (-10 * parameter).exp()
 
-    def forward(self, sdf: Tensor, cosines: Tensor, lengths: Tensor, progress: float) -> Tensor:
+    def forward(self, sdf: Tensor, cosines: Tensor, lengths: Tensor, progress: Tensor | float) -> Tensor:
         """Opacity per sample. `cosines` are between ray and normal."""
-        annealed = min(progress / 0.1, 1)
+        annealed = torch.as_tensor(progress / 0.1).clamp(max=1)
         descent = (1 - annealed) * F.relu((1 - cosines) / 2) + annealed * F.relu(-cosines)
         half_drop = descent * lengths / 2
         before, after = (torch.sigmoid((sdf + drop) / self.width(progress)) for drop in (half_drop, -half_drop))

@@ -1,6 +1,5 @@
 """Finite differences of a scalar field, with four taps on a tetrahedron or six on the axes."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -13,16 +12,11 @@ _DIRECTIONS = {
 }
 
 
-@functools.cache
-def _directions(taps: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    return torch.tensor(_DIRECTIONS[taps], device=device, dtype=dtype)
-
-
 def finite_differences(
-    field: Callable[[Tensor], Tensor], points: Tensor, values: Tensor, epsilon: float, taps: int = 4
+    field: Callable[[Tensor], Tensor], points: Tensor, values: Tensor, epsilon: Tensor | float, taps: int = 4
 ) -> tuple[Tensor, Tensor]:
     """The gradient (..., 3) and the Laplacian (...) at `points`, where the field has `values`."""
-    directions = _directions(taps, points.device, points.dtype)
+    directions = torch.tensor(_DIRECTIONS[taps], dtype=points.dtype).to(points.device, non_blocking=True)
     rises = field(points[..., None, :] + epsilon * directions) - values[..., None]  # (..., taps)
     # Both stencils are unit vectors with a zero sum and a mean outer product of I/3.
     return 3 / epsilon * (rises[..., None] * directions).mean(-2), 6 / epsilon**2 * rises.mean(-1)

@@ -6,8 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from toolkit.surface.kernels import grid_numba, grid_plain
+from toolkit.surface.kernels import grid_fused, grid_plain
 from toolkit.surface.kernels.grid_layout import FEATURES_PER_LEVEL, level_growth, make_layout
+from toolkit.surface.kernels.threads import numba_can_take
 
 
 class HashGrid(nn.Module):
@@ -23,30 +24,44 @@ class HashGrid(nn.Module):
         kernels: Literal["fused", "plain"] = "fused",
     ) -> None:
         super().__init__()
-        self.layout = make_layout(levels, coarsest, finest, log2_rows, interpolation == "smoothstep")
+        self._shape = [levels, coarsest, finest, log2_rows, int(interpolation == "smoothstep")]
+        self.layout = make_layout(*self._shape)
         table = torch.empty(int(self.layout.offsets[-1]), FEATURES_PER_LEVEL).uniform_(-1e-4, 1e-4)
         self.table = nn.Parameter(table) if levels else nn.Buffer(table, persistent=False)
         self.width = levels * FEATURES_PER_LEVEL
         self.growth = level_growth(levels, coarsest, finest)
         self._coarsest, self._finest, self._fused = coarsest, finest, kernels == "fused"
-        self.active_levels = self.annealed_level = levels
+        self.accumulates_in_place = False  # whether a backward pass may add straight to an existing `table.grad`
+        self.set_progress(0, 0, levels)
 
     def set_progress(self, step: int, steps_per_level: float, initial_levels: int) -> None:
         """Activate the levels that are due after `step` steps; all of them if `steps_per_level` is 0."""
         levels = self.layout.levels
         self.annealed_level = min(max(int(step / steps_per_level), 1), levels) if steps_per_level else levels
         self.active_levels = min(max(self.annealed_level, initial_levels), levels)
-
-    @property
-    def epsilon(self) -> float:
-        """The step of finite differences: a quarter of a cell of the annealed level."""
         resolution = math.floor(self._coarsest * self.growth ** (self.annealed_level - 1)) + 1
-        return 2 / (4 * (min(resolution, self._finest) if self.width else self._finest))
+        # The step of finite differences: a quarter of a cell of the annealed level.
+        self.epsilon = torch.tensor(2 / (4 * (min(resolution, self._finest) if levels else self._finest)))
 
     @property
-    def backend(self) -> Literal["numba", "plain"]:
-        fits = self.table.device.type == "cpu" and self.table.dtype == torch.float32
-        return "numba" if self._fused and fits and grid_numba.usable_in_this_process() else "plain"
+    def active_levels(self) -> int:
+        return int(self._active)
+
+    @active_levels.setter
+    def active_levels(self, count: int) -> None:
+        self._active = torch.tensor(count)  # it stays on the host
+
+    @property
+    def active_rows(self) -> int:
+        """The table's first rows, which the active levels own."""
+        return int(self.layout.offsets[self.active_levels])
+
+    @property
+    def backend(self) -> Literal["numba", "triton", "plain"]:
+        if self._fused and numba_can_take(self.table):
+            return "numba"
+        fits = self._fused and self.table.is_cuda and self.table.dtype == torch.float32
+        return "triton" if fits and _triton_works(self.table.device, self.layout.smoothstep) else "plain"
 
     def describe_backend(self) -> str:
         if self._fused and self.backend == "plain":
@@ -57,7 +72,13 @@ class HashGrid(nn.Module):
         """(N, 3) points to (1, width, N) features, or to (4, width, N) with their x, y, z derivatives."""
         if not self.width:
             return points.new_zeros(4 if jacobian else 1, 0, len(points))
-        # Only the plain version passes gradients on to the points.
-        fused = self.backend == "numba" and not points.requires_grad
-        encode = grid_numba.encode if fused else grid_plain.encode
-        return encode(points, self.table, self.layout, self.active_levels, jacobian)
+        if self.backend == "plain" or points.requires_grad:  # only the plain version passes gradients on to the points
+            return grid_plain.encode(points, self.table, self.layout, self.active_levels, jacobian)
+        return grid_fused.encode(
+            points.float(), self.table, self._active, self._shape, jacobian, self.accumulates_in_place
+        )
+
+
+@torch.compiler.assume_constant_result
+def _triton_works(device: torch.device, smoothstep: bool) -> bool:
+    return grid_fused.triton_works(device, smoothstep, torch.are_deterministic_algorithms_enabled())

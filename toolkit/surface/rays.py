@@ -25,6 +25,11 @@ class Rays(NamedTuple):
     prior_depth: Tensor | None  # (B, R): z-depth up to a scale and shift per image
     sensor_distance: Tensor | None  # (B, R): measured distance along the ray, 0 where unknown
     object_mask: Tensor | None  # (B, R): the share of the pixel that the object covers
+    aligned_distance: Tensor | None = None  # (B, R): like the sensor's, from depth priors aligned across views
+
+    @property
+    def expected_distance(self) -> Tensor | None:
+        return self.aligned_distance if self.sensor_distance is None else self.sensor_distance
 
     def take(self, rows: slice) -> "Rays":
         return Rays(*(None if field is None else field[rows] for field in self))  # type: ignore[arg-type]

@@ -16,6 +16,7 @@ _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
 
+@torch.compiler.assume_constant_result
 def derive_seed(*parts: int | str) -> int:
     """A 63-bit hash. Adding the parts would make seed 0 at epoch 1 repeat seed 1 at epoch 0."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1

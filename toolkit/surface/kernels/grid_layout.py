@@ -1,5 +1,6 @@
 """Where each level of a hash grid lies in its table. The conventions are tiny-cuda-nn's."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -25,7 +26,8 @@ def level_growth(levels: int, coarsest: int, finest: int) -> float:
     return (finest / coarsest) ** (1 / max(levels - 1, 1))
 
 
-def make_layout(levels: int, coarsest: int, finest: int, log2_rows: int, smoothstep: bool) -> GridLayout:
+@functools.cache
+def make_layout(levels: int, coarsest: int, finest: int, log2_rows: int, smoothstep: int) -> GridLayout:
     growth = level_growth(levels, coarsest, finest)
     scales = [round(coarsest * growth**level - 1, 6) for level in range(levels)]  # 2047.0000001 is 2047
     sides = [math.ceil(scale) + 1 for scale in scales]
@@ -34,5 +36,5 @@ def make_layout(levels: int, coarsest: int, finest: int, log2_rows: int, smooths
         np.array(scales, dtype=np.float32),
         np.array([side if side**3 <= 2**log2_rows else 0 for side in sides], dtype=np.int64),
         np.cumsum([0, *rows], dtype=np.int64),
-        smoothstep,
+        bool(smoothstep),
     )

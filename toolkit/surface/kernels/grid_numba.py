@@ -1,232 +1,197 @@
 """The hash grid as fused CPU kernels, with the same results as `grid_plain`.
 
-Features and their Jacobian are both linear in the table. Returning them together means that a loss on the
-SDF's gradient needs one scatter into the table, and no double backward through the grid.
+They take eight points at a time, and finish a level before the next, so that its rows stay in the cache.
+A cell's corner c lies at the offset (c & 1, c >> 1 & 1, c >> 2).
 """
 
-import os
 from typing import Any
 
-import numba
 import numpy as np
-import torch
-from numba import float32, int32, njit, prange, uint32
+from numba import njit, prange
 from torch import Tensor
 
-from toolkit.surface.kernels.grid_layout import FEATURES_PER_LEVEL, HASH_Y, HASH_Z, GridLayout
+from toolkit.surface.kernels import lanes
+from toolkit.surface.kernels.grid_layout import HASH_Y, HASH_Z, GridLayout
+from toolkit.surface.kernels.lanes import LANES
+from toolkit.surface.kernels.threads import match_torch_threads
 
-# Points go through each stage a block at a time. The arithmetic stages then vectorise, and the stage that
-# touches the table has many independent loads in flight.
-_BLOCK = 256
-_threads_started_in: int | None = None
-
-
-def usable_in_this_process() -> bool:
-    """Numba's OpenMP threads do not survive a fork: a child that used them would be aborted."""
-    return _threads_started_in in (None, os.getpid())
+Lanes = Any
+_inlined = njit(forceinline=True, _nrt=False)  # without reference counts, which threads would contend for
 
 
-@torch.compiler.disable
-def encode(points: Tensor, table: Tensor, layout: GridLayout, active_levels: int, jacobian: bool) -> Tensor:
-    return _Encode.apply(points, table, layout, active_levels, jacobian)
+def gather(points: Tensor, table: Tensor, layout: GridLayout, active_levels: int, out: Tensor) -> None:
+    """Write the active levels' channels of `out` (1 or 4, channels, N)."""
+    _run(points, table, layout, active_levels, out, backward=False)
 
 
-class _Encode(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, points: Tensor, table: Tensor, layout: GridLayout, active: int, jacobian: bool) -> Tensor:
-        coordinates = points.T.contiguous()  # (3, N)
-        ctx.save_for_backward(coordinates)
-        ctx.grid = (layout.scales[:active], layout.sides, layout.offsets, layout.smoothstep)
-        ctx.table_shape = table.shape
-        out = table.new_empty(4 if jacobian else 1, layout.levels * FEATURES_PER_LEVEL, len(points))
-        out[:, active * FEATURES_PER_LEVEL :] = 0
-        _match_torch_threads()
-        _gather(coordinates.numpy(), table.detach().numpy(), *ctx.grid, out.numpy())  # type: ignore[call-arg]
-        return out
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradient = torch.zeros(ctx.table_shape, dtype=torch.float32)
-        _match_torch_threads()
-        coordinates = ctx.saved_tensors[0].numpy()
-        _scatter(coordinates, upstream.contiguous().numpy(), *ctx.grid, gradient.numpy())  # type: ignore[call-arg]
-        return None, gradient, None, None, None
+def scatter(points: Tensor, upstream: Tensor, layout: GridLayout, active_levels: int, gradient: Tensor) -> None:
+    """Add the table's gradient to `gradient`."""
+    _run(points, gradient, layout, active_levels, upstream, backward=True)
 
 
-def _match_torch_threads() -> None:
-    global _threads_started_in
-    _threads_started_in = os.getpid()
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
-    if torch.get_num_threads() != threads:  # Numba's start-up resets the OpenMP runtime that the two share
-        torch.set_num_threads(threads)
+def _run(points: Tensor, table: Tensor, layout: GridLayout, active: int, channels: Tensor, backward: bool) -> None:
+    threads = match_torch_threads()
+    # Going backward, one thread takes a whole level. So threads never race, and their number changes no bit.
+    parts = 1 if backward else threads
+    # Each thread takes a run of tasks, and should get both cheap coarse levels and costly fine ones.
+    tasks = np.concatenate([np.arange(first, active * parts, threads) for first in range(threads)])
+    plane = channels.stride(0) if len(channels) == 4 else 0
+    arrays = np.ascontiguousarray(points.numpy().T), table.view(-1).numpy(), channels.view(-1).numpy()
+    grid = layout.scales, layout.sides, layout.offsets, layout.smoothstep
+    _each_level(*arrays, plane, *grid, tasks, parts, backward)  # type: ignore[call-arg]
 
 
-@njit(cache=True, error_model="numpy")
-def _locate(
-    coordinates: np.ndarray, scale: float, smoothstep: bool, cells: np.ndarray, weights: np.ndarray, slopes: np.ndarray
+@njit(parallel=True, cache=True)
+def _each_level(
+    coordinates: np.ndarray,
+    table: np.ndarray,
+    channels: np.ndarray,
+    plane: int,
+    scales: np.ndarray,
+    sides: np.ndarray,
+    offsets: np.ndarray,
+    smoothstep: bool,
+    tasks: np.ndarray,
+    parts: int,
+    backward: bool,
 ) -> None:
-    """Along one axis: each point's cell, its upper corner's weight, and that weight's derivative."""
-    for n in range(len(coordinates)):
-        x = coordinates[n]
-        inside = abs(x) <= float32(1)  # false for NaN, which must not become an index
-        unit = (x + float32(1)) * float32(0.5) if inside else float32(x > float32(1))
-        slope = scale * float32(0.5) if inside else float32(0)
-        position = unit * scale + float32(0.5)
-        floor = np.floor(position)
-        t = position - floor
-        cells[n] = int32(floor)
-        weights[n] = t * t * (float32(3) - float32(2) * t) if smoothstep else t
-        slopes[n] = slope * float32(6) * t * (float32(1) - t) if smoothstep else slope
-
-
-@njit(cache=True, error_model="numpy")
-def _corner_rows(cells: np.ndarray, count: int, side: int, size: int, rows: np.ndarray) -> None:
-    """Rows (8, count) within a level of `size` rows. Corner c lies at the offset (c & 1, c >> 1 & 1, c >> 2)."""
-    xs, ys, zs = cells[0], cells[1], cells[2]
-    for corner in range(8):
-        i, j, k, out = corner & 1, corner >> 1 & 1, corner >> 2, rows[corner]
-        if side:
-            for n in range(count):
-                row = uint32(xs[n] + i + side * (ys[n] + j) + side * side * (zs[n] + k))
-                out[n] = row - uint32(size) if row >= uint32(size) else row  # it never reaches twice the size
+    """`plane` is the distance in `channels` from a feature to its derivative along x, or 0 if there is none."""
+    total = coordinates.shape[1]
+    share = -(-total // (parts * LANES)) * LANES
+    for task in prange(len(tasks)):
+        level, part = tasks[task] // parts, tasks[task] % parts
+        rows, own = table[2 * offsets[level] : 2 * offsets[level + 1]], channels[2 * level * total :]
+        start, stop = part * share, min((part + 1) * share, total)
+        if backward:
+            _scatter(coordinates, start, stop, scales[level], sides[level], smoothstep, rows, own, plane)
         else:
-            for n in range(count):
-                out[n] = uint32((xs[n] + i) ^ ((ys[n] + j) * HASH_Y) ^ ((zs[n] + k) * HASH_Z)) & uint32(size - 1)
+            _gather(coordinates, start, stop, scales[level], sides[level], smoothstep, rows, own, plane)
 
 
-@njit(cache=True)
-def _scratch() -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """A block's cells, weights, slopes, corner rows, and values (features, corners, points)."""
+@_inlined
+def _locate(x: Lanes, scale: float, smoothstep: bool) -> tuple[Lanes, Lanes, Lanes]:
+    """Along one axis: each point's cell, its upper corner's weight, and that weight's derivative."""
+    clamped = lanes.at_most(lanes.at_least(x, -1), 1)  # also a NaN, which must not become an index
+    cell, t = lanes.whole_and_fraction((clamped + 1) * 0.5 * scale + 0.5)
+    slope = lanes.equal(x, clamped) * (scale / 2)
+    return (cell, t * t * (3 - 2 * t), slope * 6 * t * (1 - t)) if smoothstep else (cell, t, slope)
+
+
+@_inlined
+def _cell(coordinates: np.ndarray, n: int, count: int, scale: float, side: int, size: int, smoothstep: bool) -> tuple:
+    """The rows of the eight corners, and the weights and the slopes along the three axes."""
+    total = coordinates.shape[1]
+    x0, u, du = _locate(lanes.load(coordinates, n, count), scale, smoothstep)
+    j, v, dv = _locate(lanes.load(coordinates, n + total, count), scale, smoothstep)
+    k, w, dw = _locate(lanes.load(coordinates, n + 2 * total, count), scale, smoothstep)
+    if side:
+        first = x0 + (j + k * side) * side
+        low, high = _dense_face(first, side, size), _dense_face(first + side * side, side, size)
+    else:
+        y, z = j * HASH_Y, k * HASH_Z
+        low, high = _hashed_face(x0, y, z, size), _hashed_face(x0, y, z + HASH_Z, size)
+    return low + high, (u, v, w), (du, dv, dw)
+
+
+@_inlined
+def _dense_face(row: Lanes, side: int, size: int) -> tuple[Lanes, ...]:
+    a, b, c, d = row, row + 1, row + side, row + (side + 1)
+    # No row reaches twice the size, and one below the size wraps round to a huge number.
     return (
-        np.empty((3, _BLOCK), np.uint32),
-        np.empty((3, _BLOCK), np.float32),
-        np.empty((3, _BLOCK), np.float32),
-        np.empty((8, _BLOCK), np.uint32),
-        np.empty((FEATURES_PER_LEVEL, 8, _BLOCK), np.float32),
+        lanes.at_most(a, a - size),
+        lanes.at_most(b, b - size),
+        lanes.at_most(c, c - size),
+        lanes.at_most(d, d - size),
     )
 
 
-@njit(inline="always")
-def _lerp(low: float, high: float, weight: float) -> float:
+@_inlined
+def _hashed_face(x: Lanes, y: Lanes, z: Lanes, size: int) -> tuple[Lanes, ...]:
+    low, high, mask = y ^ z, (y + HASH_Y) ^ z, size - 1
+    return (x ^ low) & mask, ((x + 1) ^ low) & mask, (x ^ high) & mask, ((x + 1) ^ high) & mask
+
+
+@_inlined
+def _lerp(low: Lanes, high: Lanes, weight: Lanes) -> Lanes:
     return low + weight * (high - low)
 
 
-@njit(cache=True, error_model="numpy")
-def _blend(v: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    """Trilinear interpolation of corner values `v` (8, block)."""
-    for n in range(len(out)):
-        x, y, z = weights[0, n], weights[1, n], weights[2, n]
-        low = _lerp(_lerp(v[0, n], v[1, n], x), _lerp(v[2, n], v[3, n], x), y)
-        high = _lerp(_lerp(v[4, n], v[5, n], x), _lerp(v[6, n], v[7, n], x), y)
-        out[n] = _lerp(low, high, z)
+@_inlined
+def _write_feature(c: tuple, weights: tuple, slopes: tuple, out: np.ndarray, n: int, count: int, plane: int) -> None:
+    """Interpolate the corner values `c` along x, y and z in turn."""
+    u, v, w = weights
+    e0, e1, e2, e3 = _lerp(c[0], c[1], u), _lerp(c[2], c[3], u), _lerp(c[4], c[5], u), _lerp(c[6], c[7], u)
+    low, high = _lerp(e0, e1, v), _lerp(e2, e3, v)
+    lanes.store(out, n, count, _lerp(low, high, w))
+    if plane:
+        rise = _lerp(_lerp(c[1] - c[0], c[3] - c[2], v), _lerp(c[5] - c[4], c[7] - c[6], v), w)
+        lanes.store(out, n + plane, count, slopes[0] * rise)
+        lanes.store(out, n + 2 * plane, count, slopes[1] * _lerp(e1 - e0, e3 - e2, w))
+        lanes.store(out, n + 3 * plane, count, slopes[2] * (high - low))
 
 
-@njit(cache=True, error_model="numpy")
-def _differentiate(v: np.ndarray, weights: np.ndarray, slopes: np.ndarray, axis: int, out: np.ndarray) -> None:
-    """The derivative along `axis`: the rises along the cell's four edges, blended over the other two axes."""
-    second, third = (axis + 1) % 3, (axis + 2) % 3
-    a, b, c = 1 << axis, 1 << second, 1 << third
-    for n in range(len(out)):
-        low = _lerp(v[a, n] - v[0, n], v[a + b, n] - v[b, n], weights[second, n])
-        high = _lerp(v[a + c, n] - v[c, n], v[7, n] - v[b + c, n], weights[second, n])
-        out[n] = slopes[axis, n] * _lerp(low, high, weights[third, n])
-
-
-@njit(parallel=True, cache=True, error_model="numpy")
+@njit(_nrt=False)
 def _gather(
     coordinates: np.ndarray,
-    table: np.ndarray,
-    scales: np.ndarray,
-    sides: np.ndarray,
-    offsets: np.ndarray,
+    start: int,
+    stop: int,
+    scale: float,
+    side: int,
     smoothstep: bool,
+    table: np.ndarray,
     out: np.ndarray,
+    plane: int,
 ) -> None:
-    total = coordinates.shape[1]
-    for block in prange((total + _BLOCK - 1) // _BLOCK):
-        cells, weights, slopes, rows, values = _scratch()
-        start, stop = block * _BLOCK, min((block + 1) * _BLOCK, total)
-        for level in range(len(scales)):
-            entries = table[offsets[level] : offsets[level + 1]].reshape(-1)
-            for axis in range(3):
-                _locate(
-                    coordinates[axis, start:stop], scales[level], smoothstep, cells[axis], weights[axis], slopes[axis]
-                )
-            _corner_rows(cells, stop - start, sides[level], offsets[level + 1] - offsets[level], rows)
-            for corner in range(8):
-                for n in range(stop - start):
-                    first = uint32(rows[corner, n] * FEATURES_PER_LEVEL)
-                    values[0, corner, n], values[1, corner, n] = entries[first], entries[uint32(first + 1)]
-            for feature in range(FEATURES_PER_LEVEL):
-                channel = level * FEATURES_PER_LEVEL + feature
-                _blend(values[feature], weights, out[0, channel, start:stop])
-                for axis in range(len(out) - 1):
-                    _differentiate(values[feature], weights, slopes, axis, out[1 + axis, channel, start:stop])
+    for n in range(start, stop, LANES):
+        count = stop - n
+        rows, weights, slopes = _cell(coordinates, n, count, scale, side, len(table) // 2, smoothstep)
+        (a0, b0), (a1, b1) = lanes.read_pairs(table, rows[0]), lanes.read_pairs(table, rows[1])
+        (a2, b2), (a3, b3) = lanes.read_pairs(table, rows[2]), lanes.read_pairs(table, rows[3])
+        (a4, b4), (a5, b5) = lanes.read_pairs(table, rows[4]), lanes.read_pairs(table, rows[5])
+        (a6, b6), (a7, b7) = lanes.read_pairs(table, rows[6]), lanes.read_pairs(table, rows[7])
+        _write_feature((a0, a1, a2, a3, a4, a5, a6, a7), weights, slopes, out, n, count, plane)
+        _write_feature((b0, b1, b2, b3, b4, b5, b6, b7), weights, slopes, out, n + coordinates.shape[1], count, plane)
 
 
-@njit(cache=True, error_model="numpy")
-def _spread(
-    upstream: np.ndarray, channel: int, start: int, stop: int, weights: np.ndarray, slopes: np.ndarray, v: np.ndarray
-) -> None:
-    """The transpose of `_blend` and `_differentiate`: one channel's gradient at the corners, `v` (8, block)."""
-    by_value = upstream[0, channel, start:stop]
-    for corner in range(8):
-        # An upper corner's weight is w and a lower one's 1 - w: in both cases base + sign · w.
-        base_x, base_y, base_z = float32(~corner & 1), float32(~corner >> 1 & 1), float32(~corner >> 2 & 1)
-        sign_x, sign_y, sign_z = float32(1 - 2 * base_x), float32(1 - 2 * base_y), float32(1 - 2 * base_z)
-        out = v[corner]
-        if len(upstream) == 1:
-            for n in range(stop - start):
-                x, y, z = (
-                    base_x + sign_x * weights[0, n],
-                    base_y + sign_y * weights[1, n],
-                    base_z + sign_z * weights[2, n],
-                )
-                out[n] = by_value[n] * x * y * z
-        else:
-            by_x, by_y, by_z = (
-                upstream[1, channel, start:stop],
-                upstream[2, channel, start:stop],
-                upstream[3, channel, start:stop],
-            )
-            for n in range(stop - start):
-                x, y, z = (
-                    base_x + sign_x * weights[0, n],
-                    base_y + sign_y * weights[1, n],
-                    base_z + sign_z * weights[2, n],
-                )
-                dx, dy, dz = sign_x * slopes[0, n], sign_y * slopes[1, n], sign_z * slopes[2, n]
-                out[n] = (by_value[n] * x + by_x[n] * dx) * y * z + x * (by_y[n] * dy * z + by_z[n] * y * dz)
+@_inlined
+def _split(value: Lanes, weight: Lanes, rise: Lanes) -> tuple[Lanes, Lanes]:
+    """The gradients of an edge's two ends, from those of a point on it and of its rise."""
+    high = value * weight + rise
+    return value - high, high
 
 
-@njit(parallel=True, cache=True, error_model="numpy")
+@_inlined
+def _corner_gradients(weights: tuple, slopes: tuple, upstream: np.ndarray, n: int, count: int, plane: int) -> tuple:
+    """The transpose of `_write_feature`."""
+    u, v, w = weights
+    value = lanes.load(upstream, n, count)
+    by_x = by_y = by_z = zero = u * 0
+    if plane:
+        by_x = slopes[0] * lanes.load(upstream, n + plane, count)
+        by_y = slopes[1] * lanes.load(upstream, n + 2 * plane, count)
+        by_z = slopes[2] * lanes.load(upstream, n + 3 * plane, count)
+    (low, high), (y_low, y_high), (x_low, x_high) = _split(value, w, by_z), _split(by_y, w, zero), _split(by_x, w, zero)
+    (e0, e1), (e2, e3) = _split(low, v, y_low), _split(high, v, y_high)
+    (x0, x1), (x2, x3) = _split(x_low, v, zero), _split(x_high, v, zero)
+    return _split(e0, u, x0) + _split(e1, u, x1) + _split(e2, u, x2) + _split(e3, u, x3)
+
+
+@njit(_nrt=False)
 def _scatter(
     coordinates: np.ndarray,
-    upstream: np.ndarray,
-    scales: np.ndarray,
-    sides: np.ndarray,
-    offsets: np.ndarray,
+    start: int,
+    stop: int,
+    scale: float,
+    side: int,
     smoothstep: bool,
     gradient: np.ndarray,
+    upstream: np.ndarray,
+    plane: int,
 ) -> None:
-    total = coordinates.shape[1]
-    # Levels own separate rows, so threads never race and their number does not change a bit of the result.
-    for level in prange(len(scales)):
-        cells, weights, slopes, rows, values = _scratch()
-        entries = gradient[offsets[level] : offsets[level + 1]].reshape(-1)
-        for start in range(0, total, _BLOCK):
-            stop = min(start + _BLOCK, total)
-            for axis in range(3):
-                _locate(
-                    coordinates[axis, start:stop], scales[level], smoothstep, cells[axis], weights[axis], slopes[axis]
-                )
-            _corner_rows(cells, stop - start, sides[level], offsets[level + 1] - offsets[level], rows)
-            for feature in range(FEATURES_PER_LEVEL):
-                _spread(upstream, level * FEATURES_PER_LEVEL + feature, start, stop, weights, slopes, values[feature])
-            for n in range(stop - start):
-                for corner in range(8):
-                    first = uint32(rows[corner, n] * FEATURES_PER_LEVEL)
-                    entries[first] += values[0, corner, n]
-                    entries[uint32(first + 1)] += values[1, corner, n]
+    for n in range(start, stop, LANES):
+        count = stop - n
+        rows, weights, slopes = _cell(coordinates, n, count, scale, side, len(gradient) // 2, smoothstep)
+        first = _corner_gradients(weights, slopes, upstream, n, count, plane)
+        second = _corner_gradients(weights, slopes, upstream, n + coordinates.shape[1], count, plane)
+        for corner in range(8):
+            lanes.add_to_pairs(gradient, rows[corner], first[corner], second[corner])

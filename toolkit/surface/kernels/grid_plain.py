@@ -16,7 +16,8 @@ def encode(points: Tensor, table: Tensor, layout: GridLayout, active_levels: int
     unit = ((points + 1) / 2).nan_to_num(0).clamp(0, 1)
     sign = torch.arange(2, device=points.device) * 2 - 1
     levels = []
-    for level in range(active_levels):
+    # Indexing the whole table would make each level's backward pass fill a gradient of that size.
+    for level, rows in enumerate(table.tensor_split(layout.offsets[1:-1].tolist())[:active_levels]):
         scale = float(layout.scales[level])
         position = unit * scale + 0.5
         cell = position.floor()
@@ -30,7 +31,7 @@ def encode(points: Tensor, table: Tensor, layout: GridLayout, active_levels: int
             x, y, z = blends
             dx, dy, dz = (slope[..., None] * sign).unbind(1)
             weights += [_corner_products(dx, y, z), _corner_products(x, dy, z), _corner_products(x, y, dz)]
-        corners = table.index_select(0, _corner_rows(cell.long(), layout, level).flatten())
+        corners = rows.index_select(0, _corner_rows(cell.long(), layout, level).flatten())
         corners = corners.view(len(points), 8, table.shape[1])
         levels.append((torch.stack(weights)[..., None] * corners).sum(2))  # (1 or 4, N, F)
     return F.pad(torch.cat(levels, -1), (0, (layout.levels - active_levels) * table.shape[1])).mT
@@ -43,7 +44,7 @@ def _corner_products(x: Tensor, y: Tensor, z: Tensor) -> Tensor:
 def _corner_rows(cell: Tensor, layout: GridLayout, level: int) -> Tensor:
     x, y, z = torch.stack([cell, cell + 1], -1).unbind(1)
     x, y, z = x[:, :, None, None], y[:, None, :, None], z[:, None, None, :]
-    side, first, end = int(layout.sides[level]), int(layout.offsets[level]), int(layout.offsets[level + 1])
+    side, size = int(layout.sides[level]), int(layout.offsets[level + 1] - layout.offsets[level])
     # A hashed level has 2^k rows, so the remainder also does the wrapping of 32-bit arithmetic.
     index = x + y * side + z * side**2 if side else x ^ (y * HASH_Y) ^ (z * HASH_Z)
-    return first + index % (end - first)
+    return index % size

@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from toolkit.surface.density import SMALLEST_EXPONENT, laplace_density
+from toolkit.surface.kernels import sampling_numba
+from toolkit.surface.kernels.sampling_numba import HIDDEN_SHARE, LOOKUPS
+from toolkit.surface.kernels.threads import fuse_with_numba
 from toolkit.surface.rays import Rays
 from toolkit.surface.samplers.base import POINTS_PER_CHUNK, Field, Sampler, Samples, cell_indices
 from toolkit.training.randomness import Noise
-
-_LOOKUPS = 64
-_HIDDEN_SHARE = 0.1  # how densely space behind a surface is sampled, next to space in front of it
 
 
 class CachedSampler(Sampler):
@@ -43,40 +43,47 @@ class CachedSampler(Sampler):
         else:
             jitter = noise.rand("along the ray", rays.far.shape[1], 3)
 
-        edges = torch.lerp(near, far, torch.linspace(0, 1, _LOOKUPS + 1, device=device))
-        cached = self._look_up(rays.points_at(edges[..., :-1] + jitter[..., :1] * (far - near) / _LOOKUPS))
-        blur = beta + 1 / len(self._cache)
-        visible = _exp(cached.cummin(-1).values.clamp(max=0) / blur)
-        mass = _normalized(_exp(-cached.abs() / blur) * visible) + _normalized(visible + _HIDDEN_SHARE)
-        queries = draw_from_intervals(edges, mass, self._queries, jitter[..., 1:2])
-
-        edges = torch.cat([near, queries, far], -1)
-        values = sdf(rays.points_at(queries))
-        values = torch.cat([values[..., :1], values, values[..., -1:]], -1)
-        lengths = edges.diff(dim=-1)
-        optical_depths = _mean_density(values, beta) * lengths
-        # The root of the transmittance keeps samples on what lies behind a surface that is still faint.
-        visible = _exp(-0.5 * F.pad(optical_depths[..., :-1].cumsum(-1), (1, 0)))
-        opacity = -torch.expm1(-_mean_density(values, 2 * beta) * lengths)
-        mass = 3 * _normalized(opacity * visible) + _normalized((visible + _HIDDEN_SHARE) * lengths)
-        if noise is None or rays.sensor_distance is None:
-            distances = draw_from_intervals(edges, mass, self._samples - 1, jitter[..., 2:])
+        fused, blur = fuse_with_numba(far), beta + 1 / len(self._cache)
+        first_stage = sampling_numba.place_queries if fused else place_queries
+        second_stage = sampling_numba.place_samples if fused else place_samples
+        queries = first_stage(self._cache, rays, blur, jitter[..., :2], self._queries)
+        queried = torch.cat([near, queries, far], -1), sdf(rays.points_at(queries))
+        if noise is None or rays.expected_distance is None:
+            distances = second_stage(*queried, beta, jitter[..., 2:], self._samples - 1)
             return Samples.up_to(torch.cat([distances, far], -1), rays.far)
 
-        # In training, a measured surface gets samples of its own, whether or not the SDF has found it.
-        distances = draw_from_intervals(edges, mass, self._samples - 4, jitter[..., 2:])
+        # In training, a surface that the data expects gets samples of its own, whether or not the SDF has found it.
+        distances = second_stage(*queried, beta, jitter[..., 2:], self._samples - 4)
         offsets = noise.rand("near the measurement", rays.far.shape[1], 3)
-        measured = rays.sensor_distance[..., None]
-        around = (measured + (2 * offsets - 1) * blur).clamp(near, far)
-        around = torch.where(measured > 0, around, torch.lerp(near, far, offsets))
+        expected = rays.expected_distance[..., None]
+        around = (expected + (2 * offsets - 1) * blur).clamp(near, far)
+        around = torch.where(expected > 0, around, torch.lerp(near, far, offsets))
         return Samples.up_to(torch.cat([distances, around, far], -1).sort(-1).values, rays.far)
-
-    def _look_up(self, points: Tensor) -> Tensor:
-        cells = cell_indices(points, len(self._cache))
-        return self._cache.view(-1).index_select(0, cells.flatten()).view(cells.shape)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"cache": self._cache}
+
+
+def place_queries(cache: Tensor, rays: Rays, blur: Tensor | float, jitter: Tensor, count: int) -> Tensor:
+    """(B, R, count) distances, half of them close to the `cache`d surface. `jitter` is (B, R, 2)."""
+    near, far = rays.near[..., None], rays.far[..., None]
+    edges = torch.lerp(near, far, torch.linspace(0, 1, LOOKUPS + 1, device=far.device))
+    cells = cell_indices(rays.points_at(edges[..., :-1] + jitter[..., :1] * (far - near) / LOOKUPS), len(cache))
+    cached = cache.view(-1).index_select(0, cells.flatten()).view(cells.shape)
+    visible = _exp(cached.cummin(-1).values.clamp(max=0) / blur)
+    mass = _normalized(_exp(-cached.abs() / blur) * visible) + _normalized(visible + HIDDEN_SHARE)
+    return draw_from_intervals(edges, mass, count, jitter[..., 1:])
+
+
+def place_samples(edges: Tensor, sdf: Tensor, beta: Tensor | float, jitter: Tensor, count: int) -> Tensor:
+    """(B, R, count) distances, mostly where light is stopped. `sdf` holds the values at all but the outer `edges`."""
+    sdf, lengths = torch.cat([sdf[..., :1], sdf, sdf[..., -1:]], -1), edges.diff(dim=-1)
+    optical_depths = _mean_density(sdf, beta) * lengths
+    # The root of the transmittance keeps samples on what lies behind a surface that is still faint.
+    visible = _exp(-0.5 * F.pad(optical_depths[..., :-1].cumsum(-1), (1, 0)))
+    opacity = -torch.expm1(-_mean_density(sdf, 2 * beta) * lengths)
+    mass = 3 * _normalized(opacity * visible) + _normalized((visible + HIDDEN_SHARE) * lengths)
+    return draw_from_intervals(edges, mass, count, jitter)
 
 
 def draw_from_intervals(edges: Tensor, mass: Tensor, count: int, jitter: Tensor) -> Tensor:

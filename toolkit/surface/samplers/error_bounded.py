@@ -39,7 +39,7 @@ class ErrorBoundedSampler(Sampler):
             wide = _narrowest_blur(intervals, beta, wide)
             result = torch.where(done, result, self._draw(distances, values, wide, noise))
             done = done | (wide <= beta)
-            if not rounds_left or (done.is_cpu and done.all()):
+            if not rounds_left or (done.is_cpu and not torch.compiler.is_compiling() and done.all()):
                 break
             quantiles = torch.linspace(0, 1, self._queries, device=far.device)
             more = invert_cdf(distances, _error_bound(*intervals, wide) + 1e-6, quantiles)

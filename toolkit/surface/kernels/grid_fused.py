@@ -1,0 +1,140 @@
+"""The hash grid's fused kernels as PyTorch operators: Numba on a CPU, Triton on a GPU.
+
+Features and their Jacobian are both linear in the table. Returning them together means that a loss on the
+SDF's gradient needs one scatter into the table, and no double backward through the grid.
+"""
+
+import functools
+import importlib
+import math
+import warnings
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from toolkit.surface.kernels import grid_plain
+from toolkit.surface.kernels.grid_layout import FEATURES_PER_LEVEL, GridLayout, make_layout
+
+_FRESHLY_MAPPED = 2**23  # floats from which on malloc reuses no memory
+
+
+def encode(points: Tensor, table: Tensor, active: Tensor, shape: list[int], jacobian: bool, in_place: bool) -> Tensor:
+    """Like `grid_plain.encode`, but with no gradient for the points. `shape` holds `make_layout`'s arguments.
+
+    The count of `active` levels is a tensor on the host, so that compiled code does not depend on its value.
+    With `in_place`, the backward pass may add straight to an existing `table.grad`, and so pass over no other row.
+    """
+    if torch.compiler.is_compiling() or type(points) is not Tensor:  # such as a fake tensor
+        return _features_operator(points, table, active, shape, jacobian)
+    return _Encode.apply(points, table, active, shape, jacobian, in_place)
+
+
+def _kernels(device: torch.device) -> ModuleType:
+    return importlib.import_module(f"{__package__}.grid_{'triton' if device.type == 'cuda' else 'numba'}")
+
+
+def _features(points: Tensor, table: Tensor, active: Tensor, shape: list[int], jacobian: bool) -> Tensor:
+    layout, levels = make_layout(*shape), int(active)
+    out = _allocate(table, 4 if jacobian else 1, layout.levels * FEATURES_PER_LEVEL, len(points))
+    if levels < layout.levels:
+        out[:, levels * FEATURES_PER_LEVEL :] = 0
+    _kernels(table.device).gather(points.detach().contiguous(), table.detach().contiguous(), layout, levels, out)
+    return out
+
+
+def _add_gradient(points: Tensor, upstream: Tensor, active: Tensor, shape: list[int], gradient: Tensor) -> Tensor:
+    scatter = _kernels(gradient.device).scatter
+    scatter(points.detach().contiguous(), upstream.detach().contiguous(), make_layout(*shape), int(active), gradient)
+    return gradient
+
+
+def _gradient(points: Tensor, upstream: Tensor, active: Tensor, shape: list[int]) -> Tensor:
+    gradient = _allocate(upstream, int(make_layout(*shape).offsets[-1]), FEATURES_PER_LEVEL).zero_()
+    return _add_gradient(points, upstream, active, shape, gradient)
+
+
+def _allocate(like: Tensor, *size: int) -> Tensor:
+    if like.device.type == "cpu" and math.prod(size) >= _FRESHLY_MAPPED:
+        return torch.from_numpy(np.empty(size, np.float32))  # NumPy asks for huge pages, which fault far less often
+    return like.new_empty(size)
+
+
+class _Encode(torch.autograd.Function):
+    """The eager path. An operator costs more per call, and may not write to `table.grad`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, points: Tensor, table: Tensor, active: Tensor, shape: list[int], jacobian: bool, in_place: bool
+    ) -> Tensor:
+        ctx.save_for_backward(points, active)
+        ctx.shape, ctx.accumulator = shape, table if in_place else None
+        return _features(points, table, active, shape, jacobian)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        points, active = ctx.saved_tensors
+        if ctx.accumulator is None or ctx.accumulator.grad is None:
+            return None, _gradient(points, upstream, active, ctx.shape), None, None, None, None
+        _add_gradient(points, upstream, active, ctx.shape, ctx.accumulator.grad)
+        return (None,) * 6
+
+
+_features_operator = torch.library.custom_op("plainloop::grid_features", _features, mutates_args=())
+_gradient_operator = torch.library.custom_op("plainloop::grid_gradient", _gradient, mutates_args=())
+
+
+@_features_operator.register_fake
+def _fake_features(points: Tensor, table: Tensor, active: Tensor, shape: list[int], jacobian: bool) -> Tensor:
+    return table.new_empty(4 if jacobian else 1, shape[0] * FEATURES_PER_LEVEL, points.shape[0])
+
+
+@_gradient_operator.register_fake
+def _fake_gradient(points: Tensor, upstream: Tensor, active: Tensor, shape: list[int]) -> Tensor:
+    return upstream.new_empty(int(make_layout(*shape).offsets[-1]), FEATURES_PER_LEVEL)
+
+
+def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    points, _, active, ctx.shape, _ = inputs
+    ctx.save_for_backward(points, active)
+
+
+def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    points, active = ctx.saved_tensors
+    return None, _gradient_operator(points, upstream, active, ctx.shape), None, None, None
+
+
+_features_operator.register_autograd(_backward, setup_context=_remember)
+
+
+@functools.cache
+def triton_works(device: torch.device, smoothstep: bool, deterministic: bool) -> bool:
+    """Whether the Triton kernels compile here and match the plain version. Warns if not."""
+    try:
+        kernels = importlib.import_module(f"{__package__}.grid_triton")
+        compare_with_plain(kernels, make_layout(4, 4, 96, 10, smoothstep), device)
+    except Exception as error:  # a compiler can fail in any way
+        reason = f"{type(error).__name__}: {error}".strip()
+        warnings.warn(f"The hash grid uses plain PyTorch, as its Triton kernels failed. {reason}", stacklevel=2)
+        return False
+    return True
+
+
+def compare_with_plain(kernels: ModuleType, layout: GridLayout, device: torch.device, count: int = 333) -> None:
+    """Raise an AssertionError unless `kernels` give the plain version's features, Jacobian and table gradient."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        points = (torch.rand(count, 3, generator=generator) * 2.2 - 1.1).to(device)
+        table = torch.randn(int(layout.offsets[-1]), FEATURES_PER_LEVEL, generator=generator).to(device)
+        for jacobian in (False, True):
+            expected = grid_plain.encode(points, table.requires_grad_(), layout, layout.levels, jacobian)
+            upstream = torch.randn(expected.shape, generator=generator).to(device)
+            (expected_gradient,) = torch.autograd.grad(expected, table, upstream)
+            out, gradient = torch.zeros_like(upstream), torch.zeros_like(table)
+            kernels.gather(points, table.detach(), layout, layout.levels, out)
+            kernels.scatter(points, upstream, layout, layout.levels, gradient)
+            for ours, theirs in (*zip(out, expected.detach(), strict=True), (gradient, expected_gradient)):
+                torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4 * float(theirs.abs().max()))
