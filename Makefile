@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test install
+.PHONY: demo test gpu install
 
 demo: $(INSTALLED)
 	$(BIN)/accelerate launch --config_file accelerate_config.yaml recipes/ndsdf.py
@@ -13,6 +13,13 @@ test: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest
+
+# The GPU tests and shortened benchmarks, on built-in data.
+gpu: $(INSTALLED)
+	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch finds no CUDA device")'
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/speed.py runs/speed/$$(date +%Y%m%d-%H%M%S) --paper-minutes 0.5 \
+		--settings steps=2000 mesh.resolution=192 preview_downscale=4
 
 install: $(INSTALLED)
 

@@ -69,7 +69,7 @@ class Losses(Settings):
     """Against the normal prior, through the deflected normal where the angle is large."""
     depth: Weight = (0.1, 0.15, 1.0, 0.1)
     """Against the depth prior after a scale and shift per image, and less where the angle is large."""
-    aligned_depth: Weight = (0.1, 0.3, 1.0, 0.0)
+    aligned_depth: Weight = (0.05, 0.15, 1.0, 0.1)
     """Where there is no sensor depth, the priors are aligned across views and stand in for it."""
     plain_normal: Weight = 0.0
     """The deflected normal against the prior whatever the angle, in camera axes."""
@@ -319,20 +319,18 @@ def geometry_losses(model: Model, render: Render, rays: Rays, coverage: Terms, d
         terms["depth"] = surface.relative_depth_loss(*depths, 1 - doubt, coverage["prior"])
         if cfg.loss.plain_depth:
             terms["plain_depth"] = surface.relative_depth_loss(*depths, 1.0, coverage["prior"])
-    if (measured := rays.sensor_distance) is not None:
-        depth_error = (render.depth - measured * rays.depth_per_distance).abs()
-        within_bounds = (measured > rays.near) & (measured < rays.far)
-        terms["sensor_depth"] = masked_mean(depth_error, within_bounds, coverage["sensor"])
-        terms["free_space"], terms["near_surface"] = surface.sensor_losses(
-            render.sdf, render.samples.distances, measured, cfg.sensor_band, coverage["sensor"]
+    if (expected := rays.expected_distance) is not None:
+        within_bounds = (expected > rays.near) & (expected < rays.far)
+        depth = (render.depth - expected * rays.depth_per_distance).abs() * within_bounds
+        free_space, near_surface = surface.sensor_errors(
+            render.sdf, render.samples.distances, expected, cfg.sensor_band
         )
-    if (aligned := rays.aligned_distance) is not None:
-        depth_error = (render.depth - aligned * rays.depth_per_distance).abs()
-        within_bounds = (aligned > rays.near) & (aligned < rays.far)
-        bounds = surface.sensor_losses(
-            render.sdf, render.samples.distances, aligned, cfg.sensor_band, coverage["prior"]
-        )
-        terms["aligned_depth"] = masked_mean(depth_error, within_bounds, coverage["prior"]) + sum(bounds)
+        if rays.sensor_distance is None:
+            error = (1 - doubt) * (depth + free_space + near_surface)
+            terms["aligned_depth"] = masked_mean(error, expected > 0, coverage["prior"])
+        else:
+            for name, error in {"sensor_depth": depth, "free_space": free_space, "near_surface": near_surface}.items():
+                terms[name] = masked_mean(error, expected > 0, coverage["sensor"])
     if render.point_errors is not None:
         terms["point_sdf"], terms["point_normal"] = render.point_errors
     return terms
@@ -397,12 +395,17 @@ def train(cfg: Config) -> Model:
     exchange_tables = surface.TableExchange(model, accelerator)
     prepared, optimizer = accelerator.prepare(model, build_optimizer(model, cfg))
 
-    sample, losses_of = (torch.compile(part) if cfg.run.compile else part for part in (sampler, compute_losses))
+    sample = torch.compile(sampler) if cfg.run.compile else sampler  # `prepare` has compiled the model
+    losses_of = torch.compile(compute_losses) if cfg.run.compile else compute_losses
 
     state: dict[str, Any] = {"angle_map": angle_map, "sampler": sampler, "budget": budget}
     score = "psnr" if scene.held_out_frames else "training_view_psnr"
     with Run(cfg, accelerator, model, state=state, facts=scene.facts, maximize=score) as run:
         run.say(f"{scene.describe()}\nGrid kernels: {model.sdf.grid.describe_backend()}")
+        if views.depth_fits is not None:
+            run.say(f"The depth priors of {int(views.depth_fits.any(1).sum())} of {len(views)} views were aligned.")
+        if views.storage.type != device.type:
+            run.say("The pixels stream from the host's memory, so each step waits for the device.")
         if model.buried_cameras:
             run.say(f"{model.buried_cameras} cameras would start in solid space, so the first surface is moved.")
         for step in run.steps():

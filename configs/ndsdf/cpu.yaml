@@ -1,5 +1,6 @@
 # A room within about 10 minutes on two CPU cores.
-steps: 10000
+steps: 7000
+optimizer: lazy_adamw
 preview_every: 2500
 mesh:
   resolution: 384

@@ -1,5 +1,6 @@
 # An object or a tabletop from photos alone, within about 10 minutes on two CPU cores.
-steps: 9000
+steps: 6000
+optimizer: lazy_adamw
 preview_every: 3000
 data: {mode: object}
 # Without priors, the photos count in full throughout and the regularisers alone keep surfaces smooth.

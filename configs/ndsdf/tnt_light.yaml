@@ -26,6 +26,7 @@ loss:
   eikonal: 0.05
   smoothness: 0.005
   curvature: 5.0e-4
+  aligned_depth: 0
   enclosure: 0
   point_sdf: 0
   point_normal: 0

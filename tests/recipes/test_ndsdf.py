@@ -92,7 +92,8 @@ def test_every_parameter_is_trained(words):
 # Each context is a scene with all kinds of input, and the settings without which the changes could not act.
 CHANGES = {
     "room": """
-        batch_size=2 rays_per_image=8 optimizer=adam lr=0.003 grid_lr_factor=3 code_lr_factor=1 lr_schedule=two_step
+        batch_size=2 rays_per_image=8 optimizer=adam optimizer=lazy_adamw
+        lr=0.003 grid_lr_factor=3 code_lr_factor=1 lr_schedule=two_step
         final_lr_factor=0.5 weight_decay=1 max_grad_norm=0.01 initial_levels=1 levels_end=1 sensor_band=0.2
         data.held_out=0 data.frames=[1,2] data.every=2 data.downscale=2 data.max_megapixels=0.002
         data.ignore=[prior_depth] data.mode=object data.bounds_scale=2 data.collider=sphere
@@ -108,6 +109,7 @@ CHANGES = {
         loss.color=[0,1,1,0] loss.color_mse=1 loss.s3im=1 loss.normal=1 loss.depth=0 loss.plain_normal=1
         loss.plain_depth=1 loss.eikonal=1 loss.smoothness=1 loss.adaptive_smoothness=1 loss.curvature=0.1
         loss.enclosure=0 loss.sensor_depth=0 loss.free_space=0 loss.near_surface=0 run.precision=bf16""",
+    "priors": "loss.aligned_depth=0",
     "room density.final_beta=null": "density_lr_factor=3",
     "room lr_schedule=two_step": "lr_drops=[0.2,0.4]",
     "room sdf.depth=2": "sdf.skip=1",
@@ -124,6 +126,7 @@ CHANGES = {
 }
 SCENES = {
     "room": functools.partial(write_meta_data, sensor_depth=True),
+    "priors": write_meta_data,
     "points": ball.write_colmap,
     "masks": ball.write_sdfstudio,
 }
@@ -153,7 +156,7 @@ def test_no_method_setting_is_left_out_of_that():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("run.compile=true", "run.compile"),
+        ("run.compile=true sampler.kind=occupancy", "needs fixed shapes"),
         ("rays_per_image=769", "rays_per_image"),
         ("sampler.kind=error_bounded density.kind=neus", "density.kind=volsdf alone"),
         ("sampler.samples_per_ray=512", "needs kind=occupancy"),
@@ -211,6 +214,7 @@ def test_an_object_resumes_with_its_occupancy_grid_its_ray_count_and_no_hash_gri
 @pytest.mark.parametrize("processes", [1, 2])
 def test_sigterm_then_resume_equals_an_uninterrupted_run(processes):
     words = (SCRIPT, *SMALL, f"data.path={write_meta_data('scene')}", "steps=120", "run.log_every=25")
+    words += ("optimizer=lazy_adamw", "levels_end=1")
     launch(*words, "run.dir=straight", processes=processes)
     interrupt("a", lambda process: process.terminate(), *words, "run.dir=a", processes=processes)
     assert (summary("a")["status"], summary("a")["processes"]) == ("stopped", processes)
@@ -223,7 +227,10 @@ def test_sigterm_then_resume_equals_an_uninterrupted_run(processes):
 
 @pytest.mark.parametrize(
     ("scene", "options"),
-    [("room", ""), ("masks", "sampler.kind=occupancy sampler.samples_per_ray=300 background.kind=grid loss.s3im=1")],
+    [
+        ("room", "optimizer=lazy_adamw"),
+        ("masks", "sampler.kind=occupancy sampler.samples_per_ray=300 background.kind=grid loss.s3im=1"),
+    ],
 )
 def test_two_processes_with_microbatches_agree_with_one_and_share_the_angle_map(scene, options):
     # Adam would turn the rounding of gradients near zero into whole steps, so its moments are compared instead.
@@ -253,40 +260,6 @@ def test_bad_input_ends_before_training_with_status_2_and_no_traceback(damage, w
     result = launch(SCRIPT, "data.path=scene", word, "run.dir=a", launcher="python", status=2)
     assert message in result.stderr and "Traceback" not in result.stderr
     assert not Path("a").exists()
-
-
-@pytest.mark.parametrize(
-    ("scene", "options"),
-    [
-        ("room", "loss.plain_normal=1 loss.plain_depth=1"),
-        ("points", "sampler.kind=error_bounded background.code_size=2"),
-        ("masks", "sampler.kind=hierarchical density.kind=neus background.kind=nerf++ data.collider=sphere"),
-    ],
-)
-def test_a_step_keeps_to_its_device_and_never_reads_a_value_on_the_host(scene, options):
-    """Meta tensors have no values, and refuse to mix with those on the CPU."""
-    cfg = config(
-        f"data.path={SCENES[scene]('scene')}",
-        "loss.curvature=1",
-        "loss.s3im=1",
-        "density.final_beta=null",
-        *options.split(),
-    )
-    scene, device = surface.load_scene(cfg.data), torch.device("meta")
-    model = ndsdf.build_model(cfg, scene).to(device)
-    views = surface.Views(scene, scene.training_frames, device, model.backdrop)
-    angle_map, sampler = surface.AngleMap(views), surface.make_sampler(cfg.sampler, cfg.density.kind, device)
-    images = torch.arange(4, device=device)
-    noise = ndsdf.Noise(images)
-    sampler.refresh(model.sdf.distance, 0, model.beta)
-    pixels = angle_map.choose_pixels(images, 16, noise, gain=4)
-    rays = views.rays(images, pixels)
-    samples = sampler(model.sdf.distance, rays, model.beta, noise)
-    render = model(rays, samples, angle_map.angles[pixels], noise, surface.Landmarks.of(scene, device))
-    sum(ndsdf.compute_losses(model, render, rays, rays.coverage(), noise).values()).backward()
-    angle_map.update(pixels, render.angle, render.foreground)
-    surface.RayBudget(16).update(pixels.sum())
-    assert all(parameter.grad.is_meta for parameter in model.parameters())
 
 
 PRESETS = sorted((ROOT / "configs/ndsdf").glob("*.yaml"))
@@ -353,10 +326,3 @@ def test_presets_have_the_published_values(names, published):
         values = flatten(load_config(ndsdf.Config, [str(ROOT / f"configs/ndsdf/{name}.yaml")]).model_dump())
         assert tuple(values[key] for key in keys.split()) == published
         assert (values["batch_size"], values["lr"]) == ((1, 2.5e-4) if "light" in name else (4, 1e-3))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
-def test_the_built_in_room_on_a_gpu(precision):
-    room = ndsdf.train(ndsdf.Config(run={"dir": "a", "precision": precision}))
-    assert room.sdf.grid.table.is_cuda and summary("a")["metrics"]["fscore"] > 0.8

@@ -21,10 +21,10 @@ def test_flat_or_inverted_depth_is_skipped(depth):
 
 
 def test_sensor_terms_accept_the_true_sdf_at_any_slant_and_object_to_others():
-    distances, measured = torch.linspace(0, 1, 201).expand(1, 2, -1), torch.tensor([[0.5, 0]])
+    distances, measured = torch.linspace(0, 1, 201)[None, None], torch.tensor([[0.5]])
 
     def terms(sdf):
-        return [term.item() for term in surface.sensor_losses(sdf, distances, measured, band=0.0225)]
+        return [errors[0, 0].item() for errors in surface.sensor_errors(sdf, distances, measured, band=0.0225)]
 
     for cosine in (1, 0.3):
         assert terms((0.5 - distances) * cosine) == [0, 0]

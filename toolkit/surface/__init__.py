@@ -19,7 +19,7 @@ from toolkit.surface.losses import (
     normal_error,
     relative_depth_loss,
     s3im_loss,
-    sensor_losses,
+    sensor_errors,
 )
 from toolkit.surface.new_views import save_renders
 from toolkit.surface.preparing import prepare_scene
@@ -109,6 +109,6 @@ __all__ = [
     "s3im_loss",
     "save_renders",
     "score_mesh",
-    "sensor_losses",
+    "sensor_errors",
     "unbias",
 ]

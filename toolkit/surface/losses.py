@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from toolkit.training.randomness import Noise
-from toolkit.training.update import masked_mean
 
 
 def normal_error(a: Tensor, b: Tensor) -> Tensor:
@@ -59,10 +58,8 @@ def relative_depth_loss(
     return total / (depth.numel() * coverage.clamp(min=1e-12))
 
 
-def sensor_losses(
-    sdf: Tensor, distances: Tensor, measured: Tensor, band: float, coverage: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Free-space and near-surface terms for samples (B, R, S) on rays with a measured distance (B, R), or 0.
+def sensor_errors(sdf: Tensor, distances: Tensor, measured: Tensor, band: float) -> tuple[Tensor, Tensor]:
+    """Each ray's free-space and near-surface error (B, R), from its samples (B, R, S) and its measured distance.
 
     A measurement does not give the signed distance, since the ray may meet the surface at a slant or pass
     close to another. It bounds it: the sign is known, and the size is at most the gap along the ray.
@@ -71,8 +68,7 @@ def sensor_losses(
     free_space = F.relu(-sdf) * (gaps > band)
     outside_bounds = (sdf - sdf.detach().clamp(gaps.clamp(max=0), gaps.clamp(min=0))).abs()
     near_surface = outside_bounds * (gaps.abs() <= band)
-    valid = measured > 0
-    return masked_mean(free_space.sum(-1), valid, coverage), masked_mean(near_surface.sum(-1), valid, coverage)
+    return free_space.sum(-1), near_surface.sum(-1)
 
 
 def eikonal_error(gradients: Tensor, valid: Tensor | None = None) -> Tensor:

@@ -53,7 +53,7 @@ class GridSettings(Settings):
     interpolation: Literal["linear", "smoothstep"] = "linear"
     """linear, or the paper's smoothstep, whose slope vanishes at cell faces and so suits numerical gradients."""
     kernels: Literal["fused", "plain"] = "fused"
-    """fused uses Numba on a CPU; plain is the PyTorch reference, which a GPU always uses."""
+    """fused uses Numba on a CPU and Triton on a GPU; plain is the PyTorch reference."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

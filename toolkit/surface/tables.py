@@ -42,7 +42,7 @@ class LazyAdamW(torch.optim.AdamW):
 
     def __init__(self, groups: Iterable[dict[str, Any]], model: nn.Module, **options: Any) -> None:
         super().__init__(groups, fused=True, **options)
-        self._grids = {grid.table: grid for grid in _grids(model).values()}
+        self._grids: dict[Tensor, HashGrid] = {grid.table: grid for grid in _grids(model).values()}
         self._cleared = False
         for grid in self._grids.values():
             grid.accumulates_in_place = True
@@ -78,14 +78,14 @@ class LazyAdamW(torch.optim.AdamW):
         applied = table.new_ones((), dtype=torch.bool) if skipped is None else (skipped == 0).reshape(())
         state["step"] += applied
         rows = self._grids[table].active_rows
-        tensors = [tensor[:rows] for tensor in (table.detach(), gradient, state["exp_avg"], state["exp_avg_sq"])]
+        tensors = table.detach()[:rows], gradient[:rows], state["exp_avg"][:rows], state["exp_avg_sq"][:rows]
         if scale is not None:
-            tensors[1] /= scale
-        settings = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
+            gradient[:rows] /= scale
+        settings = group["lr"], group["betas"][0], group["betas"][1], group["eps"], group["weight_decay"]
         if numba_can_take(table) and applied:
-            adam_numba.update_rows(*tensors, float(state["step"]), *settings)  # type: ignore[call-arg]
+            adam_numba.update_rows(*tensors, float(state["step"]), *settings)
         else:
-            update_rows_plain(*tensors, applied, state["step"], *settings)  # type: ignore[call-arg]
+            update_rows_plain(*tensors, applied, state["step"], *settings)
 
 
 def update_rows_plain(

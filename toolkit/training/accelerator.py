@@ -108,7 +108,7 @@ def _choose_kernels(deterministic: bool, cpu: bool) -> None:
 def _keep_freed_memory() -> None:
     """glibc hands a step's freed tensors back to the system, and the next step page-faults them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        trim_threshold, most_mappings = -1, -4  # from malloc.h
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 2**30)
-        mallopt(mmap_threshold, 2**25)  # the largest that glibc accepts
+        mallopt(most_mappings, 0)

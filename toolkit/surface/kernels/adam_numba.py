@@ -27,7 +27,7 @@ def update_rows(
     match_torch_threads()
     root = math.sqrt(1 - beta2**step)
     factors = np.array([1 - beta1, 1 - beta2, 1 - lr * decay, lr * root / (1 - beta1**step), eps * root], np.float32)
-    _update(*(tensor.view(-1).numpy() for tensor in (table, gradient, mean, square)), factors)  # type: ignore[call-arg]
+    _update(*(tensor.view(-1).numpy() for tensor in (table, gradient, mean, square)), factors)
 
 
 @njit(parallel=True, cache=True, error_model="numpy")

@@ -6,19 +6,15 @@ SDF's gradient needs one scatter into the table, and no double backward through 
 
 import functools
 import importlib
-import math
 import warnings
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from toolkit.surface.kernels import grid_plain
 from toolkit.surface.kernels.grid_layout import FEATURES_PER_LEVEL, GridLayout, make_layout
-
-_FRESHLY_MAPPED = 2**23  # floats from which on malloc reuses no memory
 
 
 def encode(points: Tensor, table: Tensor, active: Tensor, shape: list[int], jacobian: bool, in_place: bool) -> Tensor:
@@ -38,7 +34,7 @@ def _kernels(device: torch.device) -> ModuleType:
 
 def _features(points: Tensor, table: Tensor, active: Tensor, shape: list[int], jacobian: bool) -> Tensor:
     layout, levels = make_layout(*shape), int(active)
-    out = _allocate(table, 4 if jacobian else 1, layout.levels * FEATURES_PER_LEVEL, len(points))
+    out = table.new_empty(4 if jacobian else 1, layout.levels * FEATURES_PER_LEVEL, len(points))
     if levels < layout.levels:
         out[:, levels * FEATURES_PER_LEVEL :] = 0
     _kernels(table.device).gather(points.detach().contiguous(), table.detach().contiguous(), layout, levels, out)
@@ -52,14 +48,8 @@ def _add_gradient(points: Tensor, upstream: Tensor, active: Tensor, shape: list[
 
 
 def _gradient(points: Tensor, upstream: Tensor, active: Tensor, shape: list[int]) -> Tensor:
-    gradient = _allocate(upstream, int(make_layout(*shape).offsets[-1]), FEATURES_PER_LEVEL).zero_()
+    gradient = upstream.new_zeros(int(make_layout(*shape).offsets[-1]), FEATURES_PER_LEVEL)
     return _add_gradient(points, upstream, active, shape, gradient)
-
-
-def _allocate(like: Tensor, *size: int) -> Tensor:
-    if like.device.type == "cpu" and math.prod(size) >= _FRESHLY_MAPPED:
-        return torch.from_numpy(np.empty(size, np.float32))  # NumPy asks for huge pages, which fault far less often
-    return like.new_empty(size)
 
 
 class _Encode(torch.autograd.Function):

@@ -16,7 +16,8 @@ from toolkit.surface.kernels.lanes import LANES
 from toolkit.surface.kernels.threads import match_torch_threads
 
 Lanes = Any
-_inlined = njit(forceinline=True, _nrt=False)  # without reference counts, which threads would contend for
+# Without reference counts, which threads would contend for.
+_called, _inlined = (njit(_nrt=False, forceinline=inline) for inline in (False, True))
 
 
 def gather(points: Tensor, table: Tensor, layout: GridLayout, active_levels: int, out: Tensor) -> None:
@@ -32,13 +33,13 @@ def scatter(points: Tensor, upstream: Tensor, layout: GridLayout, active_levels:
 def _run(points: Tensor, table: Tensor, layout: GridLayout, active: int, channels: Tensor, backward: bool) -> None:
     threads = match_torch_threads()
     # Going backward, one thread takes a whole level. So threads never race, and their number changes no bit.
-    parts = 1 if backward else threads
+    parts = 1 if backward else -(-2 * threads // active)
     # Each thread takes a run of tasks, and should get both cheap coarse levels and costly fine ones.
     tasks = np.concatenate([np.arange(first, active * parts, threads) for first in range(threads)])
     plane = channels.stride(0) if len(channels) == 4 else 0
     arrays = np.ascontiguousarray(points.numpy().T), table.view(-1).numpy(), channels.view(-1).numpy()
     grid = layout.scales, layout.sides, layout.offsets, layout.smoothstep
-    _each_level(*arrays, plane, *grid, tasks, parts, backward)  # type: ignore[call-arg]
+    _each_level(*arrays, plane, *grid, tasks, parts, backward)
 
 
 @njit(parallel=True, cache=True)
@@ -94,6 +95,15 @@ def _cell(coordinates: np.ndarray, n: int, count: int, scale: float, side: int, 
 
 
 @_inlined
+def _look_ahead(coordinates: np.ndarray, n: int, stop: int, scale: float, side: int, table: np.ndarray) -> None:
+    """Ask for the rows of later points. Corners that differ in x alone mostly share a cache line."""
+    if n + 3 * LANES <= stop and len(table) > 2**15:
+        rows = _cell(coordinates, n + 2 * LANES, LANES, scale, side, len(table) // 2, False)[0]
+        for row in (rows[0], rows[2], rows[4], rows[6]):
+            lanes.prefetch_pairs(table, row)
+
+
+@_inlined
 def _dense_face(row: Lanes, side: int, size: int) -> tuple[Lanes, ...]:
     a, b, c, d = row, row + 1, row + side, row + (side + 1)
     # No row reaches twice the size, and one below the size wraps round to a huge number.
@@ -130,7 +140,7 @@ def _write_feature(c: tuple, weights: tuple, slopes: tuple, out: np.ndarray, n: 
         lanes.store(out, n + 3 * plane, count, slopes[2] * (high - low))
 
 
-@njit(_nrt=False)
+@_called
 def _gather(
     coordinates: np.ndarray,
     start: int,
@@ -144,6 +154,7 @@ def _gather(
 ) -> None:
     for n in range(start, stop, LANES):
         count = stop - n
+        _look_ahead(coordinates, n, stop, scale, side, table)
         rows, weights, slopes = _cell(coordinates, n, count, scale, side, len(table) // 2, smoothstep)
         (a0, b0), (a1, b1) = lanes.read_pairs(table, rows[0]), lanes.read_pairs(table, rows[1])
         (a2, b2), (a3, b3) = lanes.read_pairs(table, rows[2]), lanes.read_pairs(table, rows[3])
@@ -176,7 +187,7 @@ def _corner_gradients(weights: tuple, slopes: tuple, upstream: np.ndarray, n: in
     return _split(e0, u, x0) + _split(e1, u, x1) + _split(e2, u, x2) + _split(e3, u, x3)
 
 
-@njit(_nrt=False)
+@_called
 def _scatter(
     coordinates: np.ndarray,
     start: int,
@@ -190,6 +201,7 @@ def _scatter(
 ) -> None:
     for n in range(start, stop, LANES):
         count = stop - n
+        _look_ahead(coordinates, n, stop, scale, side, gradient)
         rows, weights, slopes = _cell(coordinates, n, count, scale, side, len(gradient) // 2, smoothstep)
         first = _corner_gradients(weights, slopes, upstream, n, count, plane)
         second = _corner_gradients(weights, slopes, upstream, n + coordinates.shape[1], count, plane)

@@ -1,5 +1,6 @@
 """The hash grid in plain PyTorch, on any device. N points, L levels, F features per level."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,39 +13,36 @@ def encode(points: Tensor, table: Tensor, layout: GridLayout, active_levels: int
 
     A point outside the cube takes the features of the nearest point on it. Inactive levels are zero.
     """
-    inside = points.abs() <= 1
-    unit = ((points + 1) / 2).nan_to_num(0).clamp(0, 1)
-    sign = torch.arange(2, device=points.device) * 2 - 1
+    coordinates = points.T.contiguous()  # with the points on the last axis, every operation below vectorises
+    inside = (coordinates.abs() <= 1).to(points.dtype)
+    unit = ((coordinates + 1) / 2).nan_to_num(0).clamp(0, 1)
     levels = []
     # Indexing the whole table would make each level's backward pass fill a gradient of that size.
-    for level, rows in enumerate(table.tensor_split(layout.offsets[1:-1].tolist())[:active_levels]):
+    for level, rows in enumerate(table.split(np.diff(layout.offsets).tolist())[:active_levels]):
         scale = float(layout.scales[level])
         position = unit * scale + 0.5
         cell = position.floor()
-        fraction = position - cell
-        slope = inside.to(points.dtype) * (scale / 2)
+        weights, slopes = position - cell, inside * (scale / 2)  # (3, N)
         if layout.smoothstep:
-            fraction, slope = fraction**2 * (3 - 2 * fraction), slope * 6 * fraction * (1 - fraction)
-        blends = torch.stack([1 - fraction, fraction], -1).unbind(1)  # per axis: (N, 2)
-        weights = [_corner_products(*blends)]
-        if jacobian:
-            x, y, z = blends
-            dx, dy, dz = (slope[..., None] * sign).unbind(1)
-            weights += [_corner_products(dx, y, z), _corner_products(x, dy, z), _corner_products(x, y, dz)]
-        corners = rows.index_select(0, _corner_rows(cell.long(), layout, level).flatten())
-        corners = corners.view(len(points), 8, table.shape[1])
-        levels.append((torch.stack(weights)[..., None] * corners).sum(2))  # (1 or 4, N, F)
-    return F.pad(torch.cat(levels, -1), (0, (layout.levels - active_levels) * table.shape[1])).mT
+            weights, slopes = weights**2 * (3 - 2 * weights), slopes * 6 * weights * (1 - weights)
+        indices = _corner_rows(cell.long(), int(layout.sides[level]), len(rows))
+        corners = rows.T.gather(1, indices.view(1, -1).expand(rows.shape[1], -1))
+        parts = [corners.view(rows.shape[1], *indices.shape)]  # (F, 2, 2, 2, N), and an axis fewer in each round
+        for weight, slope in zip(weights, slopes, strict=True):
+            (low, high), *derivatives = (part.unbind(1) for part in parts)
+            rise = high - low
+            parts = [low.addcmul(rise, weight), *(torch.lerp(a, b, weight) for a, b in derivatives)]
+            if jacobian:
+                parts.append(rise * slope)
+        levels.append(torch.stack(parts))  # (1 or 4, F, N)
+    features = torch.cat(levels, 1)
+    return F.pad(features, (0, 0, 0, (layout.levels - active_levels) * table.shape[1]))
 
 
-def _corner_products(x: Tensor, y: Tensor, z: Tensor) -> Tensor:
-    return (x[:, :, None, None] * y[:, None, :, None] * z[:, None, None, :]).flatten(1)  # (N, 8)
-
-
-def _corner_rows(cell: Tensor, layout: GridLayout, level: int) -> Tensor:
-    x, y, z = torch.stack([cell, cell + 1], -1).unbind(1)
-    x, y, z = x[:, :, None, None], y[:, None, :, None], z[:, None, None, :]
-    side, size = int(layout.sides[level]), int(layout.offsets[level + 1] - layout.offsets[level])
-    # A hashed level has 2^k rows, so the remainder also does the wrapping of 32-bit arithmetic.
-    index = x + y * side + z * side**2 if side else x ^ (y * HASH_Y) ^ (z * HASH_Z)
-    return index % size
+def _corner_rows(cell: Tensor, side: int, size: int) -> Tensor:
+    """(3, N) to (2, 2, 2, N), in a level of `size` rows."""
+    x, y, z = torch.stack([cell, cell + 1], 1)
+    x, y = x[:, None, None], y[:, None]
+    if side:
+        return (x + y * side + z * side**2) % size
+    return (x & (size - 1)) ^ (y * HASH_Y & (size - 1)) ^ (z * HASH_Z & (size - 1))  # a hashed level has 2^k rows

@@ -143,6 +143,19 @@ def _row_addresses(context: Any, builder: Any, kind: types.Array, table: Any, ro
 
 
 @intrinsic
+def prefetch_pairs(typing: Any, table: types.Array, rows: types.Type) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        for address in _row_addresses(context, builder, table, *values):
+            address = builder.bitcast(address, ir.IntType(8).as_pointer())
+            kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
+            for_reading, to_all_caches, data = _INT(0), _INT(3), _INT(1)
+            function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+            builder.call(function, [address, for_reading, to_all_caches, data])
+
+    return types.void(table, rows), generate
+
+
+@intrinsic
 def read_pairs(typing: Any, table: types.Array, rows: types.Type) -> Any:
     """Both columns of a table of pairs, at `rows`."""
 

@@ -20,14 +20,14 @@ def place_queries(cache: Tensor, rays: Rays, blur: Tensor | float, jitter: Tenso
     out = torch.empty(*rays.far.shape, count)
     lines = torch.cat([rays.origins, rays.directions, rays.near[..., None], rays.far[..., None], jitter], -1)
     match_torch_threads()
-    _place_queries(cache.numpy(), _per_ray(lines), float32(float(blur)), _per_ray(out))  # type: ignore[call-arg]
+    _place_queries(cache.numpy(), _per_ray(lines), float32(float(blur)), _per_ray(out))
     return out
 
 
 def place_samples(edges: Tensor, sdf: Tensor, beta: Tensor | float, jitter: Tensor, count: int) -> Tensor:
     out = torch.empty(*edges.shape[:-1], count)
     match_torch_threads()
-    _place_samples(*map(_per_ray, (edges, sdf, jitter, out)), float32(float(beta)))  # type: ignore[call-arg]
+    _place_samples(*map(_per_ray, (edges, sdf, jitter, out)), float32(float(beta)))
     return out
 
 

@@ -29,7 +29,7 @@ def match_torch_threads() -> int:
     global _started_in
     _started_in = os.getpid()
     threads = torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
     if torch.get_num_threads() != threads:  # Numba's start-up resets the OpenMP runtime that the two share
         torch.set_num_threads(threads)
     return numba.get_num_threads()

@@ -1,0 +1,10 @@
+# A full-size room on one GPU: 16 times the rays of the CPU presets, and four times their resolution.
+steps: 10000
+batch_size: 16
+rays_per_image: 512
+preview_every: 2500
+grid: {levels: 12, finest: 1024, log2_rows: 19}
+density: {final_beta: 0.002}
+sampler:
+  cached: {queries: 64, samples: 32, resolution: 128}
+mesh: {resolution: 512}
