@@ -47,7 +47,7 @@ def test_values_follow_tiny_cuda_nns_definition():
 def test_fused_and_plain_agree_in_value_jacobian_and_table_gradient(seed, jacobian):
     rng = np.random.default_rng(seed)
     levels = int(rng.integers(1, 17))
-    shape = (levels, int(rng.integers(2, 17)), int(rng.integers(17, 2049)), int(rng.integers(4, 16)))
+    shape = (levels, int(rng.integers(2, 17)), int(rng.integers(17, 2049)), int(rng.integers(4, 18)))
     fused, plain = (random_grid(*shape, ("linear", "smoothstep")[seed % 2], kernels) for kernels in ("fused", "plain"))
     assert (fused.backend, plain.backend) == ("numba", "plain")
     fused.active_levels = plain.active_levels = int(rng.integers(1, levels + 1))
@@ -72,6 +72,11 @@ def test_inactive_levels_are_zero_and_get_no_gradient():
     out, gradient = value_and_table_gradient(grid, torch.rand(50, 3), True)
     assert out[:, :4].any() and not out[:, 4:].any()
     assert not gradient[grid.layout.offsets[2] :].any()
+
+
+def test_points_of_another_shape_are_refused():
+    with pytest.raises(ValueError, match=r"\(N, 3\), not \(5, 2\)"):
+        random_grid(2, 4, 8, 8)(torch.rand(5, 2))
 
 
 def test_the_thread_count_does_not_change_a_bit():

@@ -11,7 +11,7 @@ import torch
 
 from tests.helpers import ROOT
 from toolkit.surface import HashGrid
-from toolkit.surface.kernels import grid_fused, grid_plain
+from toolkit.surface.kernels import grid_plain, self_check
 from toolkit.surface.kernels.grid_layout import make_layout
 
 grid_triton = pytest.importorskip("toolkit.surface.kernels.grid_triton")
@@ -21,11 +21,11 @@ grid_triton = pytest.importorskip("toolkit.surface.kernels.grid_triton")
 def device(request):
     if request.param == "interpreted" and os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("the kernels run on the GPU here")
-    grid_fused.triton_works.cache_clear()
+    self_check.triton_works.cache_clear()
     torch.use_deterministic_algorithms(False)
     yield torch.device("cuda" if request.param == "cuda" else "cpu")
     torch.use_deterministic_algorithms(False)
-    grid_fused.triton_works.cache_clear()
+    self_check.triton_works.cache_clear()
 
 
 def table_gradient(points, upstream, layout):
@@ -75,7 +75,7 @@ def test_integer_sums_neither_overflow_nor_hide_a_gradient_that_is_not_finite(de
 
 
 def test_the_self_check_accepts_the_kernels(device):
-    assert grid_fused.triton_works(device, True, False)
+    assert self_check.triton_works(device, True, False)
 
 
 @pytest.mark.parametrize("fault", ["gather", "scatter", "compiler"])
@@ -91,7 +91,7 @@ def test_the_self_check_warns_of_a_kernel_that_is_wrong_or_does_not_compile(devi
 
     monkeypatch.setattr(grid_triton, name, faulty)
     with pytest.warns(UserWarning, match=f"uses plain PyTorch.*{'C compiler' if fault == 'compiler' else 'not close'}"):
-        assert not grid_fused.triton_works(device, False, False)
+        assert not self_check.triton_works(device, False, False)
 
 
 @pytest.mark.gpu

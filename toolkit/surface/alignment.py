@@ -62,8 +62,8 @@ def align_depth_priors(views: Views) -> Tensor:
         return median_depths.gather(0, torch.stack(costs).argmin(0)[None]).T * shapes
 
     candidates = torch.logspace(math.log10(0.04), math.log10(2.5), 40, device=views.device)[:, None]
-    swept = sweep(candidates.expand(-1, len(views)), None)
-    fits = swept = sweep(candidates.expand(-1, len(views)), swept)
+    candidates = candidates * own.origins[:, 0].norm(dim=-1).clamp(min=1)  # an object's cameras stand outside the cube
+    fits = swept = sweep(candidates, sweep(candidates, None))
     for tolerance in np.geomspace(0.1, 0.01, 16):
         fits = fits + _gauss_newton_step(match(fits, fits), float(tolerance), neighbours, own, fits, swept)
 

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from toolkit.surface.kernels import grid_fused, grid_plain
+from toolkit.surface.kernels import grid_fused, grid_plain, self_check
 from toolkit.surface.kernels.grid_layout import FEATURES_PER_LEVEL, level_growth, make_layout
 from toolkit.surface.kernels.threads import numba_can_take
 
@@ -49,7 +49,7 @@ class HashGrid(nn.Module):
 
     @active_levels.setter
     def active_levels(self, count: int) -> None:
-        self._active = torch.tensor(count)  # it stays on the host
+        self._active = torch.tensor(count, device="cpu")
 
     @property
     def active_rows(self) -> int:
@@ -70,6 +70,8 @@ class HashGrid(nn.Module):
 
     def forward(self, points: Tensor, jacobian: bool = False) -> Tensor:
         """(N, 3) points to (1, width, N) features, or to (4, width, N) with their x, y, z derivatives."""
+        if points.ndim != 2 or points.shape[1] != 3:  # the kernels check no index
+            raise ValueError(f"A hash grid takes points of shape (N, 3), not {tuple(points.shape)}.")
         if not self.width:
             return points.new_zeros(4 if jacobian else 1, 0, len(points))
         if self.backend == "plain" or points.requires_grad:  # only the plain version passes gradients on to the points
@@ -81,4 +83,4 @@ class HashGrid(nn.Module):
 
 @torch.compiler.assume_constant_result
 def _triton_works(device: torch.device, smoothstep: bool) -> bool:
-    return grid_fused.triton_works(device, smoothstep, torch.are_deterministic_algorithms_enabled())
+    return self_check.triton_works(device, smoothstep, torch.are_deterministic_algorithms_enabled())

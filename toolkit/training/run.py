@@ -295,7 +295,8 @@ class Run:
             self.say(f"Finished {self._done} steps in {self._seconds():.0f} s. Results are in {self.folder}")
             return
         self.say(f"Stopped after step {self._done}." if status == "stopped" else f"Failed: {error!r}")
-        if checkpoints.list_checkpoints(self.folder):
+        would_recur = isinstance(error, InputError) and self._done == self._steps
+        if checkpoints.list_checkpoints(self.folder) and not would_recur:
             command = resume_command(recipe_file(type(self._cfg)), self.folder, self._accelerator.num_processes)
             self.say(f"Continue from step {self._saved_at_step} with: {command}")
 
