@@ -75,10 +75,14 @@ class HashGrid(nn.Module):
         if not self.width:
             return points.new_zeros(4 if jacobian else 1, 0, len(points))
         if self.backend == "plain" or points.requires_grad:  # only the plain version passes gradients on to the points
-            return grid_plain.encode(points, self.table, self.layout, self.active_levels, jacobian)
+            return self._plain(points, jacobian)
         return grid_fused.encode(
             points.float(), self.table, self._active, self._shape, jacobian, self.accumulates_in_place
         )
+
+    @torch.compiler.disable  # its loop over the active levels would be compiled anew for each count
+    def _plain(self, points: Tensor, jacobian: bool) -> Tensor:
+        return grid_plain.encode(points, self.table, self.layout, self.active_levels, jacobian)
 
 
 @torch.compiler.assume_constant_result
