@@ -113,6 +113,10 @@ class Config(RecipeConfig):
     """The appearance codes' rate, as a multiple of lr. Quick codes explain a photo without the right geometry."""
     density_lr_factor: PositiveFloat = 0.1
     """The rate of the density's blur where that is learned, as a multiple of lr."""
+    pose_lr_factor: NonNegativeFloat = 0.0
+    """The rate at which the poses are refined once all levels are active, as a multiple of lr. Try 0.03."""
+    exposure_lr_factor: NonNegativeFloat = 0.0
+    """The rate of a gain per image and colour channel, as a multiple of lr. Try 1."""
     lr_schedule: Literal["exponential", "two_step"] = "exponential"
     """exponential, or two_step, which warms up over the first grid level and later falls tenfold twice."""
     final_lr_factor: PositiveFloat = 0.1
@@ -178,6 +182,7 @@ class Model(nn.Module):
         self.deflection = None
         if cfg.deflection.enabled and "prior_normal" in scene.maps:
             self.deflection = surface.DeflectionField(images, features, **dict(cfg.deflection.head))
+        self.cameras = surface.CameraCorrections(images, cfg.pose_lr_factor > 0, cfg.exposure_lr_factor > 0)
         self.background = surface.make_background(cfg.background, cfg.grid, scene)
         # The grey level of light that nothing stops, unless a background model supplies it.
         self.backdrop = float(cfg.background.white) if self.background is None else None
@@ -236,12 +241,12 @@ class Model(nn.Module):
             quaternion = composite(weights, self.deflection(*head_inputs))
             deflected = surface.deflect(normal, quaternion, self.annealing)
         if noise is not None:
-            probes = surface.probe(self.sdf, points, samples.valid, noise, bool(self.cfg.loss.curvature))
+            probes = surface.probe(self.sdf, points.detach(), samples.valid, noise, bool(self.cfg.loss.curvature))
             if landmarks is not None:
                 drawn = landmarks.draw(points.shape[1], noise)
                 point_errors = drawn.errors(*self.sdf(drawn.positions)[:2])
         return Render(
-            rgb=rgb,
+            rgb=self.cameras.expose(rgb, rays.images),
             opacity=opacity,
             depth=(weights * samples.distances).sum(-1) * rays.depth_per_distance,
             normal=normal,
@@ -338,6 +343,7 @@ def geometry_losses(model: Model, render: Render, rays: Rays, coverage: Terms, d
 
 def build_optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     factors = {"table": cfg.grid_lr_factor, "codes": cfg.code_lr_factor, "learned_blur": cfg.density_lr_factor}
+    factors |= {"pose_changes": cfg.pose_lr_factor, "log_gains": cfg.exposure_lr_factor}
     groups: dict[str, dict[str, Any]] = {}
     for name, parameter in model.named_parameters():
         kind = next((kind for kind in factors if name.endswith(kind)), "networks")
@@ -422,7 +428,7 @@ def train(cfg: Config) -> Model:
 
             optimizer.zero_grad()
             for part in loader.microbatches(batch, prepared):
-                rays = all_rays.take(part.rows)
+                rays = model.cameras.move(all_rays.take(part.rows), step >= cfg.levels_end * cfg.steps)
                 samples = sample(model.sdf.distance, rays, beta, part.noise)
                 render = prepared(rays, samples, angles[part.rows], part.noise, landmarks)
                 terms = losses_of(model, render, rays, coverage, part.noise)

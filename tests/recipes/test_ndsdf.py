@@ -69,7 +69,7 @@ def test_the_built_in_room_scores_itself_and_writes_previews_and_meshes():
     [
         (),
         ("density.final_beta=null", "sdf.gradient=4-tap", "sdf.depth=2"),
-        ("density.kind=neus", "density.final_beta=null"),
+        ("density.kind=neus", "density.final_beta=null", "pose_lr_factor=0.1", "exposure_lr_factor=1"),
         ("background.kind=grid", "background.code_size=2", "sdf.depth=2", "sdf.skip=1"),
         ("background.kind=nerf++", "sampler.kind=occupancy"),
     ],
@@ -95,7 +95,8 @@ CHANGES = {
         batch_size=2 rays_per_image=8 optimizer=adam optimizer=lazy_adamw
         lr=0.003 grid_lr_factor=3 code_lr_factor=1 lr_schedule=two_step
         final_lr_factor=0.5 weight_decay=1 max_grad_norm=0.01 initial_levels=1 levels_end=1 sensor_band=0.2
-        data.held_out=0 data.frames=[1,2] data.every=2 data.downscale=2 data.max_megapixels=0.002
+        pose_lr_factor=1 exposure_lr_factor=1 data.held_out=0
+        data.frames=[1,2] data.every=2 data.downscale=2 data.max_megapixels=0.002
         data.ignore=[prior_depth] data.mode=object data.bounds_scale=2 data.collider=sphere
         grid.levels=5 grid.levels=0 grid.coarsest=8 grid.finest=64 grid.log2_rows=9 grid.interpolation=smoothstep
         grid.kernels=plain sdf.width=32 sdf.depth=2 sdf.features=4 sdf.octaves=2 sdf.activation=softplus
@@ -228,7 +229,7 @@ def test_sigterm_then_resume_equals_an_uninterrupted_run(processes):
 @pytest.mark.parametrize(
     ("scene", "options"),
     [
-        ("room", "optimizer=lazy_adamw"),
+        ("room", "optimizer=lazy_adamw pose_lr_factor=1 exposure_lr_factor=1 levels_end=0"),
         ("masks", "sampler.kind=occupancy sampler.samples_per_ray=300 background.kind=grid loss.s3im=1"),
     ],
 )

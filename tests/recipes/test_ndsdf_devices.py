@@ -15,7 +15,7 @@ from toolkit.surface import hash_grid
 from toolkit.training.config_files import load_config
 
 VARIANTS = [
-    ("room", "loss.plain_normal=1 loss.plain_depth=1"),
+    ("room", "loss.plain_normal=1 loss.plain_depth=1 pose_lr_factor=1 exposure_lr_factor=1"),
     ("priors", "sdf.gradient=4-tap sdf.activation=softplus sdf.octaves=2 density.final_beta=null"),
     ("points", "sampler.kind=error_bounded sampler.error_bounded.rounds=2 background.code_size=2"),
     ("masks", "sampler.kind=hierarchical density.kind=neus background.kind=nerf++ data.collider=sphere"),
@@ -33,7 +33,7 @@ def forward_pass(cfg, scene, model, views, compiled=lambda function: function):
     noise = ndsdf.Noise(images)
     sampler.refresh(model.sdf.distance, 0, model.beta)
     pixels = angle_map.choose_pixels(images, 16, noise, gain=4)
-    rays = views.rays(images, pixels)
+    rays = model.cameras.move(views.rays(images, pixels))
     samples = compiled(sampler)(model.sdf.distance, rays, model.beta.detach(), noise)
     render = compiled(model)(rays, samples, angle_map.at(pixels), noise, surface.Landmarks.of(scene, device))
     angle_map.update(pixels, render.angle, render.foreground)

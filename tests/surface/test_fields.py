@@ -38,12 +38,11 @@ def test_the_written_out_gradient_and_its_eikonal_backward_match_autograd(activa
 
 
 @pytest.mark.parametrize("gradient", ["4-tap", "6-tap"])
-def test_numerical_gradients_approach_the_analytic_one(gradient, monkeypatch):
-    monkeypatch.setattr(surface.HashGrid, "epsilon", 1e-6)
+def test_numerical_gradients_approach_the_analytic_one(gradient):
     points = torch.rand(100, 3).double() * 2 - 1
-    numerical, analytic = (
-        rough_field(gradient=kind, octaves=2).double()(points).gradient for kind in (gradient, "analytic")
-    )
+    fields = [rough_field(gradient=kind, octaves=2).double() for kind in (gradient, "analytic")]
+    fields[0].grid.epsilon = 1e-6
+    numerical, analytic = (field(points).gradient for field in fields)
     assert not torch.equal(numerical, analytic)
     torch.testing.assert_close(numerical, analytic, rtol=0, atol=1e-3)
 

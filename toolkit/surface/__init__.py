@@ -3,6 +3,7 @@
 from toolkit.surface.alignment import align_depth_priors
 from toolkit.surface.angle_map import AngleMap
 from toolkit.surface.background import Background, make_background
+from toolkit.surface.corrections import CameraCorrections
 from toolkit.surface.deflection import angle_between, angle_gate, deflect
 from toolkit.surface.density import NeuSDensity, VolSDFDensity, composite, compositing_weights, unbias
 from toolkit.surface.evaluation import evaluate_mesh
@@ -55,6 +56,7 @@ __all__ = [
     "Background",
     "BackgroundSettings",
     "CachedSampler",
+    "CameraCorrections",
     "DeflectionField",
     "DensitySettings",
     "ErrorBoundedSampler",
