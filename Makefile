@@ -17,9 +17,9 @@ test: $(INSTALLED)
 # The GPU tests and shortened benchmarks, on built-in data.
 gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch finds no CUDA device")'
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -m gpu --numprocesses 4; tests=$$?; \
 	$(BIN)/python benchmarks/speed.py runs/speed/$$(date +%Y%m%d-%H%M%S) --paper-minutes 0.5 \
-		--settings steps=2000 mesh.resolution=192 preview_downscale=4
+		--settings steps=2000 mesh.resolution=192 preview_downscale=4 && exit $$tests
 
 install: $(INSTALLED)
 

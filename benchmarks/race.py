@@ -39,8 +39,10 @@ def race(
     fast_curve, fast_minutes = run("fast", fast, cfg.steps)
 
     paper = [str(ROOT / "configs/ndsdf/scannet.yaml"), "grid.kernels=plain", "preview_downscale=16"]
-    # On a CPU, the published 1,024 would leave it a few dozen steps.
-    paper += [] if device.type == "cuda" else ["rays_per_image=64"]
+    if device.type != "cuda":
+        paper.append("rays_per_image=64")  # the published 1,024 would leave it a few dozen steps
+    elif torch.cuda.mem_get_info(device)[0] < 40e9:
+        paper.append("microbatch_size=1")  # a step differentiates two million points
     timed_training(scene, out / "probe", [*paper, "steps=8", "mesh.resolution=16", "mesh.cull=false"])
     rate = json.loads((out / "probe/summary.json").read_text())["metrics"]["steps_per_second"]
     steps = max(math.ceil(60 * (minutes or 10 * fast_minutes) * rate), SNAPSHOTS)  # its schedules shrink to fit

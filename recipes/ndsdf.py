@@ -412,6 +412,8 @@ def train(cfg: Config) -> Model:
             run.say(f"The depth priors of {int(views.depth_fits.any(1).sum())} of {len(views)} views were aligned.")
         if views.storage.type != device.type:
             run.say("The pixels stream from the host's memory, so each step waits for the device.")
+        if cfg.run.compile:
+            run.say("Compiling can take minutes: in the first step, and again when the guidance starts.")
         if model.buried_cameras:
             run.say(f"{model.buried_cameras} cameras would start in solid space, so the first surface is moved.")
         for step in run.steps():

@@ -1,6 +1,7 @@
 """What a GPU needs of a step. All but the last tests check it without one."""
 
 import functools
+import shutil
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from toolkit.training.config_files import load_config
 
 VARIANTS = [
     ("room", "loss.plain_normal=1 loss.plain_depth=1 pose_lr_factor=1 exposure_lr_factor=1"),
-    ("priors", "sdf.gradient=4-tap sdf.activation=softplus sdf.octaves=2 density.final_beta=null"),
+    ("priors", "sdf.gradient=4-tap sdf.activation=softplus sdf.octaves=2 density.final_beta=null pose_lr_factor=1"),
     ("points", "sampler.kind=error_bounded sampler.error_bounded.rounds=2 background.code_size=2"),
     ("masks", "sampler.kind=hierarchical density.kind=neus background.kind=nerf++ data.collider=sphere"),
 ]
@@ -89,6 +90,15 @@ def test_a_compiled_run_matches_an_eager_one_and_recompiles_only_when_the_guidan
     a, b = (torch.load(f"{run}/checkpoints/step-00000012/optimizer.bin")["state"] for run in ("eager", "compiled"))
     for index, moments in a.items():
         assert (b[index]["exp_avg"] - moments["exp_avg"]).norm() <= 0.02 * moments["exp_avg"].norm()
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+def test_inductor_draws_the_same_noise():
+    def draw(noise):
+        return noise.rand("jitter", 64, 3)[..., 2] + noise.rand("jitter", 64, 3)[..., 0]
+
+    noise = ndsdf.Noise(torch.tensor([5, 2**62]))
+    assert_identical(torch.compile(draw, fullgraph=True)(noise), draw(noise))
 
 
 def test_streaming_changes_no_bit():

@@ -66,6 +66,14 @@ def test_the_jacobian_matches_central_differences(interpolation):
     torch.testing.assert_close(jacobian, torch.cat(differences) / 2e-7, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("jacobian", [False, True])
+def test_fused_and_plain_features_give_the_points_the_same_gradient(jacobian):
+    points = (torch.rand(50, 3) * 2.2 - 1.1).requires_grad_()
+    grids = (random_grid(4, 4, 32, 9, kernels=kernels) for kernels in ("fused", "plain"))
+    fused, plain = (torch.autograd.grad(grid(points, jacobian)[0].square().sum(), points) for grid in grids)
+    torch.testing.assert_close(fused, plain, rtol=1e-3, atol=1e-3)
+
+
 def test_inactive_levels_are_zero_and_get_no_gradient():
     grid = random_grid(4, 4, 32, 9)
     grid.set_progress(0, 10, initial_levels=2)
@@ -74,9 +82,11 @@ def test_inactive_levels_are_zero_and_get_no_gradient():
     assert not gradient[grid.layout.offsets[2] :].any()
 
 
-def test_points_of_another_shape_are_refused():
+def test_what_would_lead_a_kernel_out_of_bounds_is_refused():
     with pytest.raises(ValueError, match=r"\(N, 3\), not \(5, 2\)"):
         random_grid(2, 4, 8, 8)(torch.rand(5, 2))
+    with pytest.raises(ValueError, match="3 of 2 levels"):
+        random_grid(2, 4, 8, 8).active_levels = 3
 
 
 def test_the_thread_count_does_not_change_a_bit():

@@ -63,9 +63,10 @@ def test_a_row_rests_with_its_moments_while_no_ray_touches_it(lazy):
 def test_a_gradient_that_is_not_finite_or_is_dropped_leaves_no_trace(lazy, accelerator, stepped):
     field, optimizer = lazy
     points, before = torch.rand(10, 3), copy.deepcopy(field.state_dict())
+    field.grid.active_levels = 2
     optimizer.zero_grad()
     (field(points) * math.nan).backward()
-    assert not (stepped and guarded_step(optimizer, accelerator))
+    assert not (stepped and guarded_step(optimizer, accelerator, max_grad_norm=1))
     assert_identical(field.state_dict(), before)
     optimizer.zero_grad()
     field(points).backward()

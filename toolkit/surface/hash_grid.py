@@ -49,6 +49,8 @@ class HashGrid(nn.Module):
 
     @active_levels.setter
     def active_levels(self, count: int) -> None:
+        if not min(1, self.layout.levels) <= count <= self.layout.levels:  # the kernels check no index
+            raise ValueError(f"{count} of {self.layout.levels} levels cannot be active.")
         self._active = torch.tensor(count, device="cpu")
 
     @property
@@ -69,16 +71,25 @@ class HashGrid(nn.Module):
         return self.backend
 
     def forward(self, points: Tensor, jacobian: bool = False) -> Tensor:
-        """(N, 3) points to (1, width, N) features, or to (4, width, N) with their x, y, z derivatives."""
+        """(N, 3) points to (1, width, N) features, or to (4, width, N) with their x, y, z derivatives.
+
+        The fused kernels pass gradients on to the points from the features, but not from those derivatives.
+        """
         if points.ndim != 2 or points.shape[1] != 3:  # the kernels check no index
             raise ValueError(f"A hash grid takes points of shape (N, 3), not {tuple(points.shape)}.")
         if not self.width:
             return points.new_zeros(4 if jacobian else 1, 0, len(points))
-        if self.backend == "plain" or points.requires_grad:  # only the plain version passes gradients on to the points
+        if self.backend == "plain":
             return self._plain(points, jacobian)
-        return grid_fused.encode(
-            points.float(), self.table, self._active, self._shape, jacobian, self.accumulates_in_place
+        fixed, moving = points.detach().float(), points.requires_grad and torch.is_grad_enabled()
+        out = grid_fused.encode(
+            fixed, self.table, self._active, self._shape, jacobian or moving, self.accumulates_in_place
         )
+        if not moving:
+            return out
+        features, derivatives = out.split([1, 3])
+        features = features + (derivatives * (points - fixed).T[:, None]).sum(0)  # adds 0, and the points' gradient
+        return torch.cat([features, derivatives]) if jacobian else features
 
     @torch.compiler.disable  # its loop over the active levels would be compiled anew for each count
     def _plain(self, points: Tensor, jacobian: bool) -> Tensor:

@@ -84,22 +84,14 @@ class SignedDistanceField(nn.Module):
             return self.to_sdf(hidden).view(points.shape[:-1])
 
     def forward(self, points: Tensor, valid: Tensor | None = None) -> Geometry:
-        """At `points` (..., 3). Those that are not `valid` (...) cost nothing, and get zeros.
-
-        With analytic gradients, the derivative of `gradient` by the points leaves out the grid's curvature.
-        """
+        """At `points` (..., 3). Those that are not `valid` (...) cost nothing, and get zeros."""
         if valid is not None:
             return Geometry(*(spread(values, valid) for values in self.forward(points[valid])))
         with _float32(points):
             flat = points.reshape(-1, 3)
-            if self._numerical:
-                grid_features = self.grid(flat).squeeze(0)
-            else:
-                grid_features, jacobian = self.grid(flat.detach(), jacobian=True).split([1, 3])
-                grid_features = grid_features.squeeze(0)
-                if flat.requires_grad:  # the Jacobian carries it, so the fused kernels need not
-                    grid_features = grid_features + (jacobian.detach() * (flat - flat.detach()).T[:, None]).sum(0)
-            hidden = encoding = self._encode(flat, grid_features)
+            from_grid = self.grid(flat, jacobian=not self._numerical)
+            grid_features, jacobian = from_grid.split([1, len(from_grid) - 1])
+            hidden = encoding = self._encode(flat, grid_features.squeeze(0))
             trail = []
             for index, layer in enumerate(cast(Iterable[nn.Linear], self.hidden)):
                 weight = layer.weight
@@ -110,7 +102,7 @@ class SignedDistanceField(nn.Module):
             sdf = self.to_sdf(hidden).squeeze(1)
             features = self._activate(self.to_features(hidden))
             if self._share_grid:
-                features = torch.cat([features, grid_features.T], 1)
+                features = torch.cat([features, grid_features.squeeze(0).T], 1)
             if self._numerical:
                 gradient, _ = finite_differences(self.distance, flat, sdf, self.grid.epsilon, self._taps)
             else:

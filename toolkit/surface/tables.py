@@ -86,6 +86,7 @@ class LazyAdamW(torch.optim.AdamW):
             adam_numba.update_rows(*tensors, float(state["step"]), *settings)
         else:
             update_rows_plain(*tensors, applied, state["step"], *settings)
+            gradient.zero_()  # all of it: clipping by a norm that is not finite spoils the inactive levels too
 
 
 def update_rows_plain(
@@ -101,10 +102,9 @@ def update_rows_plain(
     eps: float,
     decay: float,
 ) -> None:
-    """`adam_numba.update_rows` on any device, with a flag that can skip it."""
+    """`adam_numba.update_rows` on any device, with a flag that can skip it. The gradient stays."""
     used = (gradient != 0).any(-1, keepdim=True) & applied
     torch.where(used, mean.lerp(gradient, 1 - beta1), mean, out=mean)
     torch.where(used, square.lerp(gradient.square(), 1 - beta2), square, out=square)
     change = mean / (1 - beta1**step) / ((square / (1 - beta2**step)).sqrt() + eps)
     torch.where(used, table * (1 - lr * decay) - lr * change, table, out=table)
-    gradient.zero_()

@@ -55,7 +55,8 @@ class Noise:
     def rand(self, name: str, *shape: int) -> Tensor:
         """Uniform on (0, 1), of shape (B, *shape)."""
         positions = torch.arange(1, math.prod(shape) + 1, device=self.keys.device)
-        bits = (self.keys ^ derive_seed(name))[:, None] + positions * _INCREMENT
+        # Without the ^ 0, torch.compile folds the product into an index expression, which does not wrap around.
+        bits = (self.keys ^ derive_seed(name))[:, None] + (positions ^ 0) * _INCREMENT
         for shift, multiplier in zip((30, 27), _MULTIPLIERS, strict=True):
             bits ^= (bits >> shift) & ((1 << (64 - shift)) - 1)  # the mask undoes the sign extension
             bits *= multiplier
