@@ -123,6 +123,8 @@ class Config(RecipeConfig):
     """The share to which exponential takes all rates."""
     lr_drops: tuple[Fraction, Fraction] = (0.6, 0.8)
     """The fractions of the run at which two_step falls."""
+    cooldown: Fraction = 0.0
+    """The last fraction of the run, over which all rates fall to 0. Updates shift the whole surface to and fro."""
     weight_decay: NonNegativeFloat = 0.01
     """AdamW's, on every parameter."""
     max_grad_norm: PositiveFloat | None = None
@@ -356,9 +358,10 @@ def build_optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
 
 
 def lr_factor(cfg: Config, step: int) -> float:
+    cooling = ramp((1 - cfg.cooldown, 1, 1, 0), step / cfg.steps)
     if cfg.lr_schedule == "two_step":
-        return toolkit.stepped_decay(step, cfg.steps, cfg.steps_per_level, cfg.lr_drops)
-    return toolkit.exponential_decay(step, cfg.steps, cfg.final_lr_factor)
+        return cooling * toolkit.stepped_decay(step, cfg.steps, cfg.steps_per_level, cfg.lr_drops)
+    return cooling * toolkit.exponential_decay(step, cfg.steps, cfg.final_lr_factor)
 
 
 def new_view_renderer(model: Model, sampler: surface.Sampler) -> surface.Renderer:

@@ -95,7 +95,7 @@ CHANGES = {
         batch_size=2 rays_per_image=8 optimizer=adam optimizer=lazy_adamw
         lr=0.003 grid_lr_factor=3 code_lr_factor=1 lr_schedule=two_step
         final_lr_factor=0.5 weight_decay=1 max_grad_norm=0.01 initial_levels=1 levels_end=1 sensor_band=0.2
-        pose_lr_factor=1 exposure_lr_factor=1 data.held_out=0
+        pose_lr_factor=1 exposure_lr_factor=1 cooldown=0.5 data.held_out=0
         data.frames=[1,2] data.every=2 data.downscale=2 data.max_megapixels=0.002
         data.ignore=[prior_depth] data.mode=object data.bounds_scale=2 data.collider=sphere
         grid.levels=5 grid.levels=0 grid.coarsest=8 grid.finest=64 grid.log2_rows=9 grid.interpolation=smoothstep
