@@ -23,12 +23,13 @@ from torch.utils.flop_counter import flop_registry
 import toolkit
 from toolkit import surface
 from toolkit.recipes import ndsdf
+from toolkit.surface import samplers
 from toolkit.training.config_files import load_config
 
 WARM_UP, TIMED, COUNTED = 50, 200, 50  # steps; multiples of the sampler's refresh interval
 PHASES: dict[str, list[tuple[Any, str]]] = {
     "rays": [(surface.AngleMap, "choose_pixels"), (surface.Views, "rays"), (surface.AngleMap, "update")],
-    "sampling": [(surface.CachedSampler, "refresh"), (surface.CachedSampler, "__call__")],
+    "sampling": [(samplers.CachedSampler, "refresh"), (samplers.CachedSampler, "__call__")],
     "forward": [(ndsdf.Model, "forward")],
     "losses": [(ndsdf, "compute_losses")],
     "backward": [(Accelerator, "backward")],

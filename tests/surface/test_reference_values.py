@@ -12,6 +12,7 @@ from recipes import ndsdf
 from tests.surface.scenes_on_disk import small_room
 from toolkit import surface
 from toolkit.images import psnr
+from toolkit.surface import samplers
 from toolkit.surface.density import laplace_density
 from toolkit.surface.derivatives import finite_differences
 from toolkit.surface.encodings import frequency_encoding, spherical_harmonics
@@ -300,8 +301,8 @@ def test_s3im_core():
 @pytest.mark.parametrize(
     ("name", "sampler", "bounds"),
     [
-        ("error_bounded_sampler", surface.ErrorBoundedSampler(16, 5, 8, 4), "cube"),
-        ("hierarchical_sampler", surface.HierarchicalSampler(8, 2, 4), "sphere"),
+        ("error_bounded_sampler", samplers.ErrorBoundedSampler(16, 5, 8, 4), "cube"),
+        ("hierarchical_sampler", samplers.HierarchicalSampler(8, 2, 4), "sphere"),
     ],
 )
 def test_samplers(name, sampler, bounds):

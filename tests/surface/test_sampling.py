@@ -5,6 +5,7 @@ import torch
 
 from tests.surface.scenes_on_disk import small_room
 from toolkit import Noise, surface
+from toolkit.surface import samplers
 from toolkit.surface.samplers import cached
 
 CPU = torch.device("cpu")
@@ -58,7 +59,7 @@ def test_samples_render_a_thin_pole_and_the_wall_beside_it(kind, noise):
 
 
 def test_an_error_bounded_ray_does_not_depend_on_its_batch():
-    sampler, heights = surface.ErrorBoundedSampler(16), torch.tensor([0.5, 0.0, 0.023])
+    sampler, heights = samplers.ErrorBoundedSampler(16), torch.tensor([0.5, 0.0, 0.023])
     together = sampler(pole_before_wall, parallel_rays(heights), 0.01).distances[0]
     alone = [sampler(pole_before_wall, parallel_rays(height[None]), 0.01).distances[0, 0] for height in heights]
     torch.testing.assert_close(together, torch.stack(alone))
@@ -69,7 +70,7 @@ def test_the_occupancy_grid_forgets_what_has_gone(density):
     def wall(points):
         return 0.7 - points[..., 0]
 
-    sampler, rays = surface.OccupancySampler(CPU, density, 16, refresh_every=1), parallel_rays(torch.zeros(1))
+    sampler, rays = samplers.OccupancySampler(CPU, density, 16, refresh_every=1), parallel_rays(torch.zeros(1))
     sampler.refresh(lambda points: points.norm(dim=-1) - 0.3, 0, 0.005)
     assert sampler(wall, rays, 0.005).distances[0, 0, 0] < 0.8
     for step in range(200, 500):

@@ -30,10 +30,7 @@ from toolkit.surface.rays import Rays
 from toolkit.surface.rendering import Render, Renderer
 from toolkit.surface.samplers import make_sampler
 from toolkit.surface.samplers.base import Sampler, Samples
-from toolkit.surface.samplers.cached import CachedSampler
-from toolkit.surface.samplers.error_bounded import ErrorBoundedSampler
-from toolkit.surface.samplers.hierarchical import HierarchicalSampler
-from toolkit.surface.samplers.occupancy import OccupancySampler, RayBudget
+from toolkit.surface.samplers.occupancy import RayBudget
 from toolkit.surface.scenes import load_scene
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.sdf import SignedDistanceField
@@ -55,22 +52,18 @@ __all__ = [
     "AngleMap",
     "Background",
     "BackgroundSettings",
-    "CachedSampler",
     "CameraCorrections",
     "DeflectionField",
     "DensitySettings",
-    "ErrorBoundedSampler",
     "EvaluateSettings",
     "GridSettings",
     "HashGrid",
     "HeadSettings",
-    "HierarchicalSampler",
     "Landmarks",
     "LazyAdamW",
     "MeshSettings",
     "NeuSDensity",
     "NoSurfaceError",
-    "OccupancySampler",
     "PrepareSettings",
     "RadianceField",
     "RayBudget",
