@@ -10,7 +10,7 @@ from toolkit.training.run import Run
 from toolkit.training.schedules import Weight, exponential_decay, ramp, scale_lr, stepped_decay, warmup_cosine
 from toolkit.training.settings import AbsolutePath, Adjustable, PerCommand, RecipeConfig, RunSettings, Settings
 from toolkit.training.update import guarded_step, masked_mean
-from toolkit.training.weights import load_trained
+from toolkit.training.weights import load_trained, trained_facts
 
 __all__ = [
     "EMA",
@@ -35,5 +35,6 @@ __all__ = [
     "ramp",
     "scale_lr",
     "stepped_decay",
+    "trained_facts",
     "warmup_cosine",
 ]

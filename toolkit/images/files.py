@@ -28,13 +28,13 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         with Image.open(path) as image:
             yield image
     except FileNotFoundError:
-        raise InputError(f"The image {path} does not exist. Restore it, or remove its frame.") from None
+        raise InputError(f"The image {path} does not exist. Restore it, or remove what refers to it.") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         cause = "it is not in a known image format" if isinstance(error, UnidentifiedImageError) else error
-        raise InputError(f"Cannot read the image {path}: {cause}. Replace it, or remove its frame.") from None
+        raise InputError(f"Cannot read the image {path}: {cause}. Replace it, or remove it from the data.") from None
 
 
-def _decode(path: Path, upright: bool = True) -> Image.Image:
+def decode_image(path: Path, upright: bool = True) -> Image.Image:
     with _opened(path) as image:
         return ImageOps.exif_transpose(image) if upright else image.copy()
 
@@ -51,7 +51,7 @@ def read_header(path: Path) -> ImageHeader:
 
 def read_rgb(path: Path, upright: bool = True, alpha: bool = False) -> np.ndarray:
     """(H, W, 3) uint8, or (H, W, 4) with `alpha`. Grey is repeated. `upright` applies the EXIF rotation."""
-    image = _decode(path, upright)
+    image = decode_image(path, upright)
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey at 255
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return np.array(image.convert("RGBA" if alpha else "RGB"))
@@ -59,7 +59,7 @@ def read_rgb(path: Path, upright: bool = True, alpha: bool = False) -> np.ndarra
 
 def read_integer_map(path: Path) -> np.ndarray:
     """(H, W) values of a 16-bit image with one channel, such as depth in millimetres."""
-    image = _decode(path)
+    image = decode_image(path)
     if not image.mode.startswith("I"):
         raise InputError(
             f"{path} has pixel mode {image.mode}, where one 16-bit channel is needed. "

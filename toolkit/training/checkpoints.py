@@ -103,12 +103,25 @@ def set_aside_later_checkpoints(run_folder: Path, step: int) -> None:
 
 def prune(run_folder: Path, keep_last: int, keep_best: int) -> None:
     checkpoints = list_checkpoints(run_folder)
-    scores = {path: score for path in checkpoints if (score := _score(path)) is not None}
-    best = sorted(scores, key=scores.__getitem__, reverse=True)[:keep_best]
+    best = _best_first(checkpoints)[:keep_best]
     for checkpoint in checkpoints[:-keep_last]:
         if checkpoint not in best:
             # Renamed first, so that a kill halfway leaves no stump that looks like a checkpoint.
             shutil.rmtree(checkpoint.rename(partial_path(run_folder)))
+
+
+def best_checkpoint(run_folder: Path) -> Path | None:
+    """The whole checkpoint with the best score, if any has one."""
+    for checkpoint in _best_first(list_checkpoints(run_folder)):
+        if not (damage := find_damage(checkpoint)):
+            return checkpoint
+        _warn_once(f"Passing over {checkpoint}: {damage}.")
+    return None
+
+
+def _best_first(checkpoints: list[Path]) -> list[Path]:
+    scores = {path: score for path in checkpoints if (score := _score(path)) is not None}
+    return sorted(scores, key=scores.__getitem__, reverse=True)
 
 
 def _score(checkpoint: Path) -> float | None:

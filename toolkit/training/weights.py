@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from toolkit.training.checkpoints import FORMAT_VERSION, check_format_version, newest_checkpoint
+from toolkit.training.checkpoints import FORMAT_VERSION, best_checkpoint, check_format_version, newest_checkpoint
 from toolkit.training.errors import InputError
 from toolkit.training.resume import changed_facts, changed_settings
 from toolkit.training.settings import RecipeConfig
@@ -41,13 +41,33 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         raise InputError(f"{path} is not a whole safetensors file ({error}). Pickles are never loaded.") from None
 
 
-def load_trained(model: nn.Module, cfg: RecipeConfig, facts: Mapping[str, Any] | None = None) -> int:
-    """Load the newest weights of the run in `cfg.run.dir`, and return how many steps they were trained for."""
-    if cfg.run.dir is None:
+def trained_facts(cfg: RecipeConfig, *names: str) -> dict[str, Any]:
+    """These facts about its data that the run in `cfg.run.dir` saved, for a verb that has no data."""
+    facts = _read_trained(cfg.run.dir)[1]["facts"]
+    if missing := [name for name in names if name not in facts]:
+        raise InputError(f"{cfg.run.dir} saved no {missing[0]}, so another recipe trained it. Check run.dir.")
+    return {name: facts[name] for name in names}
+
+
+def _read_trained(path: Path | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    if path is None:
         raise InputError("This needs a trained run. Set run.dir to its folder.")
-    tensors, about = read_weights(cfg.run.dir)
+    tensors, about = read_weights(path)
     if not about:
-        raise InputError(f"{cfg.run.dir} holds weights that no Plainloop run wrote. Use run.init_from for those.")
+        raise InputError(f"{path} holds weights that no Plainloop run wrote. Use run.init_from for those.")
+    return tensors, about
+
+
+def load_trained(
+    model: nn.Module, cfg: RecipeConfig, facts: Mapping[str, Any] | None = None, best: bool = False
+) -> int:
+    """Load the newest weights of the run in `cfg.run.dir`, and return how many steps they were trained for.
+
+    `best` takes those with the best score, if any checkpoint has one.
+    """
+    checkpoint = best_checkpoint(cfg.run.dir) if best and cfg.run.dir else None
+    tensors, about = _read_trained(checkpoint or cfg.run.dir)
+    assert cfg.run.dir is not None
     changes = changed_settings(about["config"], cfg) + changed_facts(about["facts"], facts or {})
     if changes and not cfg.run.allow_changes:
         raise InputError(

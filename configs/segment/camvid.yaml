@@ -1,0 +1,20 @@
+# Small street scenes on two CPU cores: many cheap steps on crops, with the rare classes favoured.
+steps: 2000
+eval_every: 500
+data:
+  fit: crop
+  size: 128
+  crop_zoom: 1.3
+model:
+  kind: upernet
+  width: 0.25
+loss:
+  class_weights: sqrt
+optimizer:
+  lr: 2e-3
+augment:
+  shift: 0
+  crop: 0
+  blur: 0
+predict:
+  window: 512

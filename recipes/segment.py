@@ -1,0 +1,241 @@
+"""Semantic segmentation with U²-Net or UPerNet: from a folder of images and masks to a model, scores and new masks.
+
+With no arguments it learns to tell discs, boxes and bars apart in generated pictures.
+"""
+
+import math
+import time
+from pathlib import Path
+from typing import Annotated, Literal
+
+import torch
+from accelerate import Accelerator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+
+import toolkit
+from toolkit import EMA, AbsolutePath, Adjustable, PerCommand, RecipeConfig, Run, RunSettings, Settings, segmentation
+from toolkit.segmentation import Classes, LabelledImages, Scores, Segmenter, Target
+
+
+class ModelSettings(Settings):
+    kind: Literal["u2net", "u2net_small", "u2net_full", "upernet"] = "u2net"
+    """u2net (with SiLU and a pooling branch), the paper's u2net_small and u2net_full, or upernet."""
+    width: PositiveFloat = 0.5
+    """Multiplies all of U²-Net's channel counts, or those of UPerNet's decoder. 1 is the published size."""
+    backbone: str = "resnet18.a1_in1k"
+    """UPerNet's backbone: a timm name, hf-hub:REPO, or a folder that timm saved."""
+    pretrained: bool = True
+    """Whether that backbone starts from its published weights."""
+
+    @model_validator(mode="after")
+    def _refuse_unused_backbone(self) -> "ModelSettings":
+        if self.kind != "upernet" and self.backbone != ModelSettings.model_fields["backbone"].default:
+            raise ValueError("only UPerNet has a backbone; set model.kind=upernet")
+        return self
+
+
+class LossSettings(Settings):
+    cross_entropy: NonNegativeFloat = 1.0
+    """The weight of the softmax cross-entropy."""
+    dice: NonNegativeFloat = 1.0
+    """The weight of one minus the mean Dice score."""
+    bce: NonNegativeFloat = 0.0
+    """The weight of the binary cross-entropy of each class against the rest."""
+    class_weights: Literal["equal", "sqrt", "median"] | tuple[NonNegativeFloat, ...] = "equal"
+    """In the cross-entropy: equal, median (the median class share over a class's own), its sqrt, or a list."""
+
+    @model_validator(mode="after")
+    def _need_a_term(self) -> "LossSettings":
+        if not (self.cross_entropy or self.dice or self.bce):
+            raise ValueError("all terms have weight 0; raise loss.cross_entropy, loss.dice or loss.bce")
+        return self
+
+
+class Config(RecipeConfig):
+    steps: PositiveInt = 300
+    epochs: PositiveFloat | None = None
+    """Passes over the training images. If set, they decide the run's length in place of steps."""
+    batch_size: PositiveInt = 8
+    data: segmentation.DataSettings = segmentation.DataSettings()
+    augment: segmentation.AugmentSettings = segmentation.AugmentSettings()
+    model: ModelSettings = ModelSettings()
+    loss: LossSettings = LossSettings()
+    optimizer: segmentation.OptimizerSettings = segmentation.OptimizerSettings()
+    schedule: segmentation.ScheduleSettings = segmentation.ScheduleSettings()
+    ema_decay: Annotated[float, Field(ge=0, lt=1)] = 0.9999
+    """The limit of the moving average's decay. The average is evaluated and exported; 0 makes it the live weights."""
+    ema_ramp_steps: NonNegativeInt = 100
+    """The decay approaches that limit as 1 - exp(-step / this)."""
+    eval_every: Adjustable[PositiveInt | None] = 100
+    """Steps between validations and previews. The last step has them in any case."""
+    preview_images: Adjustable[AbsolutePath | None] = None
+    """A folder of unlabelled images, up to 16 of which get an overlay at each validation."""
+    split: PerCommand[Literal["train", "val", "test"]] = "val"
+    """The split that evaluate scores: train, val or test."""
+    predict: Adjustable[segmentation.PredictSettings] = segmentation.PredictSettings()
+    run: RunSettings = RunSettings(keep_best=1)
+
+
+def build_model(cfg: Config, classes: int, size: tuple[int, int], download: bool = True) -> nn.Module:
+    model: nn.Module
+    if cfg.model.kind == "upernet":
+        backbone = segmentation.Backbone(cfg.model.backbone, cfg.model.pretrained and download, size)
+        model = segmentation.UPerNet(classes, backbone, cfg.model.width)
+    else:
+        model = segmentation.U2Net(classes, cfg.model.kind, cfg.model.width)
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def compute_losses(
+    outputs: list[Tensor], target: Target, class_weights: Tensor, totals: Tensor, weights: LossSettings
+) -> dict[str, Tensor]:
+    """The terms that have a weight, each summed over all outputs of the network (deep supervision)."""
+    mean_weight, coverage = totals
+    terms = {
+        "cross_entropy": lambda logits: segmentation.cross_entropy(logits, target, class_weights, mean_weight),
+        "dice": lambda logits: 1 - segmentation.soft_dice(logits, target).mean(),
+        "bce": lambda logits: segmentation.binary_cross_entropy(logits, target, coverage).mean(),
+    }
+    outputs = [logits.contiguous() for logits in outputs]  # sums over pixels are slow with the classes innermost
+    return {name: torch.stack([*map(term, outputs)]).sum() for name, term in terms.items() if getattr(weights, name)}
+
+
+def ema_decay(cfg: Config, updates: int) -> float:
+    return cfg.ema_decay * (1 - math.exp(-updates / cfg.ema_ramp_steps) if cfg.ema_ramp_steps else 1)
+
+
+def validate(run: Run, segmenter: Segmenter, data: LabelledImages, accelerator: Accelerator) -> Scores | None:
+    """Report the validation scores, unless there is no such split or a stop cuts them short."""
+    if "val" not in data.splits:
+        return None
+    evaluation = segmentation.Evaluation(data.splits["val"], data.classes, accelerator)
+    with run.interruptible():
+        evaluation.count(segmenter)
+    if scores := evaluation.total():
+        run.report(**{f"val_{name}": value for name, value in scores.means.items()})
+    return scores
+
+
+def train(cfg: Config) -> nn.Module:
+    """Train on data.path, and return the moving average of the model."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    previews = segmentation.find_previews(cfg.preview_images)
+    data = segmentation.load_data(cfg.data, accelerator)
+    classes, shares = data.classes, torch.from_numpy(data.split("train").shares)
+    class_weights = segmentation.class_weights(cfg.loss.class_weights, shares).to(accelerator.device)
+    background = int(shares.argmax())
+    samples = segmentation.TrainingSamples(data, cfg.data)
+    length = cfg.epochs and cfg.epochs * len(samples)
+    schedule = segmentation.Schedule.plan(cfg.schedule, cfg.optimizer.momentum, cfg.batch_size, cfg.steps, length)
+    loader = toolkit.StepLoader(samples, accelerator, cfg, schedule.batch_size_at)
+
+    network = build_model(cfg, len(classes), data.size).to(accelerator.device)
+    ema = EMA(network)
+    segmenter = Segmenter(ema.model, data.size, cfg.data, cfg.augment, cfg.predict)
+    pretrained = network.get_submodule("backbone") if cfg.model.kind == "upernet" and cfg.model.pretrained else None
+    optimizer = segmentation.make_optimizer(network, cfg.optimizer, cfg.batch_size, pretrained)
+    model, optimizer = accelerator.prepare(network, optimizer)
+
+    with Run(
+        cfg,
+        accelerator,
+        network,
+        state={"ema": ema},
+        export=ema.model,
+        facts=data.facts,
+        steps=schedule.steps,
+        maximize="val_mean_iou",
+    ) as run:
+        run.say(f"{segmentation.describe_model(ema.model, data.size)}\n{data.describe()}")
+        samples.fill_cache(accelerator.process_index, accelerator.num_processes)
+        scores = None
+        for step in run.steps():
+            lr = schedule.apply(optimizer, step)
+            size = segmentation.input_size_at(step, data.size, cfg.augment, cfg.run.seed)
+            started = time.perf_counter()
+            batch = loader.batch(step)
+            images, labels = batch.data  # (B, H, W, 3) uint8 and (B, H, W)
+            images, labels = segmentation.augment(images, labels, batch.noise, cfg.augment, size, background)
+            run.log(data_seconds=time.perf_counter() - started, lr=lr, batch_size=schedule.batch_size_at(step))
+            run.log(input_height=size[0], input_width=size[1])
+
+            # Means over the global batch, so that a labelled pixel counts the same wherever it is computed.
+            totals = accelerator.reduce(segmentation.pixel_totals(labels, class_weights), "mean")
+            optimizer.zero_grad()
+            for part in loader.microbatches(batch, model):
+                target = Target.from_labels(labels[part.rows], len(classes))
+                terms = compute_losses(model(images[part.rows]), target, class_weights, totals, cfg.loss)
+                loss = sum(getattr(cfg.loss, name) * term for name, term in terms.items())
+                accelerator.backward(loss * part.share)
+                run.log(loss=loss, **terms)
+            applied = toolkit.guarded_step(optimizer, accelerator)
+            segmentation.average_norm_statistics(network, accelerator)
+            ema.update(applied, ema_decay(cfg, step + 1))
+            run.log(skipped_updates=~applied)
+
+            if run.every(cfg.eval_every):
+                scores = validate(run, segmenter, data, accelerator)
+                stem = run.folder / f"previews/step-{step + 1:08d}"
+                if accelerator.is_main_process:
+                    with run.interruptible():
+                        shown = data.splits.get("val") or data.splits["train"]
+                        segmentation.save_overlays(stem.with_suffix(".png"), segmenter, shown, classes)
+                        segmentation.save_previews(stem, segmenter, previews, classes)
+        # A run that was stopped during its last validation comes back with no step left.
+        if (scores := scores or validate(run, segmenter, data, accelerator)) and accelerator.is_main_process:
+            segmentation.save_scores(run.folder / "evaluation/final", scores, schedule.steps)
+            run.say(f"The final moving average on the validation split:\n{scores.table()}")
+        run.say(f"To segment new images: segment.py predict run.dir={run.folder} predict.images=FOLDER")
+    return ema.model
+
+
+def load_run(cfg: Config, accelerator: Accelerator) -> tuple[Segmenter, Classes, int]:
+    """The run in run.dir with its classes, and the step of its weights. It needs no training data."""
+    facts = toolkit.trained_facts(cfg, "classes", "size")
+    classes, size = Classes.from_json(facts["classes"]), (facts["size"][0], facts["size"][1])
+    model = build_model(cfg, len(classes), size, download=False).to(accelerator.device).eval()
+    step = toolkit.load_trained(model, cfg, best=cfg.predict.weights == "best")
+    accelerator.print(f"Using the moving average of step {step} (predict.weights={cfg.predict.weights})")
+    return Segmenter(model, size, cfg.data, cfg.augment, cfg.predict), classes, step
+
+
+def evaluate(cfg: Config) -> Scores:
+    """Score the run in run.dir on a split, into out: by default evaluation/SPLIT in the run folder."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    segmenter, classes, step = load_run(cfg, accelerator)
+    split = segmentation.load_data(cfg.data, accelerator, classes).split(cfg.split)
+    evaluation = segmentation.Evaluation(split, classes, accelerator)
+    evaluation.count(segmenter)
+    scores, out = evaluation.total(), cfg.out or Path(cfg.run.dir or "", "evaluation", cfg.split)
+    assert scores is not None
+    if accelerator.is_main_process:
+        print(scores.table())
+        segmentation.save_scores(out, scores, step)
+        segmentation.save_overlays(out / "overlays.png", segmenter, split, classes)
+        print(f"Scores and pictures of the {cfg.split} split are in {out}")
+    return scores
+
+
+def predict(cfg: Config) -> None:
+    """Write masks and overlays for predict.images into out: by default predictions/ in the run folder."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    images = segmentation.find_images(cfg.predict.images, "predict.images")
+    segmenter, classes, _ = load_run(cfg, accelerator)
+    out = cfg.out or Path(cfg.run.dir or "", "predictions")
+    segmentation.save_predictions(out, segmenter, images, classes, cfg.predict.overlays, accelerator)
+    accelerator.print(f"{len(images):,} masks are in {out / 'masks'}")
+
+
+def inspect(cfg: Config) -> None:
+    """Say what data.path holds and what looks wrong, and draw some samples into out, by default samples.png."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    data, out = segmentation.load_data(cfg.data, accelerator), cfg.out or Path("samples.png")
+    if accelerator.is_main_process:
+        print(data.describe())
+        segmentation.save_samples(out, data, cfg.data, cfg.augment)
+        print(f"Some training samples, {data.size[0]} high and {data.size[1]} wide, are in {out}")
+
+
+if __name__ == "__main__":
+    toolkit.main(train, inspect, evaluate, predict)

@@ -1,0 +1,71 @@
+"""Semantic segmentation: data, networks, losses, schedules, prediction and scores."""
+
+from toolkit.segmentation.augmentation import augment, input_size_at
+from toolkit.segmentation.data.classes import Classes
+from toolkit.segmentation.data.labelled import LabelledImages, load_data
+from toolkit.segmentation.data.samples import TrainingSamples
+from toolkit.segmentation.evaluation import Evaluation, save_overlays, save_scores
+from toolkit.segmentation.inference import Segmenter
+from toolkit.segmentation.inspection import save_samples
+from toolkit.segmentation.losses import (
+    IGNORE,
+    Target,
+    binary_cross_entropy,
+    class_weights,
+    cross_entropy,
+    pixel_totals,
+    soft_dice,
+)
+from toolkit.segmentation.metrics import Scores
+from toolkit.segmentation.models.backbone import Backbone
+from toolkit.segmentation.models.cost import describe_model
+from toolkit.segmentation.models.norms import average_norm_statistics
+from toolkit.segmentation.models.u2net import U2Net
+from toolkit.segmentation.models.upernet import UPerNet
+from toolkit.segmentation.optimizer import Schedule, make_optimizer
+from toolkit.segmentation.prediction import find_images, find_previews, save_predictions, save_previews
+from toolkit.segmentation.settings import (
+    AugmentSettings,
+    DataSettings,
+    OptimizerSettings,
+    PredictSettings,
+    ScheduleSettings,
+)
+
+__all__ = [
+    "IGNORE",
+    "AugmentSettings",
+    "Backbone",
+    "Classes",
+    "DataSettings",
+    "Evaluation",
+    "LabelledImages",
+    "OptimizerSettings",
+    "PredictSettings",
+    "Schedule",
+    "ScheduleSettings",
+    "Scores",
+    "Segmenter",
+    "Target",
+    "TrainingSamples",
+    "U2Net",
+    "UPerNet",
+    "augment",
+    "average_norm_statistics",
+    "binary_cross_entropy",
+    "class_weights",
+    "cross_entropy",
+    "describe_model",
+    "find_images",
+    "find_previews",
+    "input_size_at",
+    "load_data",
+    "make_optimizer",
+    "pixel_totals",
+    "save_overlays",
+    "save_predictions",
+    "save_previews",
+    "save_samples",
+    "save_scores",
+    "soft_dice",
+]

@@ -1,0 +1,203 @@
+"""Deciding what the classes are from the values that the masks hold. Where that is in doubt, the user is asked."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from matplotlib import colormaps
+
+from toolkit.segmentation.data.classes import STRAY, Classes, label_values, show_value
+from toolkit.segmentation.data.conventions import find_convention
+from toolkit.segmentation.data.layouts import some
+from toolkit.segmentation.data.masks import Runs, Storage, pack
+from toolkit.segmentation.settings import DataSettings
+from toolkit.training.errors import InputError
+
+Masks = Mapping[Path, Runs]
+_MOST_COLORS, _MOST_CLASSES, _FEW_VALUES = 256, 4096, 16
+_SOFT_EDGE_ADVICE = (
+    "For two classes, set data.mask_threshold=128; for more, list them in data.class_values and set "
+    "data.ignore_stray=true, or export the masks as PNG without smoothing."
+)
+
+
+def discover_classes(masks: Masks, layout: str | None, settings: DataSettings, notes: list[str]) -> Classes:
+    storage = _choose_storage(masks, settings)
+    by_color = storage == "colour"
+    pixels: Counter[int] = Counter()
+    for path, runs in masks.items():
+        if path.suffix.lower() in (".jpg", ".jpeg") and not (settings.mask_threshold or settings.class_values):
+            raise InputError(f"The mask {path} is a JPEG, whose compression invents labels. {_SOFT_EDGE_ADVICE}")
+        found = label_values(runs, by_color, settings.mask_threshold).tolist()
+        for value, length in zip(found, runs.lengths.tolist(), strict=True):
+            pixels[value] += length
+
+    ignored = tuple(_parse(value, by_color) for value in {settings.ignore_index} - {"auto", None})
+    names: tuple[str, ...] | None = None
+    colors: tuple[int, ...] | None = None
+    known = None if by_color or settings.class_values else find_convention(layout, set(pixels))
+    if known and (settings.ignore_index == "auto" or ignored == known.ignored):
+        title, names, values, ignored, colors = known
+        notes.append(f"The names and mask values are those of {title}, so its classes and unlabelled values apply.")
+    elif settings.class_values:
+        values = tuple(_parse(value, by_color) for value in settings.class_values)
+        if not by_color and max(values) >= (2**16 if storage == "16-bit" else 256):
+            raise InputError(f"data.class_values: {storage} masks cannot hold {max(values)}. Remove it.")
+    else:
+        values = tuple(sorted(pixels.keys() - set(ignored)))
+        _check_plausible(values, pixels, masks, storage, settings, notes)
+
+    names = settings.class_names or names or tuple(show_value(value, by_color) for value in values)
+    if len(names) != len(values):
+        listed = some((show_value(value, by_color) for value in values), 12)
+        raise InputError(
+            f"data.class_names has {len(names)} names, but there are {len(values)} classes: {listed}. Give one for "
+            "each, or correct the classes with data.class_values or data.ignore_index."
+        )
+    colors = values if by_color else _palette_colors(masks, values) if storage == "palette" else colors
+    return Classes(names, values, colors or _distinct_colors(len(values)), ignored, storage, settings.mask_threshold)
+
+
+def check_strays(masks: Masks, classes: Classes, settings: DataSettings, notes: list[str]) -> None:
+    """Refuse values that are neither a class nor ignored, or with `ignore_stray` only report them."""
+    files, values = [], set()
+    for path, runs in masks.items():
+        if (stray := classes.translate(runs) == STRAY).any():
+            files.append(path)
+            values.update(label_values(runs, classes.by_color, classes.threshold)[stray].tolist())
+    if not files:
+        return
+    shown = [show_value(value, classes.by_color) for value in sorted(values)]
+    finding = f"Masks hold {some(shown, 6)}, which no class has: {some(files)}."
+    if not settings.ignore_stray:
+        raise InputError(
+            f"{finding} Correct them, add it to data.class_values, or treat it as unlabelled with "
+            + (
+                f"data.ignore_index={shown[0]}."
+                if len(shown) == 1 and not classes.ignored
+                else "data.ignore_stray=true."
+            )
+        )
+    notes.append(f"{finding} Those pixels count as unlabelled.")
+
+
+def _parse(value: int | str | None, by_color: bool) -> int:
+    if isinstance(value, str) != by_color:
+        kind, example = ("colours", "'#000000'") if by_color else ("indices", "0")
+        raise InputError(
+            f"The masks are read as {kind}, so {value} cannot be in data.ignore_index or data.class_values. "
+            f"Write it like {example}, or change data.labels."
+        )
+    return int(value[1:], 16) if isinstance(value, str) else int(value or 0)
+
+
+def _choose_storage(masks: Masks, settings: DataSettings) -> Storage:
+    example = {runs.storage: path for path, runs in masks.items()}
+    if settings.mask_threshold is not None:
+        return "grey"
+    named_colors = any(str(value)[0] == "#" for value in (settings.ignore_index, *(settings.class_values or ())))
+    if settings.labels == "colors" or (settings.labels == "auto" and ("colour" in example or named_colors)):
+        if "16-bit" in example:
+            raise InputError(f"{example['16-bit']} has 16 bits and no colours. Save all masks the same way.")
+        if settings.labels == "auto" and "colour" in example:
+            _refuse_indices_among_colors(masks, example["colour"])
+        return "colour"
+    if "colour" in example:
+        raise InputError(f"{example['colour']} holds colours, not indices. Set data.labels=colors, or convert it.")
+    if "1-bit" in example:
+        for path, runs in masks.items():
+            if not np.isin(runs.values, (0, 255)).all():
+                raise InputError(
+                    f"{example['1-bit']} has one bit, which reads as 0 or 255, but {path} holds "
+                    f"{some(runs.values)}. Save all masks the same way, or set data.mask_threshold=1 for two classes."
+                )
+    if settings.labels == "auto" and "palette" in example:
+        _refuse_unclear_palettes(masks)
+    order: tuple[Storage, ...] = ("16-bit", "palette", "grey", "1-bit")
+    return next(storage for storage in order if storage in example)
+
+
+def _refuse_indices_among_colors(masks: Masks, colored: Path) -> None:
+    """A grey mask among coloured ones is natural if it is all background, but not if it holds small numbers."""
+    for path, runs in masks.items():
+        if runs.storage == "grey" and path.suffix.lower() == ".png" and 0 < runs.values.max() < 32:
+            raise InputError(
+                f"{colored} holds colours, but {path} holds the indices {some(runs.values)}. Save all masks the same "
+                "way, or set data.labels=colors if those are meant as dark greys."
+            )
+
+
+def _refuse_unclear_palettes(masks: Masks) -> None:
+    """Indices are the labels if each has one colour throughout. PNG optimisers renumber them in every file."""
+    seen: dict[int, tuple[int, Path]] = {}
+    for path, runs in masks.items():
+        for value, color in zip(runs.values.tolist(), runs.colors.tolist(), strict=True):
+            first_color, first_path = seen.setdefault(value, (color, path))
+            if first_color != color:
+                raise InputError(
+                    f"Are the masks' indices or their colours the labels? Index {value} is #{first_color:06x} in "
+                    f"{first_path}, but #{color:06x} in {path}. Set data.labels=indices or data.labels=colors."
+                )
+    colors = {color for color, _ in seen.values()}
+    if len(colors) == len(seen):
+        return
+    if len(colors) > 1:  # a palette that is all black says nothing against the indices
+        (color, _), *_ = Counter(color for color, _ in seen.values()).most_common(1)
+        twins = [value for value, entry in seen.items() if entry[0] == color]
+        raise InputError(
+            f"Are the masks' indices or their colours the labels? The indices {some(twins)} are all #{color:06x}, "
+            f"as in {seen[twins[-1]][1]}. Set data.labels=indices or data.labels=colors."
+        )
+
+
+def _check_plausible(
+    values: tuple[int, ...],
+    pixels: Counter[int],
+    masks: Masks,
+    storage: Storage,
+    settings: DataSettings,
+    notes: list[str],
+) -> None:
+    by_color = storage == "colour"
+    shown = some((show_value(value, by_color) for value in values), 8)
+    if len(values) < 2:
+        raise InputError(
+            f"The masks hold {'only the label ' + shown if values else 'no labels'}, and two classes are the least. "
+            "Their alpha channel is never read. Check the masks, data.ignore_index and data.mask_threshold."
+        )
+    main_share = sum(count for _, count in pixels.most_common(2)) / pixels.total()
+    soft = storage == "grey" and len(values) > _FEW_VALUES and values[-1] == 255 and main_share > 0.8
+    if soft or len(values) > (_MOST_COLORS if by_color else _MOST_CLASSES):
+        worst = max(masks, key=lambda path: len(masks[path].values))
+        raise InputError(
+            f"The masks hold {len(values):,} different values ({len(masks[worst].values):,} in {worst}), as when they "
+            f"were smoothed, resized or compressed. {_SOFT_EDGE_ADVICE}"
+        )
+    if by_color or settings.ignore_index != "auto":
+        return
+    # The largest value that a mask can store is the usual mark of unlabelled pixels, and also the usual foreground.
+    if values[-1] == 255 or (storage == "16-bit" and values[-1] == 65535):
+        last = values[-1]
+        if values != (0, last):
+            raise InputError(
+                f"Is {last} a class? The masks hold {shown}, and {last} covers {pixels[last] / pixels.total():.2%} of "
+                f"their pixels. Set data.ignore_index={last} if it marks unlabelled pixels, or data.ignore_index=null "
+                "if it is a class."
+            )
+        notes.append(f"The masks hold only 0 and {last}, so both are classes and nothing is ignored.")
+
+
+def _palette_colors(masks: Masks, values: tuple[int, ...]) -> tuple[int, ...] | None:
+    colors: dict[int, int] = {}
+    for runs in masks.values():
+        if runs.storage == "palette":
+            colors.update(zip(runs.values.tolist(), runs.colors.tolist(), strict=True))
+    chosen = tuple(colors.get(value, spare) for value, spare in zip(values, _distinct_colors(len(values)), strict=True))
+    return chosen if len(set(chosen)) == len(chosen) else None
+
+
+def _distinct_colors(count: int) -> tuple[int, ...]:
+    pairs = colormaps["tab20"](np.arange(20))[:, :3]  # each strong colour is followed by its pale twin
+    more = np.random.default_rng(0).uniform(0.1, 1, (max(count - 20, 0), 3))
+    return tuple(pack(np.rint(255 * np.concatenate([pairs[::2], pairs[1::2], more])[:count]).astype(int)).tolist())

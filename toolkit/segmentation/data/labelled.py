@@ -1,0 +1,137 @@
+"""A data set as the scan found it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from accelerate import Accelerator
+
+from toolkit.segmentation.data.built_in import CLASS_NAMES, built_in_shapes
+from toolkit.segmentation.data.cache import cache_folder
+from toolkit.segmentation.data.classes import Classes, show_value
+from toolkit.segmentation.data.discovery import check_strays, discover_classes
+from toolkit.segmentation.data.layouts import Layout, Pair, find_layout, some
+from toolkit.segmentation.data.masks import Runs
+from toolkit.segmentation.data.scan import scan
+from toolkit.segmentation.geometry import Size, round_up, scaled
+from toolkit.segmentation.settings import DataSettings
+from toolkit.training.accelerator import on_main_process
+from toolkit.training.errors import InputError
+from toolkit.training.randomness import derive_seed
+
+_LARGEST_DEFAULT_SIDE = 512
+_STRAY_SHARE = 1e-4
+
+
+@dataclass(frozen=True)
+class Split:
+    pairs: list[Pair]
+    sizes: np.ndarray  # (N, 2)
+    pixels: np.ndarray  # (N, C): how many each image has of each class
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    @property
+    def shares(self) -> np.ndarray:
+        """(C,) of the labelled pixels."""
+        return self.pixels.sum(0) / max(self.pixels.sum(), 1)
+
+
+@dataclass(frozen=True)
+class LabelledImages:
+    splits: dict[str, Split]
+    classes: Classes
+    size: Size
+    """The network's input."""
+    notes: list[str]
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What a run saves: enough to predict without the data, and to notice other data on resume."""
+        train = self.split("train")
+        digest = derive_seed(*(pair.name for pair in train.pairs), *train.pixels.sum(0).tolist()) % 16**8
+        return {"classes": self.classes.to_json(), "size": self.size, "training images": f"{len(train)} ({digest:08x})"}
+
+    def split(self, name: str) -> Split:
+        if name not in self.splits:
+            raise InputError(
+                f"The data has no {name} split, only {' and '.join(self.splits)}. Check the data settings."
+            )
+        if not self.splits[name].pixels.any():
+            raise InputError(f"The masks of the {name} split have no labelled pixel. Check data.ignore_index.")
+        return self.splits[name]
+
+    def describe(self) -> str:
+        classes, splits = self.classes, self.splits.values()
+        sizes = sorted({tuple(size) for split in splits for size in split.sizes.tolist()}, key=np.prod)
+        extremes = " to ".join(f"{width}x{height}" for height, width in dict.fromkeys([sizes[0], sizes[-1]]))
+        counts = ", ".join(f"{len(split):,} {name}" for name, split in self.splits.items())
+        pixels = np.stack([split.pixels.sum(0) for split in splits], axis=1)  # (C, splits)
+        shares = pixels / [split.sizes.prod(1).sum() for split in splits]
+        values = [show_value(value, classes.by_color) for value in classes.values]
+        rows = list(zip(classes.names, values, shares, strict=True))
+        if classes.ignored or (shares.sum(0) < 1 - 1e-9).any():
+            ignored = some((show_value(value, classes.by_color) for value in classes.ignored), 1)
+            rows.append(("(ignored)", ignored, (1 - shares.sum(0)).clip(0)))
+        first, second = (max(len(row[column]) for row in [*rows, ("class", "value")]) for column in (0, 1))  # type: ignore[arg-type]
+        lines = [
+            f"Images: {counts}, of {extremes} pixels, with {classes.storage} masks",
+            f"{'class':{first}}  {'value':>{second}}" + "".join(f"{name:>9}" for name in self.splits),
+            *(f"{name:{first}}  {value:>{second}}" + "".join(f"{s:9.2%}" for s in row) for name, value, row in rows),
+        ]
+        return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
+
+
+def load_data(settings: DataSettings, accelerator: Accelerator, classes: Classes | None = None) -> LabelledImages:
+    """Find and scan the data, once for all processes. The `classes` of a trained run replace their discovery."""
+    root = settings.path
+    if not (root or settings.images):
+        root = built_in_shapes(cache_folder(settings))
+        if not (settings.class_names or settings.class_values) and settings.ignore_index == "auto":
+            settings = settings.model_copy(update={"class_names": None if settings.mask_threshold else CLASS_NAMES})
+    return on_main_process(accelerator, lambda: _load(find_layout(settings, root), settings, classes))
+
+
+def _load(layout: Layout, settings: DataSettings, classes: Classes | None) -> LabelledImages:
+    notes = layout.notes
+    masks = scan([pair for pairs in layout.splits.values() for pair in pairs], cache_folder(settings), notes)
+    classes = classes or discover_classes(masks, layout.convention, settings, notes)
+    check_strays(masks, classes, settings, notes)
+    splits = {
+        name: _count(pairs, [masks[pair.mask] for pair in pairs], classes) for name, pairs in layout.splits.items()
+    }
+    if "train" in splits:
+        _note_odd_classes(splits, classes, notes)
+    size = settings.size or _typical_size(next(iter(splits.values())).sizes, settings)
+    return LabelledImages(splits, classes, round_up(size), notes)
+
+
+def _count(pairs: list[Pair], masks: list[Runs], classes: Classes) -> Split:
+    pixels = np.zeros((len(pairs), len(classes)), np.int64)
+    for row, runs in zip(pixels, masks, strict=True):
+        labels = classes.translate(runs)
+        np.add.at(row, labels[labels >= 0], runs.lengths[labels >= 0])
+    return Split(pairs, np.array([runs.size for runs in masks]), pixels)
+
+
+def _note_odd_classes(splits: dict[str, Split], classes: Classes, notes: list[str]) -> None:
+    pixels = np.concatenate([split.pixels for split in splits.values()])
+    masks = [pair.mask for split in splits.values() for pair in split.pairs]
+    totals, trained = pixels.sum(0), splits["train"].pixels.sum(0)
+    if absent := [name for name, count in zip(classes.names, trained, strict=True) if not count]:
+        notes.append(f"No training mask holds the class {some(absent, 6)}, so it cannot be learnt.")
+    if rare := np.flatnonzero((totals > 0) & (totals < _STRAY_SHARE * totals.sum())).tolist():
+        where = some(masks[index] for index in np.flatnonzero(pixels[:, rare].any(1)))
+        notes.append(
+            f"Under {_STRAY_SHARE:.2%} of the pixels have the class {some((classes.names[i] for i in rare), 6)}: "
+            f"{where}. If that is a stray label, list the true ones in data.class_values and set "
+            "data.ignore_stray=true."
+        )
+
+
+def _typical_size(sizes: np.ndarray, settings: DataSettings) -> Size:
+    height, width = scaled(tuple(np.median(sizes, axis=0)), settings.scale)
+    if settings.fit == "crop":
+        return min(height, _LARGEST_DEFAULT_SIDE), min(width, _LARGEST_DEFAULT_SIDE)
+    return scaled((height, width), min(1, _LARGEST_DEFAULT_SIDE / max(height, width)))

@@ -1,0 +1,70 @@
+"""Mask files as numbers. A colour is the number 0xRRGGBB."""
+
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from toolkit.images.files import decode_image
+from toolkit.training.errors import InputError
+
+Storage = Literal["1-bit", "grey", "16-bit", "palette", "colour"]
+_GREY_TO_COLOR = 0x010101
+
+
+class Runs(NamedTuple):
+    """A mask as stretches of equal pixels, row after row. They are few, so counting and translating them is quick."""
+
+    storage: Storage
+    size: tuple[int, int]
+    values: np.ndarray
+    """Each stretch's stored number: a grey value, a palette index or a colour. A set bit is 255."""
+    colors: np.ndarray
+    """The colour in which a viewer shows it; for 16 bits, the number again."""
+    lengths: np.ndarray
+
+
+def pack(rgb: np.ndarray) -> np.ndarray:
+    return rgb[..., 0].astype(np.int32) << 16 | rgb[..., 1].astype(np.int32) << 8 | rgb[..., 2]
+
+
+def unpack(colors: np.ndarray) -> np.ndarray:
+    return np.stack([colors >> 16, colors >> 8, colors], axis=-1).astype(np.uint8)
+
+
+def read_runs(path: Path) -> Runs:
+    """Alpha is never read. An RGB file that only holds greys counts as grey."""
+    image = decode_image(path)
+    storage: Storage
+    if image.mode in ("P", "PA"):
+        storage, pixels = "palette", np.asarray(image.getchannel(0))
+    elif image.mode in ("1", "L", "LA"):
+        storage, pixels = "1-bit" if image.mode == "1" else "grey", np.asarray(image.convert("L"))
+    elif image.mode[0] in "IF":
+        storage, pixels = "16-bit", np.asarray(image)
+    else:
+        storage, pixels = "colour", pack(np.asarray(image.convert("RGB")))
+    flat = pixels.ravel()
+    starts = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1])
+    stored = flat[starts]
+    if storage == "16-bit" and not (valid := (stored >= 0) & (stored < 2**16) & (stored == stored.round())).all():
+        raise InputError(f"{path} holds {stored[~valid][0]}, but labels are whole numbers from 0 to 65535. Convert it.")
+
+    values = colors = stored.astype(np.int64)
+    if storage == "palette":
+        palette = np.zeros(768, np.uint8)
+        listed = image.getpalette("RGB") or []
+        palette[: len(listed)] = listed
+        colors = pack(palette.reshape(256, 3))[values]
+    elif storage == "colour" and (colors % _GREY_TO_COLOR == 0).all():
+        storage, values = "grey", colors // _GREY_TO_COLOR
+    elif storage in ("1-bit", "grey"):
+        colors = values * _GREY_TO_COLOR
+    return Runs(storage, (image.height, image.width), values, colors, np.diff(starts, append=len(flat)))
+
+
+def count_values(runs: Runs) -> Runs:
+    """The same mask with one stretch for each value, in ascending order."""
+    values, first, inverse = np.unique(runs.values, return_index=True, return_inverse=True)
+    lengths = np.bincount(inverse, runs.lengths).astype(np.int64)
+    return runs._replace(values=values, colors=runs.colors[first], lengths=lengths)

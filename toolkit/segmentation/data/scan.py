@@ -1,0 +1,74 @@
+"""Reading every pair once, so that all that is wrong with the files shows before training."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from toolkit.images.files import read_header, read_rgb
+from toolkit.segmentation.data.cache import fingerprint, store
+from toolkit.segmentation.data.layouts import Pair
+from toolkit.segmentation.data.masks import Runs, count_values, read_runs
+from toolkit.segmentation.data.threads import read_ahead
+from toolkit.training.errors import InputError
+
+_MOST_FAULTS_SHOWN = 10
+_MOST_VALUES = 2**16
+_DARK = 32
+
+
+class _Finding(NamedTuple):
+    mask: Runs
+    brightest: int
+
+
+def scan(pairs: Sequence[Pair], cache: Path, notes: list[str]) -> dict[Path, Runs]:
+    """Each mask's values with their pixel counts. Unreadable files and mismatched sizes are refused together."""
+    saved = cache / "scans" / f"{fingerprint(*(path for pair in pairs for path in pair[1:]))}.json"
+    try:
+        findings = [_from_json(*entry) for entry in json.loads(saved.read_bytes())]
+    except (OSError, ValueError, TypeError):
+        findings = _examine_all(pairs)
+        text = json.dumps([[*mask, brightest] for mask, brightest in findings], default=np.ndarray.tolist)
+        store(saved, lambda file: file.write(text.encode()))
+    if (brightest := max(finding.brightest for finding in findings)) < _DARK:
+        notes.append(
+            f"No image is brighter than {brightest} of 255. Only the upper 8 bits of 16 are read, so stretch images "
+            "from a 10- or 12-bit sensor to the full range. Or are images and masks swapped?"
+        )
+    return {pair.mask: finding.mask for pair, finding in zip(pairs, findings, strict=True)}
+
+
+def _from_json(storage: Any, size: list[int], values: Any, colors: Any, lengths: Any, brightest: int) -> _Finding:
+    return _Finding(Runs(storage, (size[0], size[1]), *map(np.array, (values, colors, lengths))), brightest)
+
+
+def _examine_all(pairs: Sequence[Pair]) -> list[_Finding]:
+    results = list(tqdm(read_ahead(_examine, pairs), "Scanning", len(pairs), leave=False, delay=2, disable=None))
+    faults = [result for result in results if isinstance(result, str)]
+    if faults:
+        more = [f"and {len(faults) - _MOST_FAULTS_SHOWN:,} more"] * (len(faults) > _MOST_FAULTS_SHOWN)
+        heading = f"{len(faults):,} of {len(pairs):,} pairs cannot be used:"
+        raise InputError("\n  ".join([heading, *faults[:_MOST_FAULTS_SHOWN], *more]))
+    return [result for result in results if not isinstance(result, str)]
+
+
+def _examine(pair: Pair) -> _Finding | str:
+    try:
+        image, mask = read_rgb(pair.image), count_values(read_runs(pair.mask))
+    except InputError as error:
+        return str(error)
+    if len(mask.values) > _MOST_VALUES:
+        return f"{pair.mask} has {len(mask.values):,} colours, like a photo. Are images and masks swapped?"
+    if image.shape[:2] == mask.size:
+        return _Finding(mask, int(image.max()))
+    sizes = [f"{width}x{height}" for height, width in (image.shape[:2], mask.size)]
+    advice = (
+        "The image's EXIF tag turns it, and the mask was drawn on it unturned. Turn the mask, or remove the tag."
+        if read_header(pair.image).stored_size == mask.size
+        else "Export the mask at the image's size."
+    )
+    return f"{pair.image} is {sizes[0]}, but {pair.mask} is {sizes[1]}. {advice}"

@@ -1,0 +1,118 @@
+"""From one image of any size to its labels. C classes; scores are logits, or probabilities under augmentation."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from toolkit.segmentation.geometry import FILL, Letterbox, Size, paste, resize_image, round_up, scaled
+from toolkit.segmentation.models.layers import resize
+from toolkit.segmentation.settings import AugmentSettings, DataSettings, PredictSettings
+
+_SCORES_AT_ONCE = 2**24
+_WINDOW_PIXELS_AT_ONCE = {"cpu": 2**18, "gpu": 2**21}
+
+
+class Segmenter:
+    """Shows a model an image as training did, and maps its scores back to the image's own pixels.
+
+    Scores exist for one row of windows at a time, so memory grows with an image's width and not with its area.
+    """
+
+    def __init__(
+        self, model: nn.Module, size: Size, data: DataSettings, augment: AugmentSettings, predict: PredictSettings
+    ) -> None:
+        self._model, self._size, self._scale, self._overlap = model, size, data.scale, predict.overlap
+        self._window = round_up(predict.window) if predict.window else size if data.fit == "crop" else None
+        self.device = next(model.parameters()).device
+        vertical = [-2] if augment.enabled and augment.flip_vertical else []
+        horizontal = [-1] if augment.enabled and augment.flip_horizontal else []
+        self._extra_views = [(0.83, vertical), (0.67, horizontal)] if predict.tta else []
+
+    @torch.no_grad()
+    def __call__(self, image: np.ndarray) -> np.ndarray:
+        """(H, W) class indices for an (H, W, 3) uint8 image."""
+        size = image.shape[0], image.shape[1]
+        if self._window is None:
+            box = Letterbox.fit(size, self._size)
+            boxed = paste(resize_image(image, box.content), self._size, box.top, box.left)
+            return best_classes([self._scores(boxed[None])[0][:, *box.region]], box.content, size)
+        working_size = scaled(size, self._scale)
+        return best_classes(self._slide(resize_image(image, working_size), self._window), working_size, size)
+
+    def _scores(self, pixels: np.ndarray) -> Tensor:
+        """(B, C, H, W) for uint8 (B, H, W, 3)."""
+        images = torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2) / 255
+        logits = self._model(images)[0].float()
+        if not self._extra_views:
+            return logits
+        height, width = pixels.shape[1:3]
+        total = logits.softmax(1)
+        for scale, flipped in self._extra_views:
+            rows, columns = int(scale * height), int(scale * width)
+            view = resize(images.flip(flipped), (rows, columns))
+            view = F.pad(view, (0, width - columns, 0, height - rows), value=FILL / 255)
+            probabilities = self._model(view)[0][..., :rows, :columns].float().softmax(1)
+            total += resize(probabilities, (height, width)).flip(flipped)
+        return total / (1 + len(self._extra_views))
+
+    def _slide(self, image: np.ndarray, window: Size) -> Iterator[Tensor]:
+        """The image's blended scores from top to bottom, in bands of (C, rows, W)."""
+        tops, row_weights = _windows_along(image.shape[0], window[0], self._overlap, self.device)
+        lefts, column_weights = _windows_along(image.shape[1], window[1], self._overlap, self.device)
+        height, width = row_weights.shape[1], column_weights.shape[1]
+        budget = _WINDOW_PIXELS_AT_ONCE["cpu" if self.device.type == "cpu" else "gpu"]
+        at_once, canvas = max(1, budget // (height * width)), round_up((height, width))
+        band = None
+        for top, next_top, row_weight in zip(tops, [*tops[1:], image.shape[0]], row_weights, strict=True):
+            for first in range(0, len(lefts), at_once):
+                group = lefts[first : first + at_once]
+                tiles = [paste(image[top : top + height, left : left + width], canvas, 0, 0) for left in group]
+                scores = self._scores(np.stack(tiles))[..., :height, :width]
+                if band is None:
+                    band = scores.new_zeros(scores.shape[1], height, image.shape[1])
+                for left, tile, column_weight in zip(group, scores, column_weights[first:], strict=False):
+                    band[..., left : left + width] += tile * (row_weight[:, None] * column_weight)
+            assert band is not None
+            finished = next_top - top
+            yield band[:, :finished]
+            band = F.pad(band[:, finished:], (0, 0, 0, finished))
+
+
+def _windows_along(length: int, window: int, overlap: float, device: torch.device) -> tuple[list[int], Tensor]:
+    """Evenly spread starts, and (windows, side) weights that peak at a window's middle and sum to 1 at each pixel."""
+    side = min(window, length)
+    gaps = math.ceil((length - side) / max(int(side * (1 - overlap)), 1))
+    starts = [(length - side) * index // max(gaps, 1) for index in range(gaps + 1)]
+    tent = torch.minimum(torch.arange(1, side + 1), torch.arange(side, 0, -1)).float()
+    total = torch.zeros(length)
+    for start in starts:
+        total[start : start + side] += tent
+    return starts, torch.stack([tent / total[start : start + side] for start in starts]).to(device)
+
+
+def best_classes(bands: Iterable[Tensor], source: Size, target: Size) -> np.ndarray:
+    """The argmax of scores resized bilinearly from `source` to `target`, which arrive as (C, rows, W) bands."""
+    labels = np.empty(target, np.int16)
+    positions = ((np.arange(target[0]) + 0.5) * source[0] / target[0] - 0.5).clip(0, source[0] - 1)
+    above, below = np.floor(positions).astype(int), np.ceil(positions).astype(int)
+    done = arrived = 0
+    last_row = None
+    for band in bands:
+        first = arrived if last_row is None else arrived - 1
+        arrived += band.shape[1]
+        band = band if last_row is None else torch.cat([last_row, band], dim=1)
+        last_row = band[:, -1:].clone()
+        ready = int(np.searchsorted(below, arrived))
+        at_once = max(1, _SCORES_AT_ONCE // (len(band) * max(source[1], target[1])))
+        for start in range(done, ready, at_once):
+            rows = slice(start, min(start + at_once, ready))
+            fraction = torch.from_numpy(positions[rows] - above[rows]).to(band)[:, None]
+            scores = torch.lerp(band[:, above[rows] - first], band[:, below[rows] - first], fraction)
+            scores = resize(scores[None], (scores.shape[1], target[1]))[0]
+            labels[rows] = scores.max(0).indices.to(torch.int16).cpu().numpy()  # argmax is far slower on a CPU
+        done = ready
+    return labels

@@ -1,0 +1,38 @@
+"""A look at what the network will be given."""
+
+from pathlib import Path
+
+import torch
+
+from toolkit.segmentation.augmentation import augment
+from toolkit.segmentation.data.labelled import LabelledImages
+from toolkit.segmentation.data.samples import TrainingSamples
+from toolkit.segmentation.figures import panels, save_sheet
+from toolkit.segmentation.settings import AugmentSettings, DataSettings
+from toolkit.training.errors import InputError
+from toolkit.training.files import writing_to
+from toolkit.training.randomness import Noise
+
+_ROWS = 5
+
+
+def save_samples(path: Path, data: LabelledImages, settings: DataSettings, augmentation: AugmentSettings) -> None:
+    """A sheet of training samples with their labels, before and after augmentation."""
+    if path.suffix.lower() not in (".png", ".jpg", ".pdf"):
+        raise InputError(f"out={path} is not the name of a picture. End it with .png.")
+    samples, split, rows = TrainingSamples(data, settings), data.split("train"), []
+    for index in range(0, len(samples), -(-len(samples) // _ROWS)):
+        image, labels = samples[index]
+        batch = torch.from_numpy(image[None]), torch.from_numpy(labels[None])
+        changed, moved = augment(
+            *batch, Noise(torch.tensor([index])), augmentation, data.size, int(split.shares.argmax())
+        )
+        pixels = (255 * changed[0]).round().byte().permute(1, 2, 0).numpy()
+        name = "window" if settings.fit == "crop" else split.pairs[index].name
+        after = panels("", pixels, data.classes, labels=moved[0].numpy()).values()
+        rows.append(
+            panels(name, image, data.classes, labels=labels)
+            | dict(zip(("augmented", "its labels"), after, strict=True))
+        )
+    with writing_to(path):
+        save_sheet(path, rows, data.classes)

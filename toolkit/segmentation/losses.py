@@ -1,0 +1,69 @@
+"""Loss terms for (B, C, H, W) logits and (B, H, W) labels, in which IGNORE marks pixels that do not count.
+
+They work from one-hot masks because `nll_loss` has no deterministic CUDA kernel, and in float32 because a
+class's area overflows float16.
+"""
+
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from toolkit.training.errors import InputError
+
+IGNORE = -1
+
+
+class Target(NamedTuple):
+    """A microbatch's labels in the form that all terms and all of a network's outputs share."""
+
+    one_hot: Tensor  # (B, C, H, W), all zero at an ignored pixel
+    valid: Tensor  # (B, 1, H, W)
+
+    @staticmethod
+    def from_labels(labels: Tensor, classes: int) -> "Target":
+        labels = labels[:, None]
+        one_hot = labels == torch.arange(classes, device=labels.device)[:, None, None]
+        return Target(one_hot.float(), (labels != IGNORE).float())
+
+
+def pixel_totals(labels: Tensor, class_weights: Tensor) -> Tensor:
+    """What the cross-entropies divide by: the mean class weight, with 0 where ignored, and the labelled share."""
+    weights = F.pad(class_weights, (1, 0))[labels.long() - IGNORE]
+    return torch.stack([weights.mean(), (labels != IGNORE).float().mean()])
+
+
+def cross_entropy(logits: Tensor, target: Target, class_weights: Tensor, mean_weight: Tensor) -> Tensor:
+    """The weighted mean over labelled pixels. `mean_weight` is from the global batch's `pixel_totals`."""
+    per_class = (logits.float().log_softmax(1) * target.one_hot).mean((0, 2, 3))
+    return -(per_class * class_weights).sum() / mean_weight.clamp(min=1e-12)
+
+
+def soft_dice(logits: Tensor, target: Target) -> Tensor:
+    """(C,) Dice scores of the probabilities, over the whole microbatch. A class that is rightly absent scores 1."""
+    probabilities = logits.float().softmax(1) * target.valid
+    overlap, predicted, true = (
+        maps.sum((0, 2, 3)) for maps in (probabilities * target.one_hot, probabilities, target.one_hot)
+    )
+    return (2 * overlap + 1) / (predicted + true + 1)
+
+
+def binary_cross_entropy(logits: Tensor, target: Target, coverage: Tensor) -> Tensor:
+    """(C,) means over labelled pixels, each class against the rest. `coverage` is their share of the global batch."""
+    losses = F.binary_cross_entropy_with_logits(logits.float(), target.one_hot, reduction="none")
+    return (losses * target.valid).mean((0, 2, 3)) / coverage.clamp(min=1e-12)
+
+
+def class_weights(choice: Literal["equal", "sqrt", "median"] | tuple[float, ...], shares: Tensor) -> Tensor:
+    """(C,) weights, as given or from each class's share of the training pixels."""
+    if isinstance(choice, tuple):
+        if len(choice) != len(shares):
+            raise InputError(
+                f"loss.class_weights has {len(choice)} values, but the data has {len(shares)} classes. "
+                "Give one for each, in the order that inspect lists them."
+            )
+        return torch.tensor(choice, dtype=torch.float32, device=shares.device)
+    seen = shares > 0
+    ratio = torch.where(seen, shares[seen].quantile(0.5) / shares, 1)
+    return ratio.float() ** {"equal": 0, "sqrt": 0.5, "median": 1}[choice]

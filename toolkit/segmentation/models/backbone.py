@@ -1,0 +1,109 @@
+"""Any timm network as a pyramid of feature maps."""
+
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from toolkit.segmentation.models.layers import Standardize, resize
+from toolkit.training.errors import InputError, did_you_mean
+
+
+class Backbone(nn.Module):
+    """Up to four (B, channels, h, w) maps, from fine to coarse, for images whose sides divide by `multiple`.
+
+    `name` is a timm name, `hf-hub:REPO` or a folder that timm saved. A network that only takes one size is built
+    for `size` if it can be, and is given resized images.
+    """
+
+    def __init__(self, name: str, pretrained: bool, size: tuple[int, int]) -> None:
+        super().__init__()
+        source = _source(name)
+        outline = _create(source)
+        strides = [level["reduction"] for level in outline.feature_info.info]
+        self.single_stride = len(set(strides)) == 1
+        self.multiple = max(strides)
+        if self.single_stride:  # a plain transformer, read at each quarter of its depth
+            levels = sorted({max(len(strides) * quarter // 4 - 1, 0) for quarter in (1, 2, 3, 4)})
+        else:
+            levels = sorted({stride: level for level, stride in enumerate(strides)}.values())[-4:]
+
+        about = outline.pretrained_cfg
+        self.standardize = Standardize(about["mean"], about["std"])
+        padded = tuple(side + -side % self.multiple for side in size)
+        options, self.fixed_size = _find_size_options(source, about, padded)
+        self.network = _create(source, pretrained=pretrained, out_indices=levels, **options)
+        self.channels = self._measure_and_freeze_unused(padded)
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        size = images.shape[-2:]
+        maps = self.network(self.standardize(resize(images, self.fixed_size or size)))
+        if getattr(self.network, "output_fmt", "NCHW") == "NHWC":
+            maps = [level.permute(0, 3, 1, 2) for level in maps]
+        if self.single_stride:  # strides 4 to 32, as from a convolutional network
+            maps = [resize(level, [-(-side // (4 << index)) for side in size]) for index, level in enumerate(maps)]
+        return maps
+
+    def pad(self, images: Tensor) -> Tensor:
+        """Extend the images to the right and below, so that their sides divide by `multiple`."""
+        below, right = (-side % self.multiple for side in images.shape[-2:])
+        return F.pad(images, (0, right, 0, below), mode="replicate") if below or right else images
+
+    @torch.enable_grad()
+    def _measure_and_freeze_unused(self, size: tuple[int, ...]) -> list[int]:
+        """Some networks keep layers beyond their last feature map, and DDP would wait for their gradients."""
+        self.eval()
+        maps = self(torch.zeros(1, 3, *(min(side, 4 * self.multiple) for side in size)))
+        self.train()
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        gradients = torch.autograd.grad([level.sum() for level in maps], trained, allow_unused=True)
+        for parameter, gradient in zip(trained, gradients, strict=True):
+            parameter.requires_grad_(gradient is not None)
+        return [level.shape[1] for level in maps]
+
+
+def _source(name: str) -> str:
+    if ":" in name or timm.is_model(name):
+        return name
+    if (folder := Path(name).expanduser()).is_dir():
+        return f"local-dir:{folder}"
+    raise InputError(
+        f"model.backbone: {name} is neither a timm model nor a folder.{did_you_mean(name, timm.list_models())} "
+        "timm.list_models() gives the names."
+    )
+
+
+def _create(source: str, **options: Any) -> Any:
+    try:
+        return timm.create_model(source, features_only=True, **options)
+    except Exception as error:  # timm and the hub's client have many kinds, with no common base
+        advice = (
+            "Check the network connection, name a folder that timm saved, or set model.pretrained=false."
+            if options.get("pretrained")
+            else "Choose another backbone."
+        )
+        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise InputError(f"model.backbone: timm cannot load {source}: {reason}. {advice}") from error
+
+
+def _find_size_options(source: str, about: dict[str, Any], size: tuple[int, ...]) -> tuple[dict[str, Any], Any]:
+    """timm's arguments for the freest input size that works, and the one size that they allow, if any."""
+    native = tuple(about.get("input_size", (3, 224, 224))[1:])
+    if not about.get("fixed_input_size"):
+        return {}, None
+    candidates: list[tuple[dict[str, Any], Any]] = [({"dynamic_img_size": True}, None), ({"img_size": size}, size)]
+    for options, fixed_size in candidates:
+        try:
+            network = _create(source, **options).eval()
+            # Several networks accept and ignore any argument, so only a forward pass tells.
+            with torch.no_grad():
+                network(torch.zeros(1, 3, *size))
+                if fixed_size is None and size == native:
+                    network(torch.zeros(1, 3, size[0], 2 * size[1]))
+        except (InputError, AssertionError, RuntimeError):
+            continue
+        return options, fixed_size
+    return {}, native

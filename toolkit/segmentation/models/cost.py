@@ -1,0 +1,24 @@
+"""How large a network is."""
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+
+def count_flops(model: nn.Module, size: tuple[int, int]) -> int:
+    """Of the convolutions and matrix products in one image's forward pass. A multiply-add counts as two."""
+    image = torch.zeros(1, 3, *size, device=next(model.parameters()).device)
+    was_training = model.training
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model.eval()(image)
+    model.train(was_training)
+    return counter.get_total_flops()
+
+
+def describe_model(model: nn.Module, size: tuple[int, int]) -> str:
+    layers = sum(any(True for _ in module.parameters(recurse=False)) for module in model.modules())
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    return (
+        f"{type(model).__name__}: {layers} layers with weights, {parameters:,} parameters, "
+        f"{count_flops(model, size) / 1e9:.3g} GFLOPs (two per multiply-add) for a {size[1]}x{size[0]} input"
+    )

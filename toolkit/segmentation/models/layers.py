@@ -1,0 +1,41 @@
+"""Parts that the networks share."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Unit(nn.Sequential):
+    """A size-preserving convolution without bias, BatchNorm and an activation."""
+
+    def __init__(
+        self, inputs: int, outputs: int, kernel: int = 3, dilation: int = 1, activation: type[nn.Module] = nn.ReLU
+    ) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, kernel, padding=dilation * (kernel // 2), dilation=dilation, bias=False)
+        self.norm = nn.BatchNorm2d(outputs)
+        self.activation = activation(inplace=True)
+
+
+class Standardize(nn.Module):
+    """Part of the network, so that exported weights carry the input statistics that they were trained with."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float] = (0.5, 0.5, 0.5), std: Sequence[float] = (0.25, 0.25, 0.25)) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Convolutions on few channels are much faster in this layout, and each layer passes it on.
+        return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+
+
+def resize(maps: Tensor, size: Sequence[int], align_corners: bool = False) -> Tensor:
+    if maps.shape[-2:] == tuple(size):
+        return maps
+    return F.interpolate(maps, tuple(size), mode="bilinear", align_corners=align_corners)

@@ -1,0 +1,66 @@
+"""UPerNet (Xiao et al. 2018): pyramid pooling and a feature pyramid on top of a backbone."""
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.segmentation.models.backbone import Backbone
+from toolkit.segmentation.models.layers import Unit, resize
+from toolkit.segmentation.models.norms import allow_batch_of_one
+
+_POOLED_SIDES = (1, 2, 3, 6)
+
+
+def average_pool(maps: Tensor, side: int) -> Tensor:
+    """`F.adaptive_avg_pool2d`, as two matrix products: its own backward has no deterministic CUDA kernel."""
+
+    def bins(length: int) -> Tensor:
+        edges = torch.arange(side + 1, device=maps.device)[:, None] * length
+        positions = torch.arange(length, device=maps.device)
+        inside = (positions >= edges[:-1] // side) & (positions < -(-edges[1:] // side))  # (side, length)
+        return (inside / inside.sum(1, keepdim=True)).to(maps.dtype)
+
+    return bins(maps.shape[-2]) @ maps @ bins(maps.shape[-1]).T
+
+
+class PyramidPooling(nn.Module):
+    def __init__(self, inputs: int, middle: int, outputs: int) -> None:
+        super().__init__()
+        self.branches = nn.ModuleList(Unit(inputs, middle, 1) for _ in _POOLED_SIDES)
+        self.mix = Unit(inputs + len(_POOLED_SIDES) * middle, outputs, 1)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        context = [
+            resize(branch(average_pool(maps, side)), maps.shape[-2:], align_corners=True)
+            for branch, side in zip(self.branches, _POOLED_SIDES, strict=True)
+        ]
+        return self.mix(torch.cat([maps, *context], dim=1).contiguous(memory_format=torch.channels_last))
+
+
+class UPerNet(nn.Module):
+    """Returns one map of logits at the input's size. `width` multiplies the decoder's 256 channels."""
+
+    def __init__(self, classes: int, backbone: Backbone, width: float = 1) -> None:
+        super().__init__()
+        channels = max(1, round(256 * width))
+        *finer, coarsest = backbone.channels
+        self.backbone = backbone
+        self.pooling = PyramidPooling(coarsest, 2 * channels, channels)
+        self.laterals = nn.ModuleList(Unit(inputs, channels, 1) for inputs in reversed(finer))
+        self.smoothers = nn.ModuleList(Unit(channels, channels) for _ in finer)
+        self.fuse = Unit(len(backbone.channels) * channels, channels, 1)
+        self.head = nn.Sequential(Unit(channels, channels, 1), nn.Conv2d(channels, classes, 1))
+        self.sharpen = nn.Conv2d(classes, classes, 3, padding=1)
+        nn.init.dirac_(self.sharpen.weight)  # random weights would first have to unlearn their mixing of classes
+        allow_batch_of_one(self)
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        padded = self.backbone.pad(images)
+        *finer, coarsest = self.backbone(padded)
+        merged = self.pooling(coarsest)
+        pyramid = [merged]
+        for lateral, smoother, maps in zip(self.laterals, self.smoothers, reversed(finer), strict=True):
+            merged = lateral(maps) + resize(merged, maps.shape[-2:])
+            pyramid.append(smoother(merged))
+        fused = self.fuse(torch.cat([resize(level, merged.shape[-2:]) for level in pyramid], dim=1))
+        logits = self.sharpen(resize(self.head(fused), padded.shape[-2:]))
+        return [logits[..., : images.shape[-2], : images.shape[-1]]]

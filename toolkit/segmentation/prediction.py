@@ -1,0 +1,109 @@
+"""Masks and overlays for images that have no labels."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+from tqdm.auto import tqdm
+
+from toolkit.images.files import list_images, read_rgb, write_image
+from toolkit.segmentation.data.classes import Classes, show_value
+from toolkit.segmentation.data.threads import read_ahead
+from toolkit.segmentation.figures import overlay
+from toolkit.segmentation.inference import Segmenter
+from toolkit.training.accelerator import on_main_process
+from toolkit.training.errors import InputError
+from toolkit.training.files import write_json, writing_to
+
+_LEGEND = "predicted_classes.json"  # also marks a folder whose masks may be overwritten
+_PRODUCTS = ("masks", "overlays")
+
+
+def find_images(paths: Sequence[Path], setting: str) -> dict[str, Path]:
+    """The named files and all images below the named folders, by the name that their results take."""
+    if not paths:
+        raise InputError(f"There are no images to segment. Set {setting} to a file or a folder.")
+    found: dict[str, Path] = {}
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{setting}: {path} does not exist. Name an image or a folder of images.")
+        if path.is_dir():
+            results = [legend.parent / product for legend in path.glob(f"**/{_LEGEND}") for product in _PRODUCTS]
+            files = [file for file in list_images(path, "**/*") if not any(map(file.is_relative_to, results))]
+        else:
+            files = [path]
+        if not files:
+            raise InputError(f"{setting}: {path} holds no images. Name a folder of PNG, JPEG, TIFF, WebP or BMP files.")
+        for file in files:
+            name = file.relative_to(path if path.is_dir() else path.parent).with_suffix("").as_posix()
+            if found.setdefault(name, file) != file:
+                raise InputError(f"{setting}: {found[name]} and {file} would both give {name}.png. Rename one.")
+    return found
+
+
+def find_previews(folder: Path | None, most: int = 16) -> dict[str, Path]:
+    """A few images from all over a folder. They are read now, so that a broken one cannot end a run later."""
+    found = list(find_images([folder], "preview_images").items()) if folder else []
+    chosen = dict(found[:: max(-(-len(found) // most), 1)])
+    for path in chosen.values():
+        read_rgb(path)
+    return chosen
+
+
+def save_previews(folder: Path, segmenter: Segmenter, images: Mapping[str, Path], classes: Classes) -> None:
+    for name, path in images.items():
+        image = read_rgb(path)
+        write_image(folder / f"{name}.jpg", overlay(image, segmenter(image), classes))
+
+
+def save_predictions(
+    out: Path,
+    segmenter: Segmenter,
+    images: Mapping[str, Path],
+    classes: Classes,
+    overlays: bool,
+    accelerator: Accelerator,
+) -> None:
+    """Write masks/NAME.png and overlays/NAME.jpg. Unreadable images are reported once the others are done."""
+    on_main_process(accelerator, lambda: _claim(out, classes))
+    names = list(images)[accelerator.process_index :: accelerator.num_processes]
+    decoded: Iterable[np.ndarray | str] = read_ahead(_read_or_explain, (images[name] for name in names), threads=1)
+    hidden = None if accelerator.is_main_process else True
+    faults = []
+    for name, image in zip(names, tqdm(decoded, total=len(names), unit="image", delay=2, disable=hidden), strict=True):
+        if isinstance(image, str):
+            faults.append(image)
+            continue
+        labels = segmenter(image)
+        with writing_to(out):
+            classes.write_mask(out / "masks" / f"{name}.png", labels)
+            if overlays:
+                write_image(out / "overlays" / f"{name}.jpg", overlay(image, labels, classes))
+    if faults := gather_object(faults):
+        heading = f"{len(images) - len(faults):,} masks are in {out / 'masks'}, but {len(faults):,} images have none:"
+        raise InputError("\n  ".join([heading, *faults]))
+
+
+def _read_or_explain(path: Path) -> np.ndarray | str:
+    try:
+        return read_rgb(path)
+    except InputError as error:
+        return str(error)
+
+
+def _claim(out: Path, classes: Classes) -> None:
+    for folder in (out / product for product in _PRODUCTS):
+        if folder.is_dir() and any(folder.iterdir()) and not (out / _LEGEND).exists():
+            raise InputError(f"{folder} holds files that predict did not write, and might overwrite. Set another out.")
+    legend = [
+        {
+            "name": name,
+            "value": show_value(value, True) if classes.by_color else value,
+            "color": show_value(color, True),
+        }
+        for name, value, color in zip(classes.names, classes.values, classes.colors, strict=True)
+    ]
+    with writing_to(out):
+        write_json(out / _LEGEND, legend)
