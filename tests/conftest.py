@@ -23,6 +23,7 @@ def isolated(request, tmp_path, monkeypatch):
     """Each test has its own folder and seed. Tests that promise equal bits need the CPU, so it is the default."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     if "gpu" not in request.keywords:
         monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     torch.manual_seed(0)

@@ -14,7 +14,7 @@ def test_importing_the_toolkit_loads_no_domain_library():
     loaded = set(
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     )
-    assert "torch" in loaded and not loaded & {"numba", "trimesh", "skimage", "matplotlib"}
+    assert "torch" in loaded and not loaded & {"numba", "trimesh", "skimage", "matplotlib", "timm", "torchvision"}
 
 
 def test_every_package_ships():
@@ -27,12 +27,12 @@ def test_every_package_ships():
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("[!_]*.py")), ids=lambda path: path.name)
 def test_recipes_use_only_public_names(recipe):
-    used = set()
+    used, packages = set(), ("surface", "segmentation")
     for node in ast.walk(ast.parse(recipe.read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("toolkit"):
             used |= {(node.module, alias.name) for alias in node.names}
-        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in ("toolkit", "surface"):
-            used.add(("toolkit" if node.value.id == "toolkit" else "toolkit.surface", node.attr))
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in ("toolkit", *packages):
+            used.add(("toolkit" if node.value.id == "toolkit" else f"toolkit.{node.value.id}", node.attr))
     assert used
-    for module, name in used - {("toolkit", "surface")}:
+    for module, name in used - {("toolkit", package) for package in packages}:
         assert module.count(".") <= 1 and name in importlib.import_module(module).__all__

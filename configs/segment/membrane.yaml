@@ -12,5 +12,3 @@ augment:
   shift: 0
   crop: 0
   blur: 0
-predict:
-  window: 256

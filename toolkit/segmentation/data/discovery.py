@@ -15,7 +15,7 @@ from toolkit.segmentation.settings import DataSettings
 from toolkit.training.errors import InputError
 
 Masks = Mapping[Path, Runs]
-_MOST_COLORS, _MOST_CLASSES, _FEW_VALUES = 256, 4096, 16
+_MOST_COLORS, _MOST_CLASSES = 256, 4096
 _SOFT_EDGE_ADVICE = (
     "For two classes, set data.mask_threshold=128; for more, list them in data.class_values and set "
     "data.ignore_stray=true, or export the masks as PNG without smoothing."
@@ -166,8 +166,9 @@ def _check_plausible(
             f"The masks hold {'only the label ' + shown if values else 'no labels'}, and two classes are the least. "
             "Their alpha channel is never read. Check the masks, data.ignore_index and data.mask_threshold."
         )
-    main_share = sum(count for _, count in pixels.most_common(2)) / pixels.total()
-    soft = storage == "grey" and len(values) > _FEW_VALUES and values[-1] == 255 and main_share > 0.8
+    # Nearly all black or white, yet with many different near-whites.
+    extreme_share = sum(count for value, count in pixels.items() if not 32 <= value < 224) / pixels.total()
+    soft = storage == "grey" and sum(value >= 224 for value in values) > 8 and extreme_share > 0.8
     if soft or len(values) > (_MOST_COLORS if by_color else _MOST_CLASSES):
         worst = max(masks, key=lambda path: len(masks[path].values))
         raise InputError(

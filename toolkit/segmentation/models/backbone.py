@@ -36,7 +36,13 @@ class Backbone(nn.Module):
         padded = tuple(side + -side % self.multiple for side in size)
         options, self.fixed_size = _find_size_options(source, about, padded)
         self.network = _create(source, pretrained=pretrained, out_indices=levels, **options)
-        self.channels = self._measure_and_freeze_unused(padded)
+        try:
+            self.channels = self._measure_and_freeze_unused(padded)
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(
+                f"model.backbone: {name} fails on an input of {size[1]}x{size[0]}: {error}\n"
+                "Raise data.size, or choose another backbone."
+            ) from error
 
     def forward(self, images: Tensor) -> list[Tensor]:
         size = images.shape[-2:]
@@ -56,7 +62,7 @@ class Backbone(nn.Module):
     def _measure_and_freeze_unused(self, size: tuple[int, ...]) -> list[int]:
         """Some networks keep layers beyond their last feature map, and DDP would wait for their gradients."""
         self.eval()
-        maps = self(torch.zeros(1, 3, *(min(side, 4 * self.multiple) for side in size)))
+        maps = self(torch.zeros(1, 3, *(min(side, 8 * self.multiple) for side in size)))
         self.train()
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         gradients = torch.autograd.grad([level.sum() for level in maps], trained, allow_unused=True)

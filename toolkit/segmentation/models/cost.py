@@ -9,7 +9,7 @@ def count_flops(model: nn.Module, size: tuple[int, int]) -> int:
     """Of the convolutions and matrix products in one image's forward pass. A multiply-add counts as two."""
     image = torch.zeros(1, 3, *size, device=next(model.parameters()).device)
     was_training = model.training
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False) as counter:  # under no_grad it fails on a view of a trainable parameter
         model.eval()(image)
     model.train(was_training)
     return counter.get_total_flops()
