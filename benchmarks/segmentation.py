@@ -50,8 +50,9 @@ def train_preset(name: str, data: Path, out: Path, settings: list[str]) -> dict[
 def read_camvid(data: Path, split: str, device: torch.device) -> tuple[Tensor, Tensor]:
     """Standardised images and their labels, padded to the multiples of 32 that the FPN needs."""
     paths = sorted(path for path in (data / split).iterdir() if path.suffix in (".jpg", ".png"))
-    images = torch.from_numpy(np.stack([Image.open(path) for path in paths])).permute(0, 3, 1, 2) / 255
-    labels = torch.from_numpy(np.stack([Image.open(data / f"{split}annot/{path.stem}.png") for path in paths])).long()
+    images = torch.from_numpy(np.stack([np.array(Image.open(path)) for path in paths])).permute(0, 3, 1, 2) / 255
+    masks = [np.array(Image.open(data / f"{split}annot/{path.stem}.png")) for path in paths]
+    labels = torch.from_numpy(np.stack(masks)).long()
     centre, spread = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     padding = (0, -labels.shape[2] % 32, 0, -labels.shape[1] % 32)
     return F.pad((images - centre) / spread, padding).to(device), F.pad(labels, padding, value=UNLABELLED).to(device)
@@ -90,7 +91,7 @@ def plain_fpn(data: Path, minutes: float) -> dict[str, object]:
 
 def camvid(data: Path, out: Path, settings: list[str]) -> dict[str, object]:
     figures = train_preset("camvid", data, out, settings)
-    launch("evaluate", f"run.dir={out / 'run'}", "split=test")
+    launch("evaluate", f"run.dir={out / 'run'}", "evaluate.split=test")
     scores = json.loads((out / "run/evaluation/test/scores.json").read_text())
     per_class = [entry["iou"] for entry in scores["classes"].values()]
     recipe = {**figures, "step": scores["step"], "test_mean_iou": scores["mean_iou"], "test_iou": per_class}

@@ -6,7 +6,7 @@ With no arguments it learns to tell discs, boxes and bars apart in generated pic
 import math
 import time
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from accelerate import Accelerator
@@ -16,6 +16,8 @@ from torch import Tensor, nn
 import toolkit
 from toolkit import EMA, AbsolutePath, Adjustable, PerCommand, RecipeConfig, Run, RunSettings, Settings, segmentation
 from toolkit.segmentation import Classes, LabelledImages, Scores, Segmenter, Target
+
+Facts = dict[str, Any]
 
 
 class ModelSettings(Settings):
@@ -49,13 +51,16 @@ class LossSettings(Settings):
     def _need_a_term(self) -> "LossSettings":
         if not (self.cross_entropy or self.dice or self.bce):
             raise ValueError("all terms have weight 0; raise loss.cross_entropy, loss.dice or loss.bce")
+        if self.class_weights != "equal" and not self.cross_entropy:
+            raise ValueError("class weights act on the cross-entropy, whose weight is 0; set loss.class_weights=equal")
         return self
 
 
 class Config(RecipeConfig):
-    steps: PositiveInt = 300
+    steps: PositiveInt | None = None  # type: ignore[assignment]
+    """Optimizer updates; 300 if epochs is not set either. Schedules stretch with it."""
     epochs: PositiveFloat | None = None
-    """Passes over the training images. If set, they decide the run's length in place of steps."""
+    """Passes over the training images, in place of steps."""
     batch_size: PositiveInt = 8
     data: segmentation.DataSettings = segmentation.DataSettings()
     augment: segmentation.AugmentSettings = segmentation.AugmentSettings()
@@ -71,16 +76,23 @@ class Config(RecipeConfig):
     """Steps between validations and previews. The last step has them in any case."""
     preview_images: Adjustable[AbsolutePath | None] = None
     """A folder of unlabelled images, up to 16 of which get an overlay at each validation."""
-    split: PerCommand[Literal["train", "val", "test"]] = "val"
-    """The split that evaluate scores: train, val or test."""
+    evaluate: PerCommand[segmentation.EvaluateSettings] = segmentation.EvaluateSettings()
     predict: Adjustable[segmentation.PredictSettings] = segmentation.PredictSettings()
     run: RunSettings = RunSettings(keep_best=1)
 
+    @model_validator(mode="after")
+    def _need_one_length(self) -> "Config":
+        if self.steps and self.epochs:
+            raise ValueError("Both steps and epochs are set, perhaps one by a preset. Add steps=null or epochs=null")
+        return self
 
-def build_model(cfg: Config, classes: int, size: tuple[int, int], download: bool = True) -> nn.Module:
+
+def build_model(cfg: Config, classes: int, size: tuple[int, int], facts: Facts | None = None) -> nn.Module:
+    """With the `facts` of a trained run, whose weights will follow, nothing is downloaded."""
     model: nn.Module
     if cfg.model.kind == "upernet":
-        backbone = segmentation.Backbone(cfg.model.backbone, cfg.model.pretrained and download, size)
+        pretrained, config = (False, facts["backbone"]) if facts else (cfg.model.pretrained, None)
+        backbone = segmentation.Backbone(cfg.model.backbone, pretrained, size, config)
         model = segmentation.UPerNet(classes, backbone, cfg.model.width)
     else:
         model = segmentation.U2Net(classes, cfg.model.kind, cfg.model.width)
@@ -127,14 +139,18 @@ def train(cfg: Config) -> nn.Module:
     background = int(shares.argmax())
     samples = segmentation.TrainingSamples(data, cfg.data)
     length = cfg.epochs and cfg.epochs * len(samples)
-    schedule = segmentation.Schedule.plan(cfg.schedule, cfg.optimizer.momentum, cfg.batch_size, cfg.steps, length)
+    schedule = segmentation.Schedule.plan(
+        cfg.schedule, cfg.optimizer.momentum, cfg.batch_size, cfg.steps or 300, length
+    )
     loader = toolkit.StepLoader(samples, accelerator, cfg, schedule.batch_size_at)
 
     network = build_model(cfg, len(classes), data.size).to(accelerator.device)
     ema = EMA(network)
     segmenter = Segmenter(ema.model, data.size, cfg.data, cfg.augment, cfg.predict)
-    pretrained = network.get_submodule("backbone") if cfg.model.kind == "upernet" and cfg.model.pretrained else None
-    optimizer = segmentation.make_optimizer(network, cfg.optimizer, cfg.batch_size, pretrained)
+    backbone = network.backbone if isinstance(network, segmentation.UPerNet) else None
+    optimizer = segmentation.make_optimizer(
+        network, cfg.optimizer, cfg.batch_size, backbone if cfg.model.pretrained else None
+    )
     model, optimizer = accelerator.prepare(network, optimizer)
 
     with Run(
@@ -143,7 +159,7 @@ def train(cfg: Config) -> nn.Module:
         network,
         state={"ema": ema},
         export=ema.model,
-        facts=data.facts,
+        facts=data.facts | {"backbone": backbone and backbone.config},
         steps=schedule.steps,
         maximize="val_mean_iou",
     ) as run:
@@ -184,36 +200,40 @@ def train(cfg: Config) -> nn.Module:
                         segmentation.save_previews(stem, segmenter, previews, classes)
         # A run that was stopped during its last validation comes back with no step left.
         if (scores := scores or validate(run, segmenter, data, accelerator)) and accelerator.is_main_process:
-            segmentation.save_scores(run.folder / "evaluation/final", scores, schedule.steps)
+            segmentation.save_scores(run.folder / "evaluation/final", scores, step=schedule.steps)
             run.say(f"The final moving average on the validation split:\n{scores.table()}")
         run.say(f"To segment new images: segment.py predict run.dir={run.folder} predict.images=FOLDER")
     return ema.model
 
 
-def load_run(cfg: Config, accelerator: Accelerator) -> tuple[Segmenter, Classes, int]:
-    """The run in run.dir with its classes, and the step of its weights. It needs no training data."""
-    facts = toolkit.trained_facts(cfg, "classes", "size")
-    classes, size = Classes.from_json(facts["classes"]), (facts["size"][0], facts["size"][1])
-    model = build_model(cfg, len(classes), size, download=False).to(accelerator.device).eval()
+def load_run(cfg: Config, accelerator: Accelerator) -> tuple[Segmenter, Facts, int]:
+    """The run in run.dir with what it knows of its data, and the step of its weights."""
+    facts = toolkit.trained_facts(cfg, "classes", "size", "training images", "backbone")
+    size = facts["size"][0], facts["size"][1]
+    model = build_model(cfg, len(Classes.from_json(facts["classes"])), size, facts).to(accelerator.device).eval()
     step = toolkit.load_trained(model, cfg, best=cfg.predict.weights == "best")
     accelerator.print(f"Using the moving average of step {step} (predict.weights={cfg.predict.weights})")
-    return Segmenter(model, size, cfg.data, cfg.augment, cfg.predict), classes, step
+    return Segmenter(model, size, cfg.data, cfg.augment, cfg.predict), facts, step
 
 
 def evaluate(cfg: Config) -> Scores:
-    """Score the run in run.dir on a split, into out: by default evaluation/SPLIT in the run folder."""
+    """Score the run in run.dir on evaluate.split, into out: by default evaluation/SPLIT in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    segmenter, classes, step = load_run(cfg, accelerator)
-    split = segmentation.load_data(cfg.data, accelerator, classes).split(cfg.split)
+    segmenter, facts, step = load_run(cfg, accelerator)
+    classes = Classes.from_json(facts["classes"])
+    split, notes = segmentation.load_split(cfg.evaluate, cfg.data, facts, accelerator)
+    accelerator.print("".join(f"note: {note}\n" for note in notes), end="")
     evaluation = segmentation.Evaluation(split, classes, accelerator)
     evaluation.count(segmenter)
-    scores, out = evaluation.total(), cfg.out or Path(cfg.run.dir or "", "evaluation", cfg.split)
+    scores = evaluation.total()
     assert scores is not None
     if accelerator.is_main_process:
+        out = cfg.out or Path(cfg.run.dir or "", "evaluation", "other" if cfg.evaluate.images else cfg.evaluate.split)
+        settings = cfg.model_dump(mode="json", include={"data", "evaluate", "predict"})
         print(scores.table())
-        segmentation.save_scores(out, scores, step)
+        segmentation.save_scores(out, scores, step=step, settings=settings)
         segmentation.save_overlays(out / "overlays.png", segmenter, split, classes)
-        print(f"Scores and pictures of the {cfg.split} split are in {out}")
+        print(f"The scores and pictures are in {out}")
     return scores
 
 
@@ -221,8 +241,8 @@ def predict(cfg: Config) -> None:
     """Write masks and overlays for predict.images into out: by default predictions/ in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
     images = segmentation.find_images(cfg.predict.images, "predict.images")
-    segmenter, classes, _ = load_run(cfg, accelerator)
-    out = cfg.out or Path(cfg.run.dir or "", "predictions")
+    segmenter, facts, _ = load_run(cfg, accelerator)
+    classes, out = Classes.from_json(facts["classes"]), cfg.out or Path(cfg.run.dir or "", "predictions")
     segmentation.save_predictions(out, segmenter, images, classes, cfg.predict.overlays, accelerator)
     accelerator.print(f"{len(images):,} masks are in {out / 'masks'}")
 

@@ -13,7 +13,6 @@ optimizer:
   lr: 0.01
   reference_batch_size: 48
   momentum: 0.98
-  weight_decay: 0
 schedule:
   kind: one_cycle
   warmup_steps: 320

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from toolkit import InputError
 from toolkit.images import read_integer_map, read_rgb
 
 
@@ -25,3 +26,18 @@ def test_exif_rotation_is_applied():
 def test_sixteen_bit_values_are_kept():
     Image.fromarray(np.array([[0, 1234, 65535]], np.uint16)).save("a.png")
     assert read_integer_map(Path("a.png")).tolist() == [[0, 1234, 65535]]
+
+
+def test_floats_run_from_0_to_1_and_other_ranges_and_stacks_are_refused():
+    Image.fromarray(np.array([[0, 0.2, 1]], np.float32)).save("a.tif")
+    assert read_rgb(Path("a.tif"))[0, :, 0].tolist() == [0, 51, 255]
+    for values in (np.array([[300, 2300]], np.float32), np.array([[-200, 400]], np.int32)):
+        Image.fromarray(values).save("a.tif")
+        with pytest.raises(InputError, match=f"from {values.min():g} to {values.max():g}"):
+            read_rgb(Path("a.tif"))
+    page = Image.new("L", (8, 8), 7)
+    page.save("a.tif", save_all=True, append_images=[Image.new("L", (2, 2))])
+    assert (read_rgb(Path("a.tif")) == 7).all()
+    page.save("a.tif", save_all=True, append_images=[page, page])
+    with pytest.raises(InputError, match="stack of 3 pages"):
+        read_rgb(Path("a.tif"))

@@ -59,7 +59,7 @@ def test_from_a_folder_to_scores_and_masks(capsys):
         "overlays.png",
     }
     with pytest.raises(InputError, match="no test split, only train and val"):
-        verb(segment.evaluate, "run.dir=a split=test")
+        verb(segment.evaluate, "run.dir=a evaluate.split=test")
 
     verb(segment.predict, "run.dir=a predict.images=data/images predict.overlays=false out=p")
     pixels = [np.ravel([Image.open(f"{root}/masks/{k}.png") for k in (4, 5, 6)]) for root in ("data", "p")]
@@ -114,6 +114,31 @@ def test_only_a_pretrained_backbone_gets_the_lower_rate(no_pictures):
     first, second = (train(f"{frozen} optimizer.lr={lr}").backbone.network.conv1[0].weight for lr in (0.1, 0.2))
     assert not first.equal(second)
 
+    train(f"{frozen} run.dir=a")
+    shutil.rmtree("saved")
+    assert verb(segment.evaluate, "run.dir=a").images == 3
+
+
+def test_other_data_is_scored_in_full_and_a_changed_split_is_refused(no_pictures, capsys):
+    write_pairs(count=7)
+    train("steps=1 run.dir=a")
+    write_pairs("new/a", "new/b", 9, lambda labels: grey(np.array([0, 1, 255])[labels]))
+    Path("new/b/8.png").unlink()
+    Path("data/images/0.png").write_text("a broken training image is not in the way")
+    assert verb(segment.evaluate, "run.dir=a").images == 3
+    Path("data/images/0.png").unlink()
+    with pytest.raises(InputError, match=r"not the files that the run divided.*evaluate.images"):
+        verb(segment.evaluate, "run.dir=a")
+
+    shutil.rmtree("data")
+    words = "run.dir=a evaluate.images=new/a evaluate.masks=new/b"
+    with pytest.raises(InputError, match=r"hold 255.*evaluate.ignore_stray=true"):
+        verb(segment.evaluate, words)
+    assert verb(segment.evaluate, f"{words} evaluate.ignore_stray=true").confusion.sum(1).tolist() == [2048, 2048, 0]
+    assert "1 images have no mask" in capsys.readouterr().out
+    saved = [json.loads(Path(f"a/evaluation/{name}/scores.json").read_text()) for name in ("val", "other")]
+    assert [entry["images"] for entry in saved] == [3, 8] and saved[1]["settings"]["evaluate"]["ignore_stray"]
+
 
 def test_deep_supervision_sums_all_outputs():
     labels, outputs = torch.randint(3, (2, 4, 4)), list(torch.randn(7, 2, 3, 4, 4))
@@ -158,7 +183,7 @@ def test_resume_is_exact_and_validation_leaves_training_alone(words, no_pictures
     train(f"{words} run.dir=a data.path=moved run.workers=1")
     assert_identical(weights("a"), weights("straight"))
     save("moved/masks/0.png", grey(blocks(0, 2, (40, 56))))
-    with pytest.raises(InputError, match="the data's training images"):
+    with pytest.raises(InputError, match="the data's training pixels"):
         train(f"{words} run.dir=a data.path=moved")
 
 
@@ -176,6 +201,7 @@ def test_a_stop_cuts_the_last_validation_short_and_the_resume_makes_up_for_it(no
 def test_two_processes_resume_exactly_and_count_each_image_once(no_pictures):
     write_pairs(count=7)
     words = f"{TINY} steps=5 microbatch_size=1 data.size=64 run.checkpoint_every=2 run.keep_last=3".split()
+    words += ["optimizer.kind=sgd", "loss.class_weights=[1,3,9]"]  # Adam would hide a wrongly scaled gradient
     launch(SCRIPT, *words, "run.dir=straight", processes=2)
     launch(SCRIPT, "run.resume=straight/checkpoints/step-00000002", "run.dir=a", processes=2, launcher="torchrun")
     assert_identical(weights("a"), weights("straight"))
@@ -185,7 +211,7 @@ def test_two_processes_resume_exactly_and_count_each_image_once(no_pictures):
 
     # With microbatches of one, only the running statistics depend on the layout: they are the mean over processes.
     train(" ".join([*words, "run.dir=one"]))
-    torch.testing.assert_close(weights("a")["fuse.conv.weight"], weights("one")["fuse.conv.weight"], atol=2e-3, rtol=0)
+    torch.testing.assert_close(weights("a")["fuse.conv.weight"], weights("one")["fuse.conv.weight"], atol=1e-5, rtol=0)
 
 
 def test_norm_statistics_become_their_mean_over_processes():
@@ -207,6 +233,9 @@ def test_the_built_in_data_and_a_run_without_validation(no_pictures):
     train("steps=1 data.val_names=[] data.val_fraction=0 run.dir=b")
     verb(segment.predict, "run.dir=b predict.images=data/images/0.png")
     assert Image.open("b/predictions/masks/0.png").size == (32, 24)
+    for out, message in (("b/predictions", "masks of other classes"), ("one.png", "Name a folder")):
+        with pytest.raises(InputError, match=message):
+            verb(segment.predict, f"run.dir=a predict.images=data/images out={out}")
 
 
 @pytest.mark.parametrize("preset", sorted((ROOT / "configs/segment").iterdir()), ids=lambda path: path.name)
@@ -223,6 +252,10 @@ def test_presets_hold_only_what_differs_from_the_defaults(preset):
         (segment.train, "model.backbone=resnet50", "only UPerNet has a backbone"),
         (segment.train, "optimizer.kind=lion", "'sgd', 'adam' or 'adamw'"),
         (segment.train, "preview_images=nowhere", "does not exist"),
+        (segment.train, "steps=2 epochs=1", "steps=null or epochs=null"),
+        (segment.train, "augment.warp_degrees=30", "does nothing while augment.warp is 0"),
+        (segment.train, "loss.cross_entropy=0 loss.class_weights=sqrt", "act on the cross-entropy"),
+        (segment.train, "data.mask_threshold=9 data.ignore_index=128", "leave out ignore_index"),
         (segment.predict, "", "Set predict.images"),
         (segment.evaluate, "", "needs a trained run"),
     ],

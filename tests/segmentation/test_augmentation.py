@@ -9,14 +9,17 @@ from toolkit import Noise
 from toolkit.images.color import hsv_to_rgb, rgb_to_hsv
 from toolkit.segmentation import IGNORE, AugmentSettings, augment, input_size_at
 
-NOTHING = dict.fromkeys(["shift", "flip_horizontal", "crop", "blur", "brightness", "saturation", "warp_scale"], 0)
-NOTHING |= {"hsv": (0, 0, 0), "warp_shift": 0}
+NOTHING = dict.fromkeys(["shift", "flip_horizontal", "crop", "blur", "brightness", "saturation"], 0) | {
+    "hsv": (0, 0, 0)
+}
 SIZE, COUNT = (48, 64), 64
 LABELS = blocks(0, size=SIZE).astype(np.int16)
 POSITIONS = np.arange(48 * 64, dtype=np.int16).reshape(SIZE)  # as labels, they tell where each pixel came from
 
 
 def augmented(image=TINTS[LABELS], labels=LABELS, size=SIZE, rows=slice(None), **settings):
+    if settings.get("warp"):
+        settings = {"warp_scale": 0, "warp_shift": 0} | settings
     noise = Noise(torch.arange(COUNT) * 7919)[rows]
     images, labels = (torch.from_numpy(array).expand(len(noise.keys), *array.shape) for array in (image, labels))
     images, labels = augment(images, labels, noise, AugmentSettings(**NOTHING | settings), size, background=0)

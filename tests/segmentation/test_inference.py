@@ -74,6 +74,7 @@ def test_a_run_on_crops_slides_at_its_own_scale(scale, windows):
     labels = blocks(0, size=(88, 120))
     predicted, seen = segment(TINTS[labels], data={"fit": "crop", "scale": scale})
     assert (predicted == labels).mean() > 0.98 and len(seen) == windows
+    assert len(segment(TINTS[labels], window=64, scale=scale)[1]) == windows
 
 
 @pytest.mark.parametrize("target", [(20, 30), (67, 41), (9, 11), (1, 1)])

@@ -38,6 +38,25 @@ def test_explicit_folders_and_masks_beside_their_images():
         Path(f"b/{index}.png").rename(f"a/{index}_mask.png")
     data = load(None, images="a", masks="a", val_fraction=0)
     assert [pair.mask.name for pair in data.splits["train"].pairs] == ["0_mask.png", "1_mask.png"] and not data.notes
+    assert names(load("a", val_fraction=0)) == {"train": ["0", "1"]}
+    for split in ("train", "valid"):
+        shutil.copytree("a", f"data/{split}")
+    assert names(load()) == {"train": ["0", "1"], "val": ["0", "1"]}
+    assert "training images too" in load(None, images="a", masks="a", val_images="a", val_masks="a").notes[0]
+
+
+def test_no_folder_is_dropped_without_a_word():
+    write_pairs("data/images/train", "data/masks/train", 2)
+    write_pairs("data/images/dev", "data/masks/dev", 1)
+    write_pairs("far/images", "far/masks", 1)
+    for kind in ("images", "masks"):
+        Path(f"data/{kind}/train/linked").symlink_to(Path("far", kind).resolve())
+        Path(f"far/{kind}/loop").symlink_to(Path(f"data/{kind}/train").resolve())
+    data = load(val_fraction=0)
+    assert names(data) == {"train": ["0", "1", "linked/0"]} and "dev is not named like a split" in data.notes[0]
+    write_pairs("flat/images", "flat/masks", 2)
+    write_pairs("flat/test/images", "flat/test/masks", 1, first=2)
+    assert names(load("flat", val_fraction=0)) == {"train": ["0", "1"], "test": ["2"]}
 
 
 def test_the_split_is_seeded_and_survives_a_move_and_new_files():
@@ -111,7 +130,8 @@ def test_exif_turns_the_image_before_it_meets_its_mask():
     exif[0x0112] = 6
     save("data/images/a.jpg", np.rot90(TINTS[labels]).copy(), exif=exif)
     save("data/masks/a.png", grey(labels))
-    assert load(val_fraction=0).splits["train"].sizes.tolist() == [[60, 40]]
+    data = load(val_fraction=0)
+    assert data.splits["train"].sizes.tolist() == [[60, 40]] and "EXIF tags turn or flip 1 images" in data.notes[0]
     save("data/masks/a.png", grey(np.rot90(labels)))
     with pytest.raises(InputError, match="EXIF tag turns it"):
         load(val_fraction=0)

@@ -87,13 +87,29 @@ def test_jpeg_and_smoothed_masks_need_a_threshold():
         load()
 
 
+@pytest.mark.parametrize("colors", [COLORS, np.array([0, 100, 200], np.uint8)])
+def test_masks_that_were_turned_with_smoothing_are_refused(colors):
+    write_pairs(encode=lambda labels: Image.fromarray(colors[labels]).rotate(20, Image.Resampling.BILINEAR), count=1)
+    with pytest.raises(InputError, match="smoothed"):
+        load(val_fraction=0)
+
+
+def test_foreground_as_1_in_some_masks_and_255_in_others():
+    write_pairs(classes=2)
+    Path("data/masks/1.png").unlink()
+    save("data/masks/1.gif", grey(255 * blocks(1, 2)), optimize=False)
+    with pytest.raises(InputError, match=r"none both.*data.mask_threshold=1"):
+        load()
+    assert (load(mask_threshold=1).splits["train"].pixels == 384).all()
+
+
 def test_stray_labels_are_named_with_their_files():
     write_pairs(size=(96, 96))
     labels = blocks(2, size=(96, 96))
     labels[5, 5] = 7
     save("data/masks/2.png", grey(labels))
     assert any("class 7" in note and "masks/2.png" in note and "stray" in note for note in load().notes)
-    with pytest.raises(InputError, match=r"hold 7, which no class has: \S*masks/2.png.*data.ignore_index=7"):
+    with pytest.raises(InputError, match=r"hold 7, which no class has: \S*masks/2.png.*data.ignore_stray"):
         load(class_values=[0, 1, 2])
     data = load(class_values=[0, 1, 2], ignore_stray=True)
     assert np.argwhere(data.classes.read_mask(Path("data/masks/2.png")) == IGNORE).tolist() == [[5, 5]]

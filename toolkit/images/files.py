@@ -1,5 +1,6 @@
 """Image files as arrays."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,12 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 def decode_image(path: Path, upright: bool = True) -> Image.Image:
     with _opened(path) as image:
+        if image.format == "TIFF" and (pages := getattr(image, "n_frames", 1)) > 1:
+            size = image.size
+            image.seek(1)
+            if image.size == size:  # a smaller page is a thumbnail
+                raise ValueError(f"it is a stack of {pages} pages, and each needs a file of its own")
+            image.seek(0)
         return ImageOps.exif_transpose(image) if upright else image.copy()
 
 
@@ -52,8 +59,14 @@ def read_header(path: Path) -> ImageHeader:
 def read_rgb(path: Path, upright: bool = True, alpha: bool = False) -> np.ndarray:
     """(H, W, 3) uint8, or (H, W, 4) with `alpha`. Grey is repeated. `upright` applies the EXIF rotation."""
     image = decode_image(path, upright)
-    if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey at 255
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode[0] in "IF":  # Pillow's own conversion clips these at 255
+        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+        if not 0 <= values.min() <= values.max() <= white:
+            raise InputError(
+                f"The image {path} holds values from {values.min():g} to {values.max():g}, where black is 0 and white "
+                f"{white}. Rescale all images alike, and save them with 8 or 16 bits."
+            )
+        image = Image.fromarray((np.rint(255 * values) if image.mode == "F" else values >> 8).astype(np.uint8))
     return np.array(image.convert("RGBA" if alpha else "RGB"))
 
 
@@ -84,3 +97,29 @@ def list_images(folder: Path, pattern: str = "*") -> list[Path]:
     found = (path for path in folder.glob(pattern) if path.suffix.lower() in IMAGE_SUFFIXES)
     visible = (path for path in found if not any(part[0] == "." for part in path.relative_to(folder).parts))
     return sorted(visible, key=natural_order)
+
+
+def walk_images(folder: Path) -> Iterator[str]:
+    """The images and GIFs anywhere below a folder, through links too, as relative paths in no set order."""
+
+    def walk(path: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
+        if (real := os.path.realpath(path)) in above:  # a link back up
+            return
+        try:
+            with os.scandir(path) as entries:
+                for entry in entries:
+                    if entry.name[0] == "." or entry.name == "__MACOSX":
+                        continue
+                    if entry.is_dir():
+                        yield from walk(entry.path, f"{prefix}{entry.name}/", above | {real})
+                    elif entry.name.lower().endswith((*IMAGE_SUFFIXES, ".gif")):
+                        yield prefix + entry.name
+        except OSError as error:
+            raise InputError(f"Cannot list {path}: {error.strerror}. Check the path and its permissions.") from None
+
+    return walk(str(folder), "", frozenset())
+
+
+def images_below(folder: Path) -> list[Path]:
+    """`walk_images` as full paths in natural order."""
+    return sorted((folder / name for name in walk_images(folder)), key=natural_order)

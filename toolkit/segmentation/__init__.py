@@ -2,7 +2,7 @@
 
 from toolkit.segmentation.augmentation import augment, input_size_at
 from toolkit.segmentation.data.classes import Classes
-from toolkit.segmentation.data.labelled import LabelledImages, load_data
+from toolkit.segmentation.data.labelled import LabelledImages, load_data, load_split
 from toolkit.segmentation.data.samples import TrainingSamples
 from toolkit.segmentation.evaluation import Evaluation, save_overlays, save_scores
 from toolkit.segmentation.inference import Segmenter
@@ -27,6 +27,7 @@ from toolkit.segmentation.prediction import find_images, find_previews, save_pre
 from toolkit.segmentation.settings import (
     AugmentSettings,
     DataSettings,
+    EvaluateSettings,
     OptimizerSettings,
     PredictSettings,
     ScheduleSettings,
@@ -38,6 +39,7 @@ __all__ = [
     "Backbone",
     "Classes",
     "DataSettings",
+    "EvaluateSettings",
     "Evaluation",
     "LabelledImages",
     "OptimizerSettings",
@@ -60,6 +62,7 @@ __all__ = [
     "find_previews",
     "input_size_at",
     "load_data",
+    "load_split",
     "make_optimizer",
     "pixel_totals",
     "save_overlays",

@@ -46,10 +46,10 @@ class Evaluation:
         return read_rgb(pair.image), self._classes.read_mask(pair.mask)
 
 
-def save_scores(folder: Path, scores: Scores, step: int) -> None:
-    """Write scores.json and confusion.png."""
+def save_scores(folder: Path, scores: Scores, **about: object) -> None:
+    """Write confusion.png, and scores.json, which opens with the JSON values in `about`."""
     with writing_to(folder):
-        write_json(folder / "scores.json", {"step": step, **scores.to_json()})
+        write_json(folder / "scores.json", {**about, **scores.to_json()})
         save_confusion(folder / "confusion.png", scores)
 
 

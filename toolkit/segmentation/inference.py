@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from toolkit.segmentation.geometry import FILL, Letterbox, Size, paste, resize_image, round_up, scaled
 from toolkit.segmentation.models.layers import resize
 from toolkit.segmentation.settings import AugmentSettings, DataSettings, PredictSettings
+from toolkit.training.errors import InputError
 
 _SCORES_AT_ONCE = 2**24
 _WINDOW_PIXELS_AT_ONCE = {"cpu": 2**18, "gpu": 2**21}
@@ -25,8 +26,10 @@ class Segmenter:
     def __init__(
         self, model: nn.Module, size: Size, data: DataSettings, augment: AugmentSettings, predict: PredictSettings
     ) -> None:
-        self._model, self._size, self._scale, self._overlap = model, size, data.scale, predict.overlap
+        self._model, self._size, self._scale, self._overlap = model, size, predict.scale or data.scale, predict.overlap
         self._window = round_up(predict.window) if predict.window else size if data.fit == "crop" else None
+        if predict.scale and not self._window:
+            raise InputError("predict.scale has no effect on a letterboxed image. Set predict.window too.")
         self.device = next(model.parameters()).device
         vertical = [-2] if augment.enabled and augment.flip_vertical else []
         horizontal = [-1] if augment.enabled and augment.flip_horizontal else []

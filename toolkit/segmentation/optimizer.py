@@ -19,6 +19,7 @@ def make_optimizer(
 ) -> Optimizer:
     """Groups of norm scales, decayed weights and biases; and the same three for its `pretrained` part."""
     scale = batch_size / (settings.reference_batch_size or batch_size)
+    weight_decay = 0.05 * (settings.kind == "adamw") if settings.weight_decay is None else settings.weight_decay
     slower = set(pretrained.parameters()) if pretrained else set()
     members: dict[tuple[bool, str], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
@@ -28,7 +29,7 @@ def make_optimizer(
     groups = []
     for (is_pretrained, kind), parameters in sorted(members.items()):
         factor = settings.backbone_lr_factor if is_pretrained else 1
-        decay = scale * settings.weight_decay if kind == "weights" else 0
+        decay = scale * weight_decay if kind == "weights" else 0
         peak = scale * settings.lr * factor
         groups.append(
             {

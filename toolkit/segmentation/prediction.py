@@ -1,5 +1,6 @@
 """Masks and overlays for images that have no labels."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -8,14 +9,14 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from tqdm.auto import tqdm
 
-from toolkit.images.files import list_images, read_rgb, write_image
+from toolkit.images.files import IMAGE_SUFFIXES, images_below, read_rgb, write_image
 from toolkit.segmentation.data.classes import Classes, show_value
 from toolkit.segmentation.data.threads import read_ahead
 from toolkit.segmentation.figures import overlay
 from toolkit.segmentation.inference import Segmenter
 from toolkit.training.accelerator import on_main_process
 from toolkit.training.errors import InputError
-from toolkit.training.files import write_json, writing_to
+from toolkit.training.files import read_text, write_json, writing_to
 
 _LEGEND = "predicted_classes.json"  # also marks a folder whose masks may be overwritten
 _PRODUCTS = ("masks", "overlays")
@@ -31,7 +32,7 @@ def find_images(paths: Sequence[Path], setting: str) -> dict[str, Path]:
             raise InputError(f"{setting}: {path} does not exist. Name an image or a folder of images.")
         if path.is_dir():
             results = [legend.parent / product for legend in path.glob(f"**/{_LEGEND}") for product in _PRODUCTS]
-            files = [file for file in list_images(path, "**/*") if not any(map(file.is_relative_to, results))]
+            files = [file for file in images_below(path) if not any(map(file.is_relative_to, results))]
         else:
             files = [path]
         if not files:
@@ -94,6 +95,8 @@ def _read_or_explain(path: Path) -> np.ndarray | str:
 
 
 def _claim(out: Path, classes: Classes) -> None:
+    if out.suffix.lower() in IMAGE_SUFFIXES:
+        raise InputError(f"out={out} is the name of a picture, but predict writes a folder. Name a folder.")
     for folder in (out / product for product in _PRODUCTS):
         if folder.is_dir() and any(folder.iterdir()) and not (out / _LEGEND).exists():
             raise InputError(f"{folder} holds files that predict did not write, and might overwrite. Set another out.")
@@ -106,4 +109,6 @@ def _claim(out: Path, classes: Classes) -> None:
         for name, value, color in zip(classes.names, classes.values, classes.colors, strict=True)
     ]
     with writing_to(out):
+        if (out / _LEGEND).exists() and read_text(out / _LEGEND).split() != json.dumps(legend, indent=2).split():
+            raise InputError(f"{out} holds masks of other classes. Set another out.")
         write_json(out / _LEGEND, legend)

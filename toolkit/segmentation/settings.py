@@ -100,6 +100,8 @@ class DataSettings(Settings):
         for name in ("class_values", "class_names"):
             if (entries := getattr(self, name)) is not None and len(set(entries)) < max(len(entries), 2):
                 raise ValueError(f"data.{name} needs at least two entries, and none twice")
+        if self.mask_threshold and self.ignore_index not in ("auto", None):
+            raise ValueError("data.mask_threshold puts every pixel into one of two classes; leave out ignore_index")
         if self.ignore_index in (self.class_values or ()):
             raise ValueError(f"{self.ignore_index} is both data.ignore_index and one of data.class_values")
         return self
@@ -141,6 +143,13 @@ class AugmentSettings(Settings):
     multi_scale: bool = False
     """Give each step its own input size, from 0.6 to 1.2 times data.size."""
 
+    @model_validator(mode="after")
+    def _refuse_idle_limits(self) -> Self:
+        for name, field in type(self).model_fields.items():
+            if name.startswith("warp_") and getattr(self, name) != field.default and not self.warp:
+                raise ValueError(f"augment.{name} does nothing while augment.warp is 0; give that a chance, such as 1")
+        return self
+
 
 class OptimizerSettings(Settings):
     kind: Literal["sgd", "adam", "adamw"] = "adamw"
@@ -149,8 +158,8 @@ class OptimizerSettings(Settings):
     """Peak learning rate."""
     momentum: Momentum = 0.9
     """SGD's momentum, or Adam's first beta."""
-    weight_decay: NonNegativeFloat = 0.05
-    """For weights; norm scales and biases have none."""
+    weight_decay: NonNegativeFloat | None = None
+    """For weights, not norm scales or biases. By default 0.05 with adamw; 0 where it is added to the gradient."""
     reference_batch_size: PositiveInt | None = None
     """If set, lr and weight_decay hold for this batch size, and are scaled in proportion to batch_size."""
     backbone_lr_factor: NonNegativeFloat = 0.3
@@ -170,6 +179,23 @@ class ScheduleSettings(Settings):
     """If set, the batch starts at this size and grows to batch_size in multiples of it."""
 
 
+class EvaluateSettings(Settings):
+    split: Literal["train", "val", "test"] = "val"
+    """The split of the run's data that evaluate scores: train, val or test."""
+    images: AbsolutePath | None = None
+    """A folder of other images, all of which are scored in its place."""
+    masks: AbsolutePath | None = None
+    """The folder of their masks, which must encode the classes as the training masks did."""
+    ignore_stray: bool = False
+    """Treat mask values that are none of the run's classes as unlabelled, in place of refusing them."""
+
+    @model_validator(mode="after")
+    def _need_both_folders(self) -> Self:
+        if (self.images is None) != (self.masks is None):
+            raise ValueError("set both evaluate.images and evaluate.masks, or neither")
+        return self
+
+
 class PredictSettings(Settings):
     images: PerCommand[Annotated[tuple[AbsolutePath, ...], BeforeValidator(_listed_if_single)]] = ()
     """The file or folder that predict reads, or a list of them."""
@@ -178,8 +204,10 @@ class PredictSettings(Settings):
     weights: Literal["best", "last"] = "best"
     """For predict and evaluate: the checkpoint with the best validation mIoU, or the newest."""
     tta: bool = False
-    """Average over three scales, with the flips that training used. This and the next two apply to validation too."""
+    """Average over three scales, with the flips that training used. This and the keys below apply to validation too."""
     window: Size | None = None
     """Slide a window of this size over each image. By default a run on crops uses data.size, and others letterbox."""
+    scale: PositiveFloat | None = None
+    """Resize each image by this factor before sliding the window; by default data.scale."""
     overlap: Annotated[float, Field(ge=0, le=0.75)] = 0.25
     """The least share of a window that the next one repeats."""

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import sys
 import textwrap
 from collections.abc import Callable
@@ -70,7 +71,8 @@ def _presets(config: type[RecipeConfig]) -> list[Path]:
 
 def _mention_presets(config: type[RecipeConfig], words: list[str]) -> None:
     own_data = any(word.startswith("data.path=") for word in words)
-    if own_data and all(map(is_override, words)) and (presets := _presets(config)):
+    first_process = os.environ.get("RANK", "0") == "0"
+    if first_process and own_data and all(map(is_override, words)) and (presets := _presets(config)):
         print(f"The defaults suit the small built-in data. Presets: {', '.join(map(str, presets))}")
 
 

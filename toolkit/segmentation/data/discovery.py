@@ -34,6 +34,8 @@ def discover_classes(masks: Masks, layout: str | None, settings: DataSettings, n
             pixels[value] += length
 
     ignored = tuple(_parse(value, by_color) for value in {settings.ignore_index} - {"auto", None})
+    if ignored and ignored[0] not in pixels:
+        notes.append(f"No mask holds data.ignore_index={settings.ignore_index}.")
     names: tuple[str, ...] | None = None
     colors: tuple[int, ...] | None = None
     known = None if by_color or settings.class_values else find_convention(layout, set(pixels))
@@ -59,8 +61,8 @@ def discover_classes(masks: Masks, layout: str | None, settings: DataSettings, n
     return Classes(names, values, colors or _distinct_colors(len(values)), ignored, storage, settings.mask_threshold)
 
 
-def check_strays(masks: Masks, classes: Classes, settings: DataSettings, notes: list[str]) -> None:
-    """Refuse values that are neither a class nor ignored, or with `ignore_stray` only report them."""
+def check_strays(masks: Masks, classes: Classes, tolerated: bool, advice: str, notes: list[str]) -> None:
+    """Refuse values that are neither a class nor ignored, or only report them if they are `tolerated`."""
     files, values = [], set()
     for path, runs in masks.items():
         if (stray := classes.translate(runs) == STRAY).any():
@@ -68,17 +70,10 @@ def check_strays(masks: Masks, classes: Classes, settings: DataSettings, notes: 
             values.update(label_values(runs, classes.by_color, classes.threshold)[stray].tolist())
     if not files:
         return
-    shown = [show_value(value, classes.by_color) for value in sorted(values)]
-    finding = f"Masks hold {some(shown, 6)}, which no class has: {some(files)}."
-    if not settings.ignore_stray:
-        raise InputError(
-            f"{finding} Correct them, add it to data.class_values, or treat it as unlabelled with "
-            + (
-                f"data.ignore_index={shown[0]}."
-                if len(shown) == 1 and not classes.ignored
-                else "data.ignore_stray=true."
-            )
-        )
+    shown = some((show_value(value, classes.by_color) for value in sorted(values)), 6)
+    finding = f"Masks hold {shown}, which no class has: {some(files)}."
+    if not tolerated:
+        raise InputError(f"{finding} Correct them, or {advice}.")
     notes.append(f"{finding} Those pixels count as unlabelled.")
 
 
@@ -166,9 +161,7 @@ def _check_plausible(
             f"The masks hold {'only the label ' + shown if values else 'no labels'}, and two classes are the least. "
             "Their alpha channel is never read. Check the masks, data.ignore_index and data.mask_threshold."
         )
-    # Nearly all black or white, yet with many different near-whites.
-    extreme_share = sum(count for value, count in pixels.items() if not 32 <= value < 224) / pixels.total()
-    soft = storage == "grey" and sum(value >= 224 for value in values) > 8 and extreme_share > 0.8
+    soft = not settings.mask_threshold and _have_soft_edges(masks, pixels, by_color)
     if soft or len(values) > (_MOST_COLORS if by_color else _MOST_CLASSES):
         worst = max(masks, key=lambda path: len(masks[path].values))
         raise InputError(
@@ -180,6 +173,12 @@ def _check_plausible(
     # The largest value that a mask can store is the usual mark of unlabelled pixels, and also the usual foreground.
     if values[-1] == 255 or (storage == "16-bit" and values[-1] == 65535):
         last = values[-1]
+        if values == (0, 1, last) and not any({1, last} <= set(runs.values.tolist()) for runs in masks.values()):
+            raise InputError(
+                f"Is {last} a class? Some masks hold 1 and others {last}, but none both. Set data.mask_threshold=1 if "
+                f"they mean the same, data.ignore_index={last} if it marks unlabelled pixels, or else "
+                "data.ignore_index=null."
+            )
         if values != (0, last):
             raise InputError(
                 f"Is {last} a class? The masks hold {shown}, and {last} covers {pixels[last] / pixels.total():.2%} of "
@@ -187,6 +186,17 @@ def _check_plausible(
                 "if it is a class."
             )
         notes.append(f"The masks hold only 0 and {last}, so both are classes and nothing is ignored.")
+
+
+def _have_soft_edges(masks: Masks, pixels: Counter[int], by_color: bool) -> bool:
+    """Most values only occur a pixel or two at a time; or all is nearly black or white, in many near-whites."""
+    stretches: Counter[int] = Counter()
+    for runs in masks.values():
+        stretches.update(dict(zip(label_values(runs, by_color, None).tolist(), runs.merged.tolist(), strict=True)))
+    if sum(pixels[value] < 3 * count for value, count in stretches.items()) > max(8, len(stretches) / 2):
+        return True
+    extreme = sum(count for value, count in pixels.items() if value < 32 or 224 <= value < 256)
+    return not by_color and sum(224 <= value < 256 for value in pixels) > 8 and extreme > 0.8 * pixels.total()
 
 
 def _palette_colors(masks: Masks, values: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -1,6 +1,8 @@
 """A data set as the scan found it."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,11 @@ from toolkit.segmentation.data.built_in import CLASS_NAMES, built_in_shapes
 from toolkit.segmentation.data.cache import cache_folder
 from toolkit.segmentation.data.classes import Classes, show_value
 from toolkit.segmentation.data.discovery import check_strays, discover_classes
-from toolkit.segmentation.data.layouts import Layout, Pair, find_layout, some
+from toolkit.segmentation.data.layouts import Layout, Pair, find_layout, pair_folders, some
 from toolkit.segmentation.data.masks import Runs
 from toolkit.segmentation.data.scan import scan
 from toolkit.segmentation.geometry import Size, round_up, scaled
-from toolkit.segmentation.settings import DataSettings
+from toolkit.segmentation.settings import DataSettings, EvaluateSettings
 from toolkit.training.accelerator import on_main_process
 from toolkit.training.errors import InputError
 from toolkit.training.randomness import derive_seed
@@ -50,14 +52,11 @@ class LabelledImages:
     def facts(self) -> dict[str, Any]:
         """What a run saves: enough to predict without the data, and to notice other data on resume."""
         train = self.split("train")
-        digest = derive_seed(*(pair.name for pair in train.pairs), *train.pixels.sum(0).tolist()) % 16**8
-        return {"classes": self.classes.to_json(), "size": self.size, "training images": f"{len(train)} ({digest:08x})"}
+        counts = {"training images": _identify(train.pairs), "training pixels": train.pixels.sum(0).tolist()}
+        return {"classes": self.classes.to_json(), "size": self.size, **counts}
 
     def split(self, name: str) -> Split:
-        if name not in self.splits:
-            raise InputError(
-                f"The data has no {name} split, only {' and '.join(self.splits)}. Check the data settings."
-            )
+        _check_split_exists(name, self.splits)
         if not self.splits[name].pixels.any():
             raise InputError(f"The masks of the {name} split have no labelled pixel. Check data.ignore_index.")
         return self.splits[name]
@@ -83,21 +82,64 @@ class LabelledImages:
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 
 
-def load_data(settings: DataSettings, accelerator: Accelerator, classes: Classes | None = None) -> LabelledImages:
-    """Find and scan the data, once for all processes. The `classes` of a trained run replace their discovery."""
-    root = settings.path
-    if not (root or settings.images):
-        root = built_in_shapes(cache_folder(settings))
-        if not (settings.class_names or settings.class_values) and settings.ignore_index == "auto":
-            settings = settings.model_copy(update={"class_names": None if settings.mask_threshold else CLASS_NAMES})
-    return on_main_process(accelerator, lambda: _load(find_layout(settings, root), settings, classes))
+def load_data(settings: DataSettings, accelerator: Accelerator) -> LabelledImages:
+    """Find and scan the data, once for all processes."""
+    root = _root(settings)
+    if root != settings.path and not (settings.class_names or settings.class_values or settings.mask_threshold):
+        settings = settings.model_copy(update={"class_names": CLASS_NAMES if settings.ignore_index == "auto" else None})
+    return on_main_process(accelerator, lambda: _load(find_layout(settings, root), settings))
 
 
-def _load(layout: Layout, settings: DataSettings, classes: Classes | None) -> LabelledImages:
+def load_split(
+    wanted: EvaluateSettings, settings: DataSettings, facts: Mapping[str, Any], accelerator: Accelerator
+) -> tuple[Split, list[str]]:
+    """Scan only the pairs to be scored, as the run that saved `facts` read its own. Also returns the scan's notes."""
+    root, classes = None if wanted.images else _root(settings), Classes.from_json(facts["classes"])
+
+    def load() -> tuple[Split, list[str]]:
+        notes: list[str] = []
+        if wanted.images and wanted.masks:
+            pairs = pair_folders(wanted.images, wanted.masks, notes)
+        else:
+            layout = find_layout(settings, root)
+            _check_split_exists(wanted.split, layout.splits)
+            pairs, notes = layout.splits[wanted.split], layout.notes
+            divided = layout.held_out_here and wanted.split != "test"
+            if divided and _identify(layout.splits["train"]) != facts["training images"]:
+                raise InputError(
+                    "These are not the files that the run divided into train and val, so it may have trained on what "
+                    "would be held out now. To score all pairs of two folders, set evaluate.images and evaluate.masks."
+                )
+        masks = scan(pairs, cache_folder(settings), notes)
+        advice = "set evaluate.ignore_stray=true if those pixels are unlabelled"
+        check_strays(masks, classes, settings.ignore_stray or wanted.ignore_stray, advice, notes)
+        split = _count(pairs, [masks[pair.mask] for pair in pairs], classes)
+        if not split.pixels.any():
+            raise InputError(f"There is nothing to score: {pairs[0].mask} and the others have no labelled pixel.")
+        return split, notes
+
+    return on_main_process(accelerator, load)
+
+
+def _root(settings: DataSettings) -> Path | None:
+    return settings.path if settings.path or settings.images else built_in_shapes(cache_folder(settings))
+
+
+def _identify(pairs: list[Pair]) -> str:
+    return f"{len(pairs)} ({derive_seed(*(pair.name for pair in pairs)) % 16**8:08x})"
+
+
+def _check_split_exists(name: str, splits: Collection[str]) -> None:
+    if name not in splits:
+        raise InputError(f"The data has no {name} split, only {' and '.join(splits)}. Check the settings.")
+
+
+def _load(layout: Layout, settings: DataSettings) -> LabelledImages:
     notes = layout.notes
     masks = scan([pair for pairs in layout.splits.values() for pair in pairs], cache_folder(settings), notes)
-    classes = classes or discover_classes(masks, layout.convention, settings, notes)
-    check_strays(masks, classes, settings, notes)
+    classes = discover_classes(masks, layout.convention, settings, notes)
+    advice = "extend data.class_values, or mark unlabelled pixels with data.ignore_index or data.ignore_stray=true"
+    check_strays(masks, classes, settings.ignore_stray, advice, notes)
     splits = {
         name: _count(pairs, [masks[pair.mask] for pair in pairs], classes) for name, pairs in layout.splits.items()
     }

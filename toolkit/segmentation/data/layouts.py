@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from toolkit.images.files import list_images
+from toolkit.images.files import images_below, walk_images
 from toolkit.segmentation.settings import DataSettings
 from toolkit.training.errors import InputError
 from toolkit.training.files import read_text
@@ -35,6 +35,8 @@ class Layout:
     convention: str | None = None
     """The well-known data set that the names point to."""
     notes: list[str] = field(default_factory=list)
+    held_out_here: bool = False
+    """Whether the validation images were taken from the training folder, so that they depend on all that it holds."""
 
 
 def some(names: Iterable[object], most: int = 3) -> str:
@@ -58,9 +60,19 @@ def find_layout(settings: DataSettings, root: Path | None) -> Layout:
         _apply_voc_lists(root, layout)
     if "train" in layout.splits and "val" not in layout.splits:
         _hold_out(layout, settings)
-    elif settings.val_names:
-        raise InputError("data.val_names is for data without a validation split, and this has one. Set it to [].")
+    elif settings.val_names or settings.val_fraction != DataSettings().val_fraction:
+        raise InputError(
+            "data.val_names and data.val_fraction are for data without a validation split, and this has one. "
+            "Leave them out, or set data.val_names=[]."
+        )
+    trained = {pair.image for pair in layout.splits.get("train", [])}
+    if both := [pair.name for pair in layout.splits.get("val", []) if pair.image in trained]:
+        layout.notes.append(f"{len(both):,} validation images are training images too: {some(both)}")
     return layout
+
+
+def pair_folders(images: Path, masks: Path, notes: list[str]) -> list[Pair]:
+    return _pair_up(images, masks, Layout(notes=notes), required=True)
 
 
 def _subfolders(folder: Path) -> dict[str, Path]:
@@ -75,6 +87,10 @@ def _child(folder: Path | None, names: Sequence[str]) -> Path | None:
     return next((children[name] for name in names if name in children), None)
 
 
+def _holds_named_masks(folder: Path) -> bool:
+    return any(_MASK_NAME_ENDING.search(Path(name).stem) for name in walk_images(folder) if "/" not in name)
+
+
 def _detect_folders(root: Path, layout: Layout) -> dict[str, tuple[Path, Path]]:
     images, masks = _child(root, _IMAGE_FOLDERS), _child(root, _MASK_FOLDERS)
     if voc_masks := _child(root, ["segmentationclass"]):  # VOC's Annotations folder holds boxes
@@ -86,6 +102,7 @@ def _detect_folders(root: Path, layout: Layout) -> dict[str, tuple[Path, Path]]:
         yield _child(own, _IMAGE_FOLDERS), _child(own, _MASK_FOLDERS)
         beside = _child(root, [name + ending for name in names for ending in _MASK_FOLDER_ENDINGS])
         yield own or _child(root, [f"{name}_images" for name in names]), beside
+        yield own, own if own and _holds_named_masks(own) else None
 
     found = {}
     for split, names in _SPLITS.items():
@@ -95,8 +112,16 @@ def _detect_folders(root: Path, layout: Layout) -> dict[str, tuple[Path, Path]]:
             layout.notes.append(f"{alone[0]} has no folder of masks, so it is left out.")
     if "train" in found and found["train"][1].name.lower() == "trainannot":
         layout.convention = "camvid"
-    if "train" not in found and images and masks and not found:
-        found["train"] = images, masks
+    used = [folder for pair in found.values() for folder in pair]
+    if images and masks and not any(folder.is_relative_to(images) for folder in used):
+        found.setdefault("train", (images, masks))
+    elif not found and _holds_named_masks(root):
+        found["train"] = root, root
+    elif found:
+        known = {name for names in _SPLITS.values() for name in names}
+        others = [path for name, path in _subfolders(images or root).items() if name not in known]
+        if unused := [path for path in others if path not in used and any(walk_images(path))]:
+            layout.notes.append(f"{some(unused)} is not named like a split (train, val, test), so it is left out.")
     if not found:
         held = some((f"{path.name}/" for path in _subfolders(root).values()), 6) or "no folders"
         raise InputError(
@@ -118,7 +143,7 @@ def _pair_up(image_folder: Path, mask_folder: Path, layout: Layout, required: bo
     for folder in (image_folder, mask_folder):
         if not folder.is_dir():
             raise InputError(f"{folder} is not a folder. Check the data settings.")
-    mask_files, image_files = list_images(mask_folder, "**/*"), list_images(image_folder, "**/*")
+    mask_files, image_files = images_below(mask_folder), images_below(image_folder)
     if image_folder == mask_folder:
         mask_files = [path for path in mask_files if _MASK_NAME_ENDING.search(path.stem)]
     elif image_folder.is_relative_to(mask_folder):
@@ -169,13 +194,10 @@ def _apply_voc_lists(root: Path, layout: Layout) -> None:
             layout.notes.append(f"{len(missing):,} names in {path} have no image and mask: {some(missing)}")
         if len(missing) < len(names):
             layout.splits[split] = [pairs[name] for name in names if name in pairs]
-    trained = {pair.name for pair in layout.splits["train"]}
-    if both := [pair.name for pair in layout.splits.get("val", []) if pair.name in trained]:
-        layout.notes.append(f"{len(both):,} validation images are training images too: {some(both)}")
 
 
 def _hold_out(layout: Layout, settings: DataSettings) -> None:
-    pairs = layout.splits["train"]
+    pairs, layout.held_out_here = layout.splits["train"], True
     if settings.val_names:
         held: set[str] = set()
         for pattern in settings.val_names:

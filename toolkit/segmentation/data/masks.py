@@ -22,6 +22,8 @@ class Runs(NamedTuple):
     colors: np.ndarray
     """The colour in which a viewer shows it; for 16 bits, the number again."""
     lengths: np.ndarray
+    merged: np.ndarray
+    """How many stretches each entry stands for."""
 
 
 def pack(rgb: np.ndarray) -> np.ndarray:
@@ -60,11 +62,13 @@ def read_runs(path: Path) -> Runs:
         storage, values = "grey", colors // _GREY_TO_COLOR
     elif storage in ("1-bit", "grey"):
         colors = values * _GREY_TO_COLOR
-    return Runs(storage, (image.height, image.width), values, colors, np.diff(starts, append=len(flat)))
+    return Runs(
+        storage, (image.height, image.width), values, colors, np.diff(starts, append=len(flat)), np.ones_like(starts)
+    )
 
 
 def count_values(runs: Runs) -> Runs:
     """The same mask with one stretch for each value, in ascending order."""
     values, first, inverse = np.unique(runs.values, return_index=True, return_inverse=True)
     lengths = np.bincount(inverse, runs.lengths).astype(np.int64)
-    return runs._replace(values=values, colors=runs.colors[first], lengths=lengths)
+    return runs._replace(values=values, colors=runs.colors[first], lengths=lengths, merged=np.bincount(inverse))

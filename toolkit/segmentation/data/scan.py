@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from toolkit.images.files import read_header, read_rgb
 from toolkit.segmentation.data.cache import fingerprint, store
-from toolkit.segmentation.data.layouts import Pair
+from toolkit.segmentation.data.layouts import Pair, some
 from toolkit.segmentation.data.masks import Runs, count_values, read_runs
 from toolkit.segmentation.data.threads import read_ahead
 from toolkit.training.errors import InputError
@@ -23,6 +23,7 @@ _DARK = 32
 class _Finding(NamedTuple):
     mask: Runs
     brightest: int
+    turned_alone: bool  # EXIF turns or flips the image, but not its mask
 
 
 def scan(pairs: Sequence[Pair], cache: Path, notes: list[str]) -> dict[Path, Runs]:
@@ -32,18 +33,24 @@ def scan(pairs: Sequence[Pair], cache: Path, notes: list[str]) -> dict[Path, Run
         findings = [_from_json(*entry) for entry in json.loads(saved.read_bytes())]
     except (OSError, ValueError, TypeError):
         findings = _examine_all(pairs)
-        text = json.dumps([[*mask, brightest] for mask, brightest in findings], default=np.ndarray.tolist)
+        text = json.dumps(findings, default=np.ndarray.tolist)
         store(saved, lambda file: file.write(text.encode()))
     if (brightest := max(finding.brightest for finding in findings)) < _DARK:
         notes.append(
             f"No image is brighter than {brightest} of 255. Only the upper 8 bits of 16 are read, so stretch images "
             "from a 10- or 12-bit sensor to the full range. Or are images and masks swapped?"
         )
+    if turned := [pair.image for pair, finding in zip(pairs, findings, strict=True) if finding.turned_alone]:
+        notes.append(
+            f"EXIF tags turn or flip {len(turned):,} images: {some(turned)}. Their masks are taken to be drawn on the "
+            "upright picture. If the labelling tool ignored the tags, remove them."
+        )
     return {pair.mask: finding.mask for pair, finding in zip(pairs, findings, strict=True)}
 
 
-def _from_json(storage: Any, size: list[int], values: Any, colors: Any, lengths: Any, brightest: int) -> _Finding:
-    return _Finding(Runs(storage, (size[0], size[1]), *map(np.array, (values, colors, lengths))), brightest)
+def _from_json(mask: list[Any], brightest: int, turned_alone: bool) -> _Finding:
+    storage, (height, width), *arrays = mask
+    return _Finding(Runs(storage, (height, width), *map(np.array, arrays)), brightest, turned_alone)
 
 
 def _examine_all(pairs: Sequence[Pair]) -> list[_Finding]:
@@ -64,7 +71,7 @@ def _examine(pair: Pair) -> _Finding | str:
     if len(mask.values) > _MOST_VALUES:
         return f"{pair.mask} has {len(mask.values):,} colours, like a photo. Are images and masks swapped?"
     if image.shape[:2] == mask.size:
-        return _Finding(mask, int(image.max()))
+        return _Finding(mask, int(image.max()), read_header(pair.image).turned and not read_header(pair.mask).turned)
     sizes = [f"{width}x{height}" for height, width in (image.shape[:2], mask.size)]
     advice = (
         "The image's EXIF tag turns it, and the mask was drawn on it unturned. Turn the mask, or remove the tag."

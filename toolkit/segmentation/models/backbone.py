@@ -1,11 +1,13 @@
 """Any timm network as a pyramid of feature maps."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
 import torch.nn.functional as F
+from huggingface_hub import hf_hub_download
 from torch import Tensor, nn
 
 from toolkit.segmentation.models.layers import Standardize, resize
@@ -16,13 +18,20 @@ class Backbone(nn.Module):
     """Up to four (B, channels, h, w) maps, from fine to coarse, for images whose sides divide by `multiple`.
 
     `name` is a timm name, `hf-hub:REPO` or a folder that timm saved. A network that only takes one size is built
-    for `size` if it can be, and is given resized images.
+    for `size` if it can be, and is given resized images. `saved_config` is an earlier backbone's `config`, with
+    which its repository or folder is not needed again.
     """
 
-    def __init__(self, name: str, pretrained: bool, size: tuple[int, int]) -> None:
+    def __init__(self, name: str, pretrained: bool, size: tuple[int, int], saved_config: str | None = None) -> None:
         super().__init__()
-        source = _source(name)
+        with tempfile.TemporaryDirectory() as folder:
+            if saved_config:
+                Path(folder, "config.json").write_text(saved_config, encoding="utf-8")
+            self._build(name, f"local-dir:{folder}" if saved_config else _source(name), pretrained, size)
+
+    def _build(self, name: str, source: str, pretrained: bool, size: tuple[int, int]) -> None:
         outline = _create(source)
+        self.config = _read_config(source)
         strides = [level["reduction"] for level in outline.feature_info.info]
         self.single_stride = len(set(strides)) == 1
         self.multiple = max(strides)
@@ -80,6 +89,17 @@ def _source(name: str) -> str:
         f"model.backbone: {name} is neither a timm model nor a folder.{did_you_mean(name, timm.list_models())} "
         "timm.list_models() gives the names."
     )
+
+
+def _read_config(source: str) -> str | None:
+    """The text that describes a network, unless timm knows it by name."""
+    kind, _, place = source.partition(":")
+    if not place:
+        return None
+    if kind == "local-dir":
+        return Path(place, "config.json").read_text(encoding="utf-8")
+    repository, _, revision = place.partition("@")
+    return Path(hf_hub_download(repository, "config.json", revision=revision or None)).read_text(encoding="utf-8")
 
 
 def _create(source: str, **options: Any) -> Any:
