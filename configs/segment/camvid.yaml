@@ -1,6 +1,6 @@
 # Small street scenes on two CPU cores: many cheap steps on crops, with the rare classes favoured.
-steps: 2000
-eval_every: 500
+steps: 1800
+eval_every: 600
 data:
   fit: crop
   size: 128
