@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
+# Modules are compiled on first use. Compiling all that is installed would take minutes.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test gpu install
 
 demo: $(INSTALLED)
@@ -26,5 +29,5 @@ install: $(INSTALLED)
 $(INSTALLED): setup.cfg pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Plainloop needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --editable '.[test]'
+	$(BIN)/python -m pip install --no-compile --editable '.[test]'
 	touch $@

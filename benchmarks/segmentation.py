@@ -63,7 +63,9 @@ def plain_fpn(data: Path, minutes: float) -> dict[str, object]:
     import segmentation_models_pytorch as smp
 
     device = make_accelerator(RunSettings()).device  # the same threads, kernels and allocator as the recipe
-    model = smp.FPN("tu-resnet18.a1_in1k", classes=CLASSES).to(device, memory_format=torch.channels_last)
+    model = smp.FPN("tu-resnet18.a1_in1k", encoder_weights=True, classes=CLASSES).to(
+        device, memory_format=torch.channels_last
+    )
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     images, labels = read_camvid(data, "train", device)
     started, steps, waiting = time.monotonic(), 0, []  # type: ignore[var-annotated]

@@ -1,6 +1,6 @@
 # Electron microscopy from scratch, on two CPU cores. Such images have no up and no colour.
-steps: 1600
-eval_every: 400
+steps: 1000
+eval_every: 250
 batch_size: 4
 data:
   fit: crop
