@@ -6,7 +6,7 @@ With no arguments it learns to tell discs, boxes and bars apart in generated pic
 import math
 import time
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from accelerate import Accelerator
@@ -14,7 +14,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor, nn
 
 import toolkit
-from toolkit import EMA, AbsolutePath, Adjustable, PerCommand, RecipeConfig, Run, RunSettings, Settings, segmentation
+from toolkit import EMA, AbsolutePath, Adjustable, EpochConfig, PerCommand, Run, RunSettings, Settings, segmentation
 from toolkit.segmentation import Classes, LabelledImages, Scores, Segmenter, Target
 
 Facts = dict[str, Any]
@@ -56,11 +56,8 @@ class LossSettings(Settings):
         return self
 
 
-class Config(RecipeConfig):
-    steps: PositiveInt | None = None  # type: ignore[assignment]
-    """Optimizer updates; 300 if epochs is not set either. Schedules stretch with it."""
-    epochs: PositiveFloat | None = None
-    """Passes over the training images, in place of steps."""
+class Config(EpochConfig):
+    default_steps: ClassVar[int] = 300
     batch_size: PositiveInt = 8
     data: segmentation.DataSettings = segmentation.DataSettings()
     augment: segmentation.AugmentSettings = segmentation.AugmentSettings()
@@ -79,12 +76,6 @@ class Config(RecipeConfig):
     evaluate: PerCommand[segmentation.EvaluateSettings] = segmentation.EvaluateSettings()
     predict: Adjustable[segmentation.PredictSettings] = segmentation.PredictSettings()
     run: RunSettings = RunSettings(keep_best=1)
-
-    @model_validator(mode="after")
-    def _need_one_length(self) -> "Config":
-        if self.steps and self.epochs:
-            raise ValueError("Both steps and epochs are set, perhaps one by a preset. Add steps=null or epochs=null")
-        return self
 
 
 def build_model(cfg: Config, classes: int, size: tuple[int, int], facts: Facts | None = None) -> nn.Module:
@@ -140,7 +131,7 @@ def train(cfg: Config) -> nn.Module:
     samples = segmentation.TrainingSamples(data, cfg.data)
     length = cfg.epochs and cfg.epochs * len(samples)
     schedule = segmentation.Schedule.plan(
-        cfg.schedule, cfg.optimizer.momentum, cfg.batch_size, cfg.steps or 300, length
+        cfg.schedule, cfg.optimizer.momentum, cfg.batch_size, cfg.total_steps(len(samples)), length
     )
     loader = toolkit.StepLoader(samples, accelerator, cfg, schedule.batch_size_at)
 
@@ -186,7 +177,7 @@ def train(cfg: Config) -> nn.Module:
                 accelerator.backward(loss * part.share)
                 run.log(loss=loss, **terms)
             applied = toolkit.guarded_step(optimizer, accelerator)
-            segmentation.average_norm_statistics(network, accelerator)
+            toolkit.average_norm_statistics(network, accelerator)
             ema.update(applied, ema_decay(cfg, step + 1))
             run.log(skipped_updates=~applied)
 

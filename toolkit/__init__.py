@@ -5,10 +5,19 @@ from toolkit.training.command_line import main
 from toolkit.training.ema import EMA
 from toolkit.training.errors import InputError
 from toolkit.training.loader import Batch, StepLoader
+from toolkit.training.norms import average_norm_statistics
 from toolkit.training.randomness import Noise
 from toolkit.training.run import Run
 from toolkit.training.schedules import Weight, exponential_decay, ramp, scale_lr, stepped_decay, warmup_cosine
-from toolkit.training.settings import AbsolutePath, Adjustable, PerCommand, RecipeConfig, RunSettings, Settings
+from toolkit.training.settings import (
+    AbsolutePath,
+    Adjustable,
+    EpochConfig,
+    PerCommand,
+    RecipeConfig,
+    RunSettings,
+    Settings,
+)
 from toolkit.training.update import guarded_step, masked_mean
 from toolkit.training.weights import load_trained, trained_facts
 
@@ -17,6 +26,7 @@ __all__ = [
     "AbsolutePath",
     "Adjustable",
     "Batch",
+    "EpochConfig",
     "InputError",
     "Noise",
     "PerCommand",
@@ -26,6 +36,7 @@ __all__ = [
     "Settings",
     "StepLoader",
     "Weight",
+    "average_norm_statistics",
     "exponential_decay",
     "guarded_step",
     "load_trained",

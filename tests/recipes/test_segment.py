@@ -14,7 +14,7 @@ from sklearn import metrics
 from recipes import segment
 from tests.helpers import ROOT, assert_identical, launch, metric_rows, summary, weights
 from tests.segmentation.files import TINTS, blocks, grey, save, with_palette, write_pairs
-from toolkit import InputError, segmentation
+from toolkit import InputError, average_norm_statistics, segmentation
 from toolkit.training.config_files import load_config, read_settings_file
 from toolkit.training.settings import flatten
 
@@ -222,7 +222,7 @@ def test_norm_statistics_become_their_mean_over_processes():
             return {"mean": (values + 3) / 2}[reduction]
 
     model = torch.nn.Sequential(torch.nn.BatchNorm2d(2), torch.nn.InstanceNorm2d(3, track_running_stats=True))
-    segmentation.average_norm_statistics(model, TwoProcesses())
+    average_norm_statistics(model, TwoProcesses())
     assert [(norm.running_mean.unique().item(), norm.running_var.unique().item()) for norm in model] == [(1.5, 2)] * 2
 
 
@@ -252,7 +252,6 @@ def test_presets_hold_only_what_differs_from_the_defaults(preset):
         (segment.train, "model.backbone=resnet50", "only UPerNet has a backbone"),
         (segment.train, "optimizer.kind=lion", "'sgd', 'adam' or 'adamw'"),
         (segment.train, "preview_images=nowhere", "does not exist"),
-        (segment.train, "steps=2 epochs=1", "steps=null or epochs=null"),
         (segment.train, "augment.warp_degrees=30", "does nothing while augment.warp is 0"),
         (segment.train, "loss.cross_entropy=0 loss.class_weights=sqrt", "act on the cross-entropy"),
         (segment.train, "data.mask_threshold=9 data.ignore_index=128", "leave out ignore_index"),

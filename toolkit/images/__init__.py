@@ -12,14 +12,17 @@ from toolkit.images.files import (
 )
 from toolkit.images.quality import psnr, ssim
 from toolkit.images.video import VIDEO_SUFFIXES, read_video, write_video
+from toolkit.images.views import ViewSettings, random_view
 
 __all__ = [
     "IMAGE_SUFFIXES",
     "VIDEO_SUFFIXES",
+    "ViewSettings",
     "false_color",
     "list_images",
     "natural_order",
     "psnr",
+    "random_view",
     "read_header",
     "read_integer_map",
     "read_rgb",

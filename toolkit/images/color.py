@@ -12,7 +12,9 @@ def rgb_to_hsv(images: Tensor) -> Tensor:
     sixths = torch.where(
         value == red, green - blue, torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
     )
-    return torch.stack([sixths / (6 * chroma).clamp(min=1e-12) % 1, chroma / value.clamp(min=1e-12), value], dim=1)
+    return torch.stack(
+        [(sixths / (6 * chroma).clamp(min=1e-12)).add_(1).frac_(), chroma / value.clamp(min=1e-12), value], dim=1
+    )
 
 
 def hsv_to_rgb(images: Tensor) -> Tensor:

@@ -19,7 +19,6 @@ from toolkit.segmentation.losses import (
 from toolkit.segmentation.metrics import Scores
 from toolkit.segmentation.models.backbone import Backbone
 from toolkit.segmentation.models.cost import describe_model
-from toolkit.segmentation.models.norms import average_norm_statistics
 from toolkit.segmentation.models.u2net import U2Net
 from toolkit.segmentation.models.upernet import UPerNet
 from toolkit.segmentation.optimizer import Schedule, make_optimizer
@@ -53,7 +52,6 @@ __all__ = [
     "U2Net",
     "UPerNet",
     "augment",
-    "average_norm_statistics",
     "binary_cross_entropy",
     "class_weights",
     "cross_entropy",

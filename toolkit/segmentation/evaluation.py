@@ -7,10 +7,10 @@ import torch
 from accelerate import Accelerator
 
 from toolkit.images.files import read_rgb
+from toolkit.images.threads import read_ahead
 from toolkit.segmentation.data.classes import Classes
 from toolkit.segmentation.data.labelled import Split
 from toolkit.segmentation.data.layouts import Pair
-from toolkit.segmentation.data.threads import read_ahead
 from toolkit.segmentation.figures import panels, save_confusion, save_sheet
 from toolkit.segmentation.inference import Segmenter
 from toolkit.segmentation.metrics import Scores, confusion_matrix

@@ -44,12 +44,7 @@ def make_optimizer(
     if settings.kind != "sgd":
         adam = torch.optim.AdamW if settings.kind == "adamw" else torch.optim.Adam
         return adam(groups, betas=(settings.momentum, 0.999), fused=True)
-    sgd = torch.optim.SGD(groups, momentum=settings.momentum, nesterov=True, fused=True)
-    # If its first update is skipped, as is usual in fp16, fused SGD leaves its own buffers uninitialised.
-    for parameters in members.values():
-        for parameter in parameters:
-            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    return sgd
+    return torch.optim.SGD(groups, momentum=settings.momentum, nesterov=True, fused=True)
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from accelerate.utils import gather_object
 from tqdm.auto import tqdm
 
 from toolkit.images.files import IMAGE_SUFFIXES, images_below, read_rgb, write_image
+from toolkit.images.threads import read_ahead
 from toolkit.segmentation.data.classes import Classes, show_value
-from toolkit.segmentation.data.threads import read_ahead
 from toolkit.segmentation.figures import overlay
 from toolkit.segmentation.inference import Segmenter
 from toolkit.training.accelerator import on_main_process

@@ -12,11 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from toolkit.training.settings import AbsolutePath, Adjustable, PerCommand, Settings
-
-
-def _square_if_single(value: object) -> object:
-    return (value, value) if isinstance(value, int | str) else value
+from toolkit.training.settings import AbsolutePath, Adjustable, PerCommand, Settings, Size
 
 
 def _listed_if_single(value: object) -> object:
@@ -36,7 +32,6 @@ def _as_ignore_index(value: object) -> object:
     return value if value == "auto" else None if value in (None, "none") else _as_mask_value(value)
 
 
-Size = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_square_if_single)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Momentum = Annotated[float, Field(gt=0, lt=1)]
 MaskValue = Annotated[int | str, BeforeValidator(_as_mask_value)]

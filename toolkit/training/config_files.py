@@ -13,6 +13,7 @@ from toolkit.training.errors import InputError
 from toolkit.training.files import read_text
 from toolkit.training.run_folder import find_resume_source
 from toolkit.training.settings import (
+    EpochConfig,
     RecipeConfig,
     RunSettings,
     explain_unknown_key,
@@ -101,6 +102,9 @@ def load_config(config: type[ConfigT], words: Sequence[str], trained: bool = Fal
                 return  # a section whose lines are all commented out
             raise InputError(origin + explain_unknown_key(key, config))
         values[key], origins[key] = value, origin
+        rival = {"steps": "epochs", "epochs": "steps"}.get(key)
+        if rival and value is not None and issubclass(config, EpochConfig) and origins.get(rival) != origin:
+            values[rival] = None  # the later layer decides how the run's length is measured
 
     for path in (Path(word) for word in words if not is_override(word)):
         for key, value in read_settings_file(path).items():

@@ -1,13 +1,15 @@
 """Typed settings: the base classes, the keys that all recipes share, and readable validation errors."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_origin
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_origin
 
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeInt,
@@ -30,6 +32,9 @@ PerCommand = Annotated[T, "adjustable", "per command"]
 
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: Path(os.path.abspath(path.expanduser())))]  # noqa: PTH100
 """Saved settings must mean the same from another working directory. Links are kept, as they may move."""
+
+Size = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(lambda v: (v, v) if isinstance(v, int | str) else v)]
+"""[height, width], or one number for both."""
 
 
 class Settings(BaseModel):
@@ -120,6 +125,25 @@ class RecipeConfig(Settings):
     out: PerCommand[AbsolutePath | None] = None
     """Where a verb other than train writes; by default into the run folder."""
     run: RunSettings = RunSettings()
+
+
+class EpochConfig(RecipeConfig):
+    """The base of a `Config` whose run may also be measured in epochs."""
+
+    default_steps: ClassVar[int] = 1000
+    steps: PositiveInt | None = None  # type: ignore[assignment]
+    """Optimizer updates. Schedules stretch with it. Without it and epochs, enough for the built-in data."""
+    epochs: PositiveFloat | None = None
+    """Passes over the training data, in place of steps. Whichever of the two a later file or override sets counts."""
+
+    @model_validator(mode="after")
+    def _need_one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("Both steps and epochs are set. Keep one")
+        return self
+
+    def total_steps(self, samples: int) -> int:
+        return math.ceil(self.epochs * samples / self.batch_size) if self.epochs else self.steps or self.default_steps
 
 
 def leaf_fields(settings: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo, list[Any]]]:

@@ -33,6 +33,8 @@ def guarded_step(optimizer: Optimizer, accelerator: Accelerator, max_grad_norm: 
         clip_grads_with_norm_(parameters, max_grad_norm, norm)
 
     inner = getattr(optimizer, "optimizer", optimizer)
+    if isinstance(inner, torch.optim.SGD) and not inner.state:
+        _start_momentum_at_zero(inner)
     if accelerator.scaler is not None:
         optimizer.step()  # the scaler skips, and lowers the loss scale
     elif inner.defaults.get("fused"):
@@ -42,3 +44,11 @@ def guarded_step(optimizer: Optimizer, accelerator: Accelerator, max_grad_norm: 
     elif applied:
         optimizer.step()
     return applied
+
+
+def _start_momentum_at_zero(sgd: torch.optim.SGD) -> None:
+    """If its first update is skipped, as is usual in fp16, fused SGD leaves its own buffers uninitialised."""
+    for group in sgd.param_groups:
+        if group["fused"] and group["momentum"] and not group["dampening"]:
+            for parameter in group["params"]:
+                sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

@@ -1,13 +1,11 @@
 """Generated pictures of discs, boxes and bars, written as files so that they are read like anyone's data."""
 
-import shutil
-import tempfile
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from toolkit.training.errors import InputError
+from toolkit.images.generated import generated_folder
 
 CLASS_NAMES = ("background", "disc", "box", "bar")
 _COUNTS = {"train": 400, "val": 32, "test": 32}
@@ -15,23 +13,7 @@ _SIDE = 64
 
 
 def built_in_shapes(cache: Path) -> Path:
-    folder = cache / "shapes-1"
-    if folder.is_dir():
-        return folder
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-        partial = Path(tempfile.mkdtemp(dir=cache, prefix=".partial-"))
-        try:
-            _write(partial / "shapes")
-            (partial / "shapes").rename(folder)
-        finally:
-            shutil.rmtree(partial)
-    except OSError as error:
-        if not folder.is_dir():  # or else another process was first
-            raise InputError(
-                f"Cannot write the built-in data to {cache}: {error.strerror}. Set data.cache_dir."
-            ) from None
-    return folder
+    return generated_folder(cache / "shapes-1", _write)
 
 
 def _write(folder: Path) -> None:

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
+from toolkit.images.generated import user_cache
 from toolkit.segmentation.settings import DataSettings
 
 _VERSION = 1  # of what the files hold
 
 
 def cache_folder(settings: DataSettings) -> Path:
-    return settings.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "plainloop")
+    return settings.cache_dir or user_cache()
 
 
 def fingerprint(*parts: object) -> str:

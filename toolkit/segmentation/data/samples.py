@@ -8,9 +8,9 @@ from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 
 from toolkit.images.files import read_rgb
+from toolkit.images.threads import read_ahead
 from toolkit.segmentation.data.cache import cache_folder, fingerprint, store
 from toolkit.segmentation.data.labelled import LabelledImages
-from toolkit.segmentation.data.threads import read_ahead
 from toolkit.segmentation.geometry import Letterbox, Size, paste, resize_image, resize_labels, scaled
 from toolkit.segmentation.settings import DataSettings
 

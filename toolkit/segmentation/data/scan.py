@@ -9,10 +9,10 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from toolkit.images.files import read_header, read_rgb
+from toolkit.images.threads import read_ahead
 from toolkit.segmentation.data.cache import fingerprint, store
 from toolkit.segmentation.data.layouts import Pair, some
 from toolkit.segmentation.data.masks import Runs, count_values, read_runs
-from toolkit.segmentation.data.threads import read_ahead
 from toolkit.training.errors import InputError
 
 _MOST_FAULTS_SHOWN = 10

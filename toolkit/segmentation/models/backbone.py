@@ -30,7 +30,7 @@ class Backbone(nn.Module):
             self._build(name, f"local-dir:{folder}" if saved_config else _source(name), pretrained, size)
 
     def _build(self, name: str, source: str, pretrained: bool, size: tuple[int, int]) -> None:
-        outline = _create(source)
+        outline = _create(source, out_indices=(0,))
         self.config = _read_config(source)
         strides = [level["reduction"] for level in outline.feature_info.info]
         self.single_stride = len(set(strides)) == 1
@@ -43,7 +43,7 @@ class Backbone(nn.Module):
         about = outline.pretrained_cfg
         self.standardize = Standardize(about["mean"], about["std"])
         padded = tuple(side + -side % self.multiple for side in size)
-        options, self.fixed_size = _find_size_options(source, about, padded)
+        options, self.fixed_size = _find_size_options(source, about, padded, levels)
         self.network = _create(source, pretrained=pretrained, out_indices=levels, **options)
         try:
             self.channels = self._measure_and_freeze_unused(padded)
@@ -115,7 +115,9 @@ def _create(source: str, **options: Any) -> Any:
         raise InputError(f"model.backbone: timm cannot load {source}: {reason}. {advice}") from error
 
 
-def _find_size_options(source: str, about: dict[str, Any], size: tuple[int, ...]) -> tuple[dict[str, Any], Any]:
+def _find_size_options(
+    source: str, about: dict[str, Any], size: tuple[int, ...], levels: list[int]
+) -> tuple[dict[str, Any], Any]:
     """timm's arguments for the freest input size that works, and the one size that they allow, if any."""
     native = tuple(about.get("input_size", (3, 224, 224))[1:])
     if not about.get("fixed_input_size"):
@@ -123,7 +125,7 @@ def _find_size_options(source: str, about: dict[str, Any], size: tuple[int, ...]
     candidates: list[tuple[dict[str, Any], Any]] = [({"dynamic_img_size": True}, None), ({"img_size": size}, size)]
     for options, fixed_size in candidates:
         try:
-            network = _create(source, **options).eval()
+            network = _create(source, out_indices=levels, **options).eval()
             # Several networks accept and ignore any argument, so only a forward pass tells.
             with torch.no_grad():
                 network(torch.zeros(1, 3, *size))

@@ -1,11 +1,9 @@
-"""BatchNorm on a batch of one, and on several processes."""
+"""BatchNorm on a batch of one."""
 
 from typing import Any
 
-import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.batchnorm import _BatchNorm
 
 
 def allow_batch_of_one(model: nn.Module) -> None:
@@ -27,18 +25,3 @@ def _pause_statistics(norm: Any, inputs: tuple[Tensor, ...]) -> None:
 def _resume_statistics(norm: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     if getattr(norm, "paused", False):
         norm.training, norm.paused = True, False
-
-
-@torch.no_grad()
-def average_norm_statistics(model: nn.Module, accelerator: Accelerator) -> None:
-    """Replace all running means and variances by their mean over processes, in one exchange.
-
-    Call it after each step. The processes then agree on all that a checkpoint or an EMA takes from the model.
-    """
-    if accelerator.num_processes == 1:
-        return
-    norms = [module for module in model.modules() if isinstance(module, _NormBase)]
-    buffers = [buffer for norm in norms for buffer in (norm.running_mean, norm.running_var) if buffer is not None]
-    if buffers:
-        means = accelerator.reduce(torch.cat(buffers), "mean")
-        torch._foreach_copy_(buffers, means.split([len(buffer) for buffer in buffers]))

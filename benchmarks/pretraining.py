@@ -1,0 +1,130 @@
+"""The pre-training presets from launch to downstream accuracy, and the speed of two-view augmentation.
+
+python benchmarks/pretraining.py byol CIFAR10 OUT      kNN, and a linear probe
+python benchmarks/pretraining.py mae CIFAR10 OUT       fine-tuning on a tenth of the labels, with and without it
+python benchmarks/pretraining.py puzzle PATHOLOGY OUT  a classifier of deep prompts, with and without it
+python benchmarks/pretraining.py views
+
+Further key=value words go to the pre-training recipe.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import torch
+from timing import ROOT, median_seconds
+from torchvision.transforms import v2
+
+from toolkit import Noise, RunSettings, make_accelerator
+from toolkit.images import ViewSettings, random_view
+
+
+def train(preset: str, data: Path, out: Path, *words: str) -> dict[str, float]:
+    recipe = ROOT / f"recipes/{preset.partition('/')[0]}.py"
+    command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=1", recipe]
+    started = time.monotonic()
+    subprocess.run(
+        [*command, ROOT / f"configs/{preset}.yaml", f"data.path={data}", f"run.dir={out}", *words], check=True
+    )  # type: ignore[list-item]
+    metrics = json.loads((out / "summary.json").read_text())["metrics"]
+    kept = {name: value for name, value in metrics.items() if name.startswith(("knn", "test_"))}
+    return {"minutes": (time.monotonic() - started) / 60, **kept}
+
+
+def byol(data: Path, out: Path, settings: list[str]) -> dict[str, Any]:
+    pretraining = train("byol/cifar10", data, out / "byol", *settings)
+    return {
+        "byol": pretraining,
+        "linear": train("classify/linear", data, out / "linear", f"encoder.name={out / 'byol'}"),
+    }
+
+
+def mae(data: Path, out: Path, settings: list[str]) -> dict[str, Any]:
+    results: dict[str, Any] = {"mae": train("mae/cifar10", data, out / "mae", *settings)}
+    words = f"encoder.name={out / 'mae'}", "encoder.pool=mean", "data.train_fraction=0.1", "eval_every=null"
+    for start, pretrained in (("pretrained", "true"), ("scratch", "false")):
+        runs = [
+            train(
+                "classify/finetune",
+                data,
+                out / f"{start}-{seed}",
+                *words,
+                f"encoder.pretrained={pretrained}",
+                f"run.seed={seed}",
+            )
+            for seed in range(3)
+        ]
+        results[start] = {"runs": runs, "mean_test_accuracy": mean(run["test_accuracy"] for run in runs)}
+    return results
+
+
+def puzzle(data: Path, out: Path, settings: list[str]) -> dict[str, Any]:
+    results = {"puzzle": train("puzzle/pathology", data, out / "puzzle", *settings)}
+    spec = json.loads(next((out / "puzzle/checkpoints").glob("step-*/manifest.json")).read_text())["facts"]["encoder"]
+    shape = f"encoder.size={spec['size']}", f"encoder.prompt_count={spec['prompt_count']}", "eval_every=null"
+    for name, source in (("with", out / "puzzle"), ("without", spec["base"])):
+        results[name] = train("classify/prompts", data, out / name, f"encoder.name={source}", *shape)
+    return results
+
+
+def views() -> dict[str, Any]:
+    """Pairs per second of the paper's two views at 32 pixels, on one thread. torchvision gets its best input."""
+    device, count = make_accelerator(RunSettings(threads=1)).device, 256
+    pixels = torch.randint(256, (count, 3, 32, 32), dtype=torch.uint8)
+    chances = ((1.0, 0.0), (0.1, 0.2))  # of blur and solarisation
+    ours = [
+        ViewSettings(crop_area=0.08, jitter=0.8, grey=0.2, blur=blur, solarize=solarize) for blur, solarize in chances
+    ]
+    theirs = [
+        v2.Compose(
+            [
+                v2.RandomResizedCrop(32, interpolation=v2.InterpolationMode.BICUBIC),
+                v2.RandomHorizontalFlip(),
+                v2.RandomApply([v2.ColorJitter(0.4, 0.4, 0.2, 0.1)], 0.8),
+                v2.RandomGrayscale(0.2),
+                v2.RandomApply([v2.GaussianBlur(3)], blur),
+                v2.RandomSolarize(128, solarize),
+                v2.ToImage(),
+                v2.ToDtype(torch.float32, scale=True),
+            ]
+        )
+        for blur, solarize in chances
+    ]
+    arguments = pixels.to(device), torch.ones(count, device=device), Noise(torch.arange(count, device=device))
+    batched = median_seconds(
+        lambda: [random_view(*arguments, view, (32, 32), str(i)) for i, view in enumerate(ours)], device
+    )
+
+    def one_by_one(images: list[Any]) -> float:
+        return median_seconds(lambda: [torch.stack([*map(view, images)]) for view in theirs], device, repeats=3)
+
+    single = min(one_by_one(list(pixels)), one_by_one([v2.functional.to_pil_image(image) for image in pixels]))
+    return {"batched": count / batched, "torchvision": count / single, "ratio": single / batched}
+
+
+def main() -> None:
+    jobs = {job.__name__: job for job in (byol, mae, puzzle)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("job", choices=[*jobs, "views"])
+    parser.add_argument("data", type=Path, nargs="?")
+    parser.add_argument("out", type=Path, nargs="?")
+    parser.add_argument("settings", nargs="*")
+    arguments = parser.parse_args()
+    if arguments.job == "views":
+        print(json.dumps(views()))
+        return
+    if arguments.out is None or arguments.out.exists():
+        sys.exit("Name the data and a new folder: a resumed run would not be timed in full")
+    results = json.dumps(jobs[arguments.job](arguments.data, arguments.out, arguments.settings))
+    (arguments.out / "results.json").write_text(results + "\n")
+    print(results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,7 @@
+# 32-pixel photos on two CPU cores. A short run learns more from milder crops, and blur erases such small images.
+epochs: 25
+batch_size: 128
+first_view: {crop_area: 0.4, blur: 0}
+second_view: {crop_area: 0.4, blur: 0, solarize: 0}
+optimizer: {warmup: 0.05}
+monitor: {every: 500}

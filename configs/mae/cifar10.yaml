@@ -1,0 +1,11 @@
+# 32-pixel photos on two CPU cores.
+epochs: 40
+batch_size: 128
+normalize_pixels: true
+view:
+  crop_area: 0.5
+optimizer:
+  lr: 4e-3
+  warmup: 0.05
+monitor:
+  every: 1600

@@ -1,0 +1,156 @@
+"""BYOL (Grill et al. 2020): from one view of an image, an encoder predicts what its own average makes of another.
+
+With no arguments it learns generated textures.
+"""
+
+import math
+from typing import Annotated, ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+import toolkit
+from toolkit import EMA, AbsolutePath, Adjustable, EpochConfig, InputError, PerCommand, Run, pretraining
+from toolkit.images import ViewSettings, random_view
+from toolkit.pretraining import Encoder, Samples
+
+
+class Config(EpochConfig):
+    default_steps: ClassVar[int] = 300
+    batch_size: PositiveInt = 64
+    data: pretraining.DataSettings = pretraining.DataSettings()
+    first_view: ViewSettings = ViewSettings(crop_area=0.08, jitter=0.8, grey=0.2, blur=1)
+    second_view: ViewSettings = ViewSettings(crop_area=0.08, jitter=0.8, grey=0.2, blur=0.1, solarize=0.2)
+    encoder: pretraining.EncoderSettings = pretraining.EncoderSettings(name="mini_resnet")
+    hidden_width: PositiveInt = 1024
+    """The hidden layer of the projector and of the predictor."""
+    output_width: PositiveInt = 128
+    """Their output."""
+    target_momentum: Annotated[float, Field(ge=0, le=1)] = 0.97
+    """The share of the target network that each update keeps."""
+    momentum_schedule: Literal["cosine", "constant"] = "cosine"
+    """cosine takes that share up to 1 by the end; constant leaves it."""
+    optimizer: pretraining.OptimizerSettings = pretraining.OptimizerSettings(lr=8e-3)
+    monitor: Adjustable[pretraining.MonitorSettings] = pretraining.MonitorSettings(every=100)
+    images: PerCommand[AbsolutePath | None] = None
+    """The file or folder that embed reads."""
+
+
+def head(inputs: int, cfg: Config) -> nn.Module:
+    hidden = cfg.hidden_width
+    return nn.Sequential(
+        nn.Linear(inputs, hidden), nn.BatchNorm1d(hidden), nn.ReLU(), nn.Linear(hidden, cfg.output_width, bias=False)
+    )
+
+
+class OnlineNetwork(nn.Module):
+    def __init__(self, encoder: Encoder, cfg: Config) -> None:
+        super().__init__()
+        self.encoder, self.projector, self.predictor = encoder, head(encoder.width, cfg), head(cfg.output_width, cfg)
+
+    def forward(self, views: list[Tensor]) -> list[Tensor]:
+        """Each view has its own batch statistics. DDP takes both in one call, as it rewrites buffers before each."""
+        return [self.predictor(self.projector(self.encoder(view))) for view in views]
+
+
+def build_model(cfg: Config) -> OnlineNetwork:
+    source = pretraining.open_source(cfg.encoder)
+    encoder = pretraining.make_encoder(cfg.encoder, source, "prompts" if cfg.encoder.prompts else "all")
+    return OnlineNetwork(encoder, cfg)
+
+
+def make_target(network: OnlineNetwork) -> EMA:
+    """The encoder and the projector, trailing. They normalise by each batch, and keep no statistics of their own."""
+    target = EMA(nn.Sequential(network.encoder, network.projector))
+    for module in target.model.modules():
+        if hasattr(module, "track_running_stats"):
+            module.train().track_running_stats = False  # type: ignore[assignment]
+    return target
+
+
+def compute_loss(predictions: list[Tensor], projections: list[Tensor]) -> Tensor:
+    """Each view's prediction against the other's projection. The two terms are summed, so it lies from 0 to 8."""
+    first, second = (
+        2 - 2 * F.cosine_similarity(predicted.float(), projected.float())
+        for predicted, projected in zip(predictions, reversed(projections), strict=True)
+    )
+    return (first + second).mean()
+
+
+def momentum_at(cfg: Config, step: int, steps: int) -> float:
+    remaining = (1 + math.cos(math.pi * step / steps)) / 2 if cfg.momentum_schedule == "cosine" else 1
+    return 1 - (1 - cfg.target_momentum) * remaining
+
+
+def train(cfg: Config) -> OnlineNetwork:
+    """Pre-train on data.path, and return the online network."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    own_batch = cfg.batch_size // accelerator.num_processes
+    if own_batch < 2 * math.ceil(own_batch / (cfg.microbatch_size or cfg.batch_size)) or not own_batch:
+        raise InputError("BatchNorm needs two images in each forward pass. Raise batch_size or microbatch_size.")
+    network = build_model(cfg).to(accelerator.device)
+    if accelerator.num_processes > 1 and accelerator.device.type == "cuda":
+        pretraining.synchronize_batch_norms(network)
+    encoder, size, target = network.encoder, network.encoder.spec.size, make_target(network)
+    data = pretraining.load_data(cfg.data, size)
+    loader = toolkit.StepLoader(data.train.for_training(cfg.batch_size, cfg.run.workers), accelerator, cfg)
+    steps, steps_per_epoch = cfg.total_steps(len(data.train)), len(data.train) / cfg.batch_size
+    monitor = pretraining.Monitor(encoder, data, cfg.monitor, accelerator)
+    optimizer = pretraining.make_optimizer(network, encoder, cfg.optimizer, cfg.batch_size)
+    model, optimizer = accelerator.prepare(network, optimizer)
+
+    with Run(
+        cfg,
+        accelerator,
+        network,
+        state={"target": target, "monitor": monitor},
+        facts=data.facts | {"encoder": encoder.spec.to_json()},
+        steps=steps,
+        maximize="knn",  # never the loss, which is lowest after a collapse
+    ) as run:
+        run.say(f"{encoder.describe()}\n{data.describe()}")
+        for step in run.steps():
+            if step == 0:
+                monitor.measure_baselines()
+            factor = pretraining.lr_factor(cfg.optimizer, step, steps, steps_per_epoch)
+            toolkit.scale_lr(optimizer, factor)
+            optimizer.zero_grad()
+            for batch in loader.microbatches(loader.batch(step), model):
+                samples = Samples(*batch.data)
+                views = [
+                    random_view(samples.pixels, samples.aspects, batch.noise, settings, size, name)
+                    for name, settings in (("first", cfg.first_view), ("second", cfg.second_view))
+                ]
+                with torch.no_grad(), accelerator.autocast():
+                    projections = [target.model(view) for view in views]
+                loss = compute_loss(model(views), projections)
+                accelerator.backward(loss * batch.share)
+                run.log(loss=loss, unreadable=samples.unreadable.float().mean())
+            applied = toolkit.guarded_step(optimizer, accelerator)
+            toolkit.average_norm_statistics(network, accelerator)
+            target.update(applied, momentum := momentum_at(cfg, step, steps))
+            run.log(skipped_updates=~applied, target_momentum=momentum)
+            run.log(lr=factor * pretraining.peak_lr(cfg.optimizer, cfg.batch_size))
+
+            if run.every(cfg.monitor.every):
+                results = monitor.measure()
+                run.report(**results)
+                if warning := monitor.warning(results):
+                    run.say(warning)
+    return network
+
+
+def export(cfg: Config) -> None:
+    """Write the encoder of run.dir for timm, or its prompts, into out: by default export/ in the run folder."""
+    pretraining.export_encoder(cfg.run.dir, cfg.out, toolkit.make_accelerator(cfg.run))
+
+
+def embed(cfg: Config) -> None:
+    """Write the features of images into out: by default features.npz in the run folder."""
+    pretraining.embed_images(cfg.run.dir, cfg.images, cfg.out, toolkit.make_accelerator(cfg.run))
+
+
+if __name__ == "__main__":
+    toolkit.main(train, export, embed)

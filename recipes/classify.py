@@ -1,0 +1,189 @@
+"""A classifier on a pretrained encoder: a linear probe, full fine-tuning, or prompts alone.
+
+With no arguments it trains a small ResNet from scratch on generated textures.
+"""
+
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+from torch.utils.data import Dataset, TensorDataset
+
+import toolkit
+from toolkit import AbsolutePath, Adjustable, EpochConfig, InputError, PerCommand, Run, RunSettings, pretraining
+from toolkit.images import ViewSettings, random_view
+from toolkit.pretraining import ClassScores, Encoder, Samples
+
+
+class Config(EpochConfig):
+    default_steps: ClassVar[int] = 300
+    mode: Literal["full", "linear", "prompts"] = "full"
+    """full trains everything; linear only the head, on features that are computed once; prompts those and the head."""
+    data: pretraining.DataSettings = pretraining.DataSettings()
+    view: ViewSettings = ViewSettings(crop_area=0.6)
+    encoder: pretraining.EncoderSettings = pretraining.EncoderSettings(name="mini_resnet")
+    optimizer: pretraining.OptimizerSettings = pretraining.OptimizerSettings(reference_batch_size=None, beta2=0.999)
+    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of each label that is spread over all classes."""
+    eval_every: Adjustable[PositiveInt | None] = 100
+    """Steps between evaluations. The last step has one in any case."""
+    split: PerCommand[Literal["train", "val", "test"] | None] = None
+    """The split that evaluate scores; by default test, or else val."""
+    images: PerCommand[AbsolutePath | None] = None
+    """The file or folder that predict and embed read."""
+    weights: PerCommand[Literal["best", "last"]] = "best"
+    """For evaluate and predict: the checkpoint with the best accuracy on val, if there is one, or the last."""
+    run: RunSettings = RunSettings(keep_best=1)
+
+
+class Head(nn.Linear):
+    """A linear probe standardises its features by those of the training set. The other modes leave them as they are."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__(width, classes)
+        nn.init.normal_(self.weight, std=0.001)  # large random weights would wreck the encoder in the first steps
+        nn.init.zeros_(self.bias)
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("deviation", torch.ones(width))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward((features - self.mean) / self.deviation)
+
+
+class Classifier(nn.Module):
+    def __init__(self, encoder: Encoder, classes: int) -> None:
+        super().__init__()
+        self.encoder, self.head = encoder, Head(encoder.width, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.encoder(images))
+
+
+def train(cfg: Config) -> Classifier:
+    """Train on the class folders in data.path, and return the classifier."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    linear = cfg.mode == "linear"
+    trains: Literal["all", "prompts", "nothing"] = "nothing" if linear else "all" if cfg.mode == "full" else "prompts"
+    encoder = pretraining.make_encoder(cfg.encoder, pretraining.open_source(cfg.encoder), trains)
+    size = encoder.spec.size
+    data = pretraining.load_data(cfg.data, size, labelled=True)
+    network = Classifier(encoder, len(data.classes)).to(accelerator.device)
+
+    dataset: Dataset
+    if linear:
+        features = pretraining.extract(encoder, data.train, size, accelerator)
+        held_out = data.held_out and pretraining.extract(encoder, data.held_out, size, accelerator)
+        network.head.mean.copy_(features.values.mean(0))
+        network.head.deviation.copy_((features.values.var(0, correction=0) + 1e-6).sqrt())
+        dataset = TensorDataset(features.values, features.labels)
+    else:
+        dataset = data.train.for_training(cfg.batch_size, cfg.run.workers)
+    # Loader workers would have nothing to do for features that are in memory.
+    loading = cfg.model_copy(update={"run": cfg.run.model_copy(update={"workers": 0})}) if linear else cfg
+    loader = toolkit.StepLoader(dataset, accelerator, loading)
+    steps, steps_per_epoch = cfg.total_steps(len(data.train)), len(data.train) / cfg.batch_size
+    optimizer = pretraining.make_optimizer(network, encoder, cfg.optimizer, cfg.batch_size)
+    model, optimizer = accelerator.prepare(network.head if linear else network, optimizer)
+
+    @torch.no_grad()
+    def score() -> ClassScores:
+        assert data.held_out
+        found = held_out if linear and held_out else pretraining.extract(encoder, data.held_out, size, accelerator)
+        logits = network.head(found.values.to(accelerator.device)).float().cpu()
+        return ClassScores.of(found._replace(values=logits), data.classes)
+
+    facts = data.facts | {"encoder": encoder.spec.to_json()}
+    with Run(cfg, accelerator, network, facts=facts, steps=steps, maximize="val_accuracy") as run:
+        run.say(f"{encoder.describe()}\n{data.describe()}")
+        scores = None
+        for step in run.steps():
+            factor = pretraining.lr_factor(cfg.optimizer, step, steps, steps_per_epoch)
+            toolkit.scale_lr(optimizer, factor)
+            optimizer.zero_grad()
+            for batch in loader.microbatches(loader.batch(step), model):
+                if linear:
+                    inputs, labels = batch.data
+                else:
+                    samples = Samples(*batch.data)
+                    inputs = random_view(samples.pixels, samples.aspects, batch.noise, cfg.view, size)
+                    labels = samples.labels
+                    run.log(unreadable=samples.unreadable.float().mean())
+                # As probabilities, because the loss on class indices has no deterministic CUDA kernel.
+                truth = labels[:, None] == torch.arange(len(data.classes), device=labels.device)
+                loss = F.cross_entropy(model(inputs), truth.float(), label_smoothing=cfg.label_smoothing)
+                accelerator.backward(loss * batch.share)
+                run.log(loss=loss)
+            applied = toolkit.guarded_step(optimizer, accelerator)
+            toolkit.average_norm_statistics(model, accelerator)
+            run.log(skipped_updates=~applied, lr=factor * pretraining.peak_lr(cfg.optimizer, cfg.batch_size))
+
+            if run.every(cfg.eval_every) and data.held_out:
+                scores, name = score(), data.held_out_name
+                run.report(**{f"{name}_accuracy": scores.accuracy, f"{name}_loss": scores.loss})
+        if data.held_out:
+            scores = scores or score()
+            run.say(f"The final weights on the {data.held_out_name} split:\n{scores.table()}")
+    return network
+
+
+def load_run(cfg: Config, accelerator: Accelerator) -> tuple[Classifier, list[str], int]:
+    """The classifier in run.dir, its class names, and the step of its weights."""
+    classes = toolkit.trained_facts(cfg, "classes")["classes"]
+    model = Classifier(pretraining.trained_encoder(cfg.run.dir), len(classes)).to(accelerator.device)
+    step = toolkit.load_trained(model, cfg, best=cfg.weights == "best")
+    accelerator.print(f"Using the weights of step {step}")
+    return model, classes, step
+
+
+def evaluate(cfg: Config) -> ClassScores:
+    """Score the run in run.dir on a split, into out: by default scores-SPLIT.json in the run folder."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    model, classes, step = load_run(cfg, accelerator)
+    data = pretraining.load_data(cfg.data, model.encoder.spec.size, labelled=True)
+    if data.facts["training images"] != toolkit.trained_facts(cfg, "training images")["training images"]:
+        raise InputError("The training images are not the run's, so classes and splits may differ. Check data.path.")
+    split = cfg.split or ("test" if "test" in data.splits else "val")
+    if split not in data.splits:
+        raise InputError(f"The data has no {split} split, only {' and '.join(data.splits)}. Set split to one of them.")
+    scores = ClassScores.of(
+        pretraining.extract(model, data.splits[split], model.encoder.spec.size, accelerator), classes
+    )
+    if accelerator.is_main_process:
+        out = cfg.out or Path(cfg.run.dir or "", f"scores-{split}.json")
+        scores.save(out, step=step, split=split)
+        print(f"{data.describe()}\n{scores.table()}\nThe scores of the {split} split are in {out}")
+    return scores
+
+
+def predict(cfg: Config) -> None:
+    """Write the class of each of images into out: by default predictions.csv in the run folder."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    model, classes, _ = load_run(cfg, accelerator)
+    images, out = (
+        pretraining.images_to_use(cfg.run.dir, cfg.images),
+        cfg.out or Path(cfg.run.dir or "", "predictions.csv"),
+    )
+    logits = pretraining.extract(model, images, model.encoder.spec.size, accelerator)
+    if accelerator.is_main_process:
+        pretraining.save_predictions(out, logits, images, classes)
+
+
+def export(cfg: Config) -> None:
+    """Write the encoder of run.dir for timm, or its prompts, into out: by default export/ in the run folder."""
+    pretraining.export_encoder(cfg.run.dir, cfg.out, toolkit.make_accelerator(cfg.run))
+
+
+def embed(cfg: Config) -> None:
+    """Write the features of images into out: by default features.npz in the run folder."""
+    pretraining.embed_images(cfg.run.dir, cfg.images, cfg.out, toolkit.make_accelerator(cfg.run))
+
+
+if __name__ == "__main__":
+    toolkit.main(train, evaluate, predict, export, embed)

@@ -1,0 +1,150 @@
+"""MAE (He et al. 2021): a ViT learns from unlabelled images by restoring the patches that it was not shown.
+
+With no arguments it learns generated textures. B images, N patches of P values, K of them visible.
+"""
+
+from pathlib import Path
+from typing import Annotated, ClassVar
+
+import torch
+from accelerate import Accelerator
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+import toolkit
+from toolkit import AbsolutePath, Adjustable, EpochConfig, InputError, Noise, PerCommand, Run, pretraining, segmentation
+from toolkit.images import ViewSettings, random_view
+from toolkit.pretraining import Decoder, Encoder, ImageData, Restoration, Samples
+
+
+class Config(EpochConfig):
+    default_steps: ClassVar[int] = 1000
+    batch_size: PositiveInt = 32
+    data: pretraining.DataSettings = pretraining.DataSettings()
+    view: ViewSettings = ViewSettings()
+    encoder: pretraining.EncoderSettings = pretraining.EncoderSettings()
+    decoder: pretraining.DecoderSettings = pretraining.DecoderSettings()
+    mask_ratio: Annotated[float, Field(gt=0, lt=1)] = 0.75
+    """The share of the patches that are hidden."""
+    normalize_pixels: bool = False
+    """Predict each patch relative to its own mean and deviation."""
+    optimizer: pretraining.OptimizerSettings = pretraining.OptimizerSettings(lr=1e-2)
+    monitor: Adjustable[pretraining.MonitorSettings] = pretraining.MonitorSettings()
+    images: PerCommand[AbsolutePath | None] = None
+    """The file or folder that embed reads."""
+
+
+class MaskedAutoencoder(nn.Module):
+    def __init__(self, encoder: Encoder, decoder: Decoder, mask_ratio: float) -> None:
+        super().__init__()
+        self.encoder, self.decoder = encoder, decoder
+        self.patches = encoder.grid[0] * encoder.grid[1]
+        self.visible = pretraining.share_of(self.patches, 1 - mask_ratio)
+        if not 0 < self.visible < self.patches:
+            raise InputError(
+                f"mask_ratio={mask_ratio} leaves {self.visible} of {self.patches} patches visible. Change it."
+            )
+
+    def forward(self, images: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """The (B, N, P) predicted patches and the (B, N) mask of the hidden ones. The smallest draws stay visible."""
+        shown, _ = pretraining.split_by_draws(draws, self.visible)  # (B, K)
+        prefix, tokens = self.encoder.embed(images)
+        prefix, tokens = self.encoder.encode(prefix, tokens.take_along_dim(shown[..., None], 1))
+        class_token, tokens = self.decoder.project(prefix[:, :1]), self.decoder.project(tokens)
+        assert self.decoder.mask_token is not None
+        gaps = self.decoder.mask_token.to(tokens.dtype).expand(len(images), self.patches, -1)
+        tokens = gaps.scatter(1, shown[..., None].expand_as(tokens), tokens)
+        return self.decoder(class_token, tokens), torch.ones_like(draws, dtype=torch.bool).scatter(1, shown, False)
+
+    def restore(self, images: Tensor, noise: Noise) -> Restoration:
+        predicted, hidden = self(images, noise.rand("mask", self.patches))
+        side, rows = self.encoder.patch_size, self.encoder.grid[0]
+        masked = pretraining.patchify(images, side).masked_fill(hidden[..., None], 0.5)
+        return Restoration(pretraining.unpatchify(masked, side, rows), predicted, hidden)
+
+
+def build_model(cfg: Config) -> MaskedAutoencoder:
+    """With prompts, only they and the decoder are trained."""
+    source = pretraining.open_source(cfg.encoder)
+    encoder = pretraining.make_encoder(cfg.encoder, source, "prompts" if cfg.encoder.prompts else "all")
+    decoder = pretraining.make_decoder(
+        cfg.decoder, encoder, source, lambda: segmentation.U2Net(3, width=cfg.decoder.width / 64), masks=True
+    )
+    return MaskedAutoencoder(encoder, decoder, cfg.mask_ratio)
+
+
+def validate(
+    model: MaskedAutoencoder, data: ImageData, cfg: Config, accelerator: Accelerator, picture: Path
+) -> dict[str, float]:
+    if data.held_out is None:
+        return {}
+    at_once = cfg.microbatch_size or cfg.batch_size // accelerator.num_processes
+    with pretraining.evaluating(model):
+        loss = pretraining.held_out_loss(
+            model.restore,
+            data.held_out,
+            model.encoder,
+            cfg.normalize_pixels,
+            at_once,
+            cfg.monitor,
+            accelerator,
+            picture,
+        )
+    return {f"{data.held_out_name}_loss": loss}
+
+
+def train(cfg: Config) -> MaskedAutoencoder:
+    """Pre-train on data.path, and return the autoencoder."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    network = build_model(cfg).to(accelerator.device)
+    encoder, size = network.encoder, network.encoder.spec.size
+    data = pretraining.load_data(cfg.data, size)
+    loader = toolkit.StepLoader(data.train.for_training(cfg.batch_size, cfg.run.workers), accelerator, cfg)
+    steps, steps_per_epoch = cfg.total_steps(len(data.train)), len(data.train) / cfg.batch_size
+    monitor = pretraining.Monitor(encoder, data, cfg.monitor, accelerator)
+    optimizer = pretraining.make_optimizer(network, encoder, cfg.optimizer, cfg.batch_size)
+    model, optimizer = accelerator.prepare(network, optimizer)
+
+    facts = data.facts | {"encoder": encoder.spec.to_json()}
+    with Run(
+        cfg, accelerator, network, state={"monitor": monitor}, facts=facts, steps=steps, minimize="val_loss"
+    ) as run:
+        run.say(f"{encoder.describe()}\n{data.describe()}")
+        for step in run.steps():
+            if step == 0:
+                monitor.measure_baselines()
+            factor = pretraining.lr_factor(cfg.optimizer, step, steps, steps_per_epoch)
+            toolkit.scale_lr(optimizer, factor)
+            optimizer.zero_grad()
+            for batch in loader.microbatches(loader.batch(step), model):
+                samples = Samples(*batch.data)
+                images = random_view(samples.pixels, samples.aspects, batch.noise, cfg.view, size)
+                predicted, hidden = model(images, batch.noise.rand("mask", network.patches))
+                loss = pretraining.restoration_loss(images, predicted, hidden, encoder, cfg.normalize_pixels).mean()
+                accelerator.backward(loss * batch.share)
+                run.log(loss=loss, unreadable=samples.unreadable.float().mean())
+            applied = toolkit.guarded_step(optimizer, accelerator)
+            toolkit.average_norm_statistics(network, accelerator)
+            run.log(skipped_updates=~applied, lr=factor * pretraining.peak_lr(cfg.optimizer, cfg.batch_size))
+
+            if run.every(cfg.monitor.every):
+                picture = run.folder / f"previews/step-{step + 1:08d}.png"
+                results = validate(network, data, cfg, accelerator, picture) | monitor.measure()
+                run.report(**results)
+                if warning := monitor.warning(results):
+                    run.say(warning)
+    return network
+
+
+def export(cfg: Config) -> None:
+    """Write the encoder of run.dir for timm, or its prompts, into out: by default export/ in the run folder."""
+    pretraining.export_encoder(cfg.run.dir, cfg.out, toolkit.make_accelerator(cfg.run))
+
+
+def embed(cfg: Config) -> None:
+    """Write the features of images into out: by default features.npz in the run folder."""
+    pretraining.embed_images(cfg.run.dir, cfg.images, cfg.out, toolkit.make_accelerator(cfg.run))
+
+
+if __name__ == "__main__":
+    toolkit.main(train, export, embed)

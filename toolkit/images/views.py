@@ -1,0 +1,157 @@
+"""Random views of a batch of B images on its device, with its own draws for each image.
+
+A torchvision transform gives a whole batch one draw, and takes a Python call per image otherwise. These operations
+give its results for the same parameters. Images are (B, 3, H, W) in [0, 1].
+"""
+
+import math
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from toolkit.images.color import hsv_to_rgb, rgb_to_hsv
+from toolkit.training.randomness import Noise
+from toolkit.training.settings import Settings
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
+_CROP_ATTEMPTS = 10
+
+
+class ViewSettings(Settings):
+    crop_area: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """A crop covers from this share of the image's area up to all of it."""
+    crop_aspect: Annotated[float, Field(ge=1)] = 4 / 3
+    """The most by which a crop's shape differs from the view's."""
+    flip_horizontal: Fraction = 0.5
+    """The chance of swapping left and right."""
+    flip_vertical: Fraction = 0.0
+    """The chance of swapping top and bottom."""
+    jitter: Fraction = 0.0
+    """The chance of changing brightness, contrast, saturation and hue, in a random order."""
+    jitter_limits: tuple[Fraction, Fraction, Fraction, Annotated[float, Field(ge=0, le=0.5)]] = (0.4, 0.4, 0.2, 0.1)
+    """How far each of those four goes; hue in turns."""
+    grey: Fraction = 0.0
+    """The chance of dropping all colour."""
+    blur: Fraction = 0.0
+    """The chance of a Gaussian blur, with a deviation of 0.1 to 2 pixels."""
+    solarize: Fraction = 0.0
+    """The chance of inverting the values from one half up."""
+
+
+@torch.no_grad()
+def random_view(
+    pixels: Tensor, aspects: Tensor, noise: Noise, settings: ViewSettings, size: tuple[int, int], name: str = "view"
+) -> Tensor:
+    """A view of `size` from uint8 (B, 3, h, w) `pixels`, whose originals had the (B,) `aspects` of width to height.
+
+    Each `name` gives another view of the same sample.
+    """
+    chances = [settings.flip_vertical, settings.flip_horizontal, settings.jitter, settings.grey, settings.blur]
+    draws = noise.rand(f"{name} chances", 6).unbind(1)
+    flip_y, flip_x, jittered, greyed, blurred, solarized = (
+        draw < chance for draw, chance in zip(draws, [*chances, settings.solarize], strict=True)
+    )
+    boxes = random_boxes(aspects * size[0] / size[1], noise.rand(f"{name} crop", _CROP_ATTEMPTS + 1, 2), settings)
+    images = resized_crop(pixels / 255, boxes, size, torch.stack([flip_y, flip_x], dim=1))
+    if settings.jitter:
+        signed = (2 * noise.rand(f"{name} jitter", 4) - 1) * jittered[:, None]
+        amounts = torch.stack([limit * signed[:, index] for index, limit in enumerate(settings.jitter_limits)], dim=1)
+        images = jitter(images, amounts, noise.rand(f"{name} jitter order", 4).argsort(stable=True))
+    if settings.grey:
+        images = torch.lerp(images, to_grey(images), greyed.float()[:, None, None, None])
+    if settings.blur:
+        sigmas = 0.1 + 1.9 * noise.rand(f"{name} blur", 1)[:, 0]
+        images = gaussian_blur(images, torch.where(blurred, sigmas, 1e-3), max(min(size) // 10 | 1, 3))
+    if settings.solarize:
+        images = torch.lerp(images, torch.minimum(images, 1 - images), solarized.float()[:, None, None, None])
+    return images
+
+
+@torch.no_grad()
+def centre_view(pixels: Tensor, aspects: Tensor, size: tuple[int, int]) -> Tensor:
+    """The largest undistorted view of `size`."""
+    sides = _largest_sides(aspects * size[0] / size[1])
+    return resized_crop(pixels / 255, torch.stack([(1 - sides) / 2, sides], dim=-1), size)
+
+
+def _largest_sides(aspects: Tensor) -> Tensor:
+    return torch.stack([aspects, 1 / aspects], dim=-1).clamp(max=1)
+
+
+def random_boxes(aspects: Tensor, draws: Tensor, settings: ViewSettings) -> Tensor:
+    """(B, 2, 2): start and length along y and x, as shares of the image. `aspects` are relative to the view's.
+
+    The first attempt that fits counts. If none does, the box is the largest central one of an allowed shape.
+    """
+    areas = settings.crop_area + (1 - settings.crop_area) * draws[:, 1:, 0]  # (B, attempts)
+    shapes = (math.log(settings.crop_aspect) * (2 * draws[:, 1:, 1] - 1)).exp() / aspects[:, None]
+    attempts = torch.stack([areas / shapes, areas * shapes], dim=-1).sqrt()
+    any_fits, first = (attempts <= 1).all(-1).max(1, keepdim=True)
+    fallback = _largest_sides(aspects / aspects.clamp(1 / settings.crop_aspect, settings.crop_aspect))
+    sides = torch.where(any_fits, attempts.take_along_dim(first[..., None], 1)[:, 0], fallback)
+    return torch.stack([(1 - sides) * torch.where(any_fits, draws[:, 0], 0.5), sides], dim=-1)
+
+
+def resized_crop(images: Tensor, boxes: Tensor, size: tuple[int, int], flips: Tensor | None = None) -> Tensor:
+    """Antialiased bicubic resampling, as one matrix for each image and axis. `flips` is (B, 2), for y and x."""
+
+    def matrices(axis: int) -> Tensor:
+        length = images.shape[2 + axis]
+        start, span = (length * boxes[:, axis, :, None, None]).unbind(1)
+        along = (torch.arange(size[axis], device=images.device)[:, None] + 0.5) / size[axis]
+        along = along if flips is None else torch.where(flips[:, axis, None, None], 1 - along, along)
+        sources = torch.arange(length, device=images.device) + 0.5
+        distance = ((sources - start - span * along) / (span / size[axis]).clamp(min=1)).abs_().clamp_(max=2)
+        near, far = (1.5 * distance - 2.5) * distance.square() + 1, (1 - distance) * (distance - 2).square() / 2
+        weights = torch.where(distance < 1, near, far) * ((sources - start - span / 2).abs() < span / 2 + 0.499)
+        return weights / weights.sum(-1, keepdim=True)  # (B, new, old)
+
+    return _separable(images, matrices(0), matrices(1)).clamp_(0, 1)
+
+
+def gaussian_blur(images: Tensor, sigmas: Tensor, taps: int) -> Tensor:
+    """With (B,) deviations and reflected borders."""
+    offsets = torch.arange(taps, device=images.device) - taps // 2
+    kernels = (-0.5 * (offsets / sigmas[:, None]).square()).clamp(min=-30).softmax(1)  # denormal weights are slow
+
+    def matrices(length: int) -> Tensor:
+        positions = torch.arange(length, device=images.device)
+        sources = length - 1 - (length - 1 - (positions + offsets[:, None]).abs()).abs()  # (taps, length)
+        return (kernels @ (sources[..., None] == positions).flatten(1).float()).view(-1, length, length)
+
+    return _separable(images, matrices(images.shape[2]), matrices(images.shape[3]))
+
+
+def _separable(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    return rows[:, None] @ (images.flatten(1, 2) @ columns.mT).unflatten(1, images.shape[1:3])
+
+
+def to_grey(images: Tensor) -> Tensor:
+    red, green, blue = images.split(1, dim=1)
+    return (0.2989 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+
+
+def jitter(images: Tensor, amounts: Tensor, order: Tensor) -> Tensor:
+    """`amounts` (B, 4) are three factors less one and a turn of hue. `order` (B, 4) lists each image's operations.
+
+    Brightness, contrast and saturation are the same blend with other weights. So all 24 orders fit one sequence:
+    three blends, the turn of hue, and three more, of which each image uses three and passes through the rest.
+    """
+    hue_place = (order == HUE).int().argmax(1, keepdim=True)
+    others = order.gather(1, (order == HUE).int().argsort(stable=True)[:, :3])  # (B, 3), in their order
+    changes, early = amounts.gather(1, others), torch.arange(3, device=order.device) < hue_place
+
+    def blend_all(images: Tensor, changes: Tensor) -> Tensor:
+        for kind, change in zip(others.T[..., None, None, None], changes.T[..., None, None, None], strict=True):
+            grey = to_grey(images)
+            mean = grey.mean((2, 3), keepdim=True) * (-change * (kind == CONTRAST))
+            base = grey.mul_(-change * (kind == SATURATION)).add_(mean)
+            images = (images * (1 + change)).add_(base).clamp_(0, 1)
+        return images
+
+    hsv = rgb_to_hsv(blend_all(images, changes * early))
+    hsv[:, 0].add_(1 + amounts[:, HUE, None, None]).frac_()
+    return blend_all(hsv_to_rgb(hsv), changes * ~early)

@@ -1,0 +1,70 @@
+"""Scores and predictions of a classifier, from the logits that `extract` collected."""
+
+import csv
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from toolkit.pretraining.data import Images
+from toolkit.pretraining.features import Features
+from toolkit.pretraining.products import unreadable_remark
+from toolkit.training.errors import InputError
+from toolkit.training.files import write_json, writing_to, written_atomically
+from toolkit.training.tracking import finite_or_none
+
+
+@dataclass(frozen=True)
+class ClassScores:
+    accuracy: float
+    loss: float
+    classes: dict[str, dict[str, Any]]
+    """Each one's `precision`, `recall` and number of `images`. An undefined score is NaN."""
+
+    @staticmethod
+    def of(logits: Features, names: Sequence[str]) -> "ClassScores":
+        predicted, true = logits.values.argmax(1), logits.labels
+        hits, guesses, members = (
+            torch.bincount(x, minlength=len(names)) for x in (true[predicted == true], predicted, true)
+        )
+        rows = zip(names, (hits / guesses).tolist(), (hits / members).tolist(), members.tolist(), strict=True)
+        classes = {
+            name: {"precision": precision, "recall": recall, "images": count} for name, precision, recall, count in rows
+        }
+        return ClassScores(int(hits.sum()) / len(true), float(F.cross_entropy(logits.values, true)), classes)
+
+    def table(self) -> str:
+        width = max(map(len, self.classes))
+        lines = [" " * width + "  precision     recall     images"]
+        for name, row in self.classes.items():
+            scores = ("-" if math.isnan(row[key]) else f"{row[key]:.4f}" for key in ("precision", "recall"))
+            lines.append(name.ljust(width) + "".join(text.rjust(11) for text in (*scores, f"{row['images']:,}")))
+        return "\n".join([*lines, f"Accuracy {self.accuracy:.4f}"])
+
+    def save(self, path: Path, **about: object) -> None:
+        classes = {name: finite_or_none(row) for name, row in self.classes.items()}
+        with writing_to(path):
+            write_json(
+                path, {**about, **finite_or_none({"accuracy": self.accuracy, "loss": self.loss}), "classes": classes}
+            )
+
+
+def save_predictions(path: Path, logits: Features, images: Images, names: Sequence[str]) -> None:
+    """A CSV table of each image's name, its likeliest class and that class's probability."""
+    if path.suffix != ".csv":
+        raise InputError(f"out={path} must end in .csv, as predictions.csv does.")
+    probabilities, classes = logits.values.softmax(1).max(1)
+    rows = zip(logits.indices.tolist(), classes.tolist(), probabilities.tolist(), strict=True)
+    with (
+        writing_to(path),
+        written_atomically(path) as partial,
+        partial.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file,
+    ):
+        table = csv.writer(file)
+        table.writerow(["image", "class", "probability"])
+        table.writerows([images.files.name(index), names[label], f"{value:.4f}"] for index, label, value in rows)
+    print(f"The classes of {len(classes):,} images are in {path}{unreadable_remark(images, len(classes))}")

@@ -1,0 +1,174 @@
+"""Listed images as samples of one size."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset, default_collate
+from tqdm.auto import tqdm
+
+from toolkit.images.files import read_header, read_rgb
+from toolkit.images.generated import generated_folder, user_cache
+from toolkit.images.threads import read_ahead
+from toolkit.pretraining.listing import NO_LABEL, Files, list_data
+from toolkit.pretraining.settings import DataSettings
+from toolkit.pretraining.textures import write_textures
+from toolkit.training.errors import InputError
+from toolkit.training.randomness import Noise, derive_seed
+
+_MOST_SUBSTITUTES, _MOST_NAMED, _HEADERS_SAMPLED = 50, 10, 32
+
+
+class Samples(NamedTuple):
+    pixels: Tensor
+    """(B, 3, h, w) uint8: each whole image, stretched to the stored size."""
+    aspects: Tensor
+    """(B,) each image's own width over its height, with which a crop undoes the stretch."""
+    labels: Tensor
+    unreadable: Tensor
+    """(B,) whether the sample stands in for an image that cannot be read."""
+
+
+class Images(Dataset):
+    """One split. In training, another image stands in for an unreadable one; evaluation leaves it out."""
+
+    def __init__(self, files: Files, stored_size: tuple[int, int], memory_gb: float = 0) -> None:
+        self.files, self.stored_size = files, stored_size
+        self.faults: dict[int, str] = {}
+        """Why each image that was found unreadable so far is so."""
+        self._memory: Samples | None = None
+        self._fits = len(files) * 3 * stored_size[0] * stored_size[1] <= memory_gb * 1e9
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> Samples:
+        for attempt in range(_MOST_SUBSTITUTES):
+            chosen = derive_seed("substitute", index, attempt) % len(self) if attempt else index
+            if decoded := self._decode(chosen):
+                return Samples(*decoded, torch.tensor(self.files.labels[chosen]), torch.tensor(attempt > 0))
+        raise InputError(f"Hardly any image in {self.files.root} can be read. {self.faults[index]}")
+
+    def load(self) -> None:
+        """Decode the split now if it fits into memory."""
+        if self._fits and self._memory is None:
+            count = len(self)
+            pixels = torch.empty(count, 3, *self.stored_size, dtype=torch.uint8)
+            memory = Samples(
+                pixels, torch.empty(count), torch.empty(count, dtype=torch.long), torch.empty(count).bool()
+            )
+            samples = read_ahead(self.__getitem__, range(count))
+            for index, sample in enumerate(tqdm(samples, "Decoding", count, leave=False, delay=2, disable=None)):
+                for column, value in zip(memory, sample, strict=True):
+                    column[index] = value
+            self._memory = memory
+
+    def for_training(self, batch_size: int, workers: int) -> Dataset:
+        """What a `StepLoader` takes. Its batches hold the fields of `Samples`."""
+        if len(self) < batch_size:
+            raise InputError(f"There are {len(self)} training images, fewer than batch_size={batch_size}. Lower it.")
+        if workers:  # they were asked for, so they get the decoding
+            return self
+        self.load()
+        return TensorDataset(*self._memory) if self._memory else self
+
+    def batches(
+        self, accelerator: Accelerator, batch_size: int, most: int | None = None
+    ) -> Iterator[tuple[Samples, Noise]]:
+        """This process's share of up to `most` readable images, on its device. Each image's noise key is its index.
+
+        Whole batches are dealt out, so they hold the same images on any number of processes.
+        """
+        self.load()
+        chosen = torch.arange(len(self))
+        if most is not None and most < len(self):
+            chosen = chosen[:most] * len(self) // most
+        for indices in chosen.split(batch_size)[accelerator.process_index :: accelerator.num_processes]:
+            if self._memory:
+                batch = Samples(*(column[indices] for column in self._memory))
+            else:
+                batch = default_collate(list(read_ahead(self.__getitem__, indices.tolist())))
+            if (readable := ~batch.unreadable).any():
+                *columns, keys = (column[readable].to(accelerator.device) for column in (*batch, indices))
+                yield Samples(*columns), Noise(keys)
+
+    def _decode(self, index: int) -> tuple[Tensor, Tensor] | None:
+        if index in self.faults:
+            return None
+        try:
+            image = Image.fromarray(read_rgb(self.files.root / self.files.name(index)))
+        except InputError as error:
+            self.faults[index] = str(error)
+            if len(self.faults) <= _MOST_NAMED or not self._fits:
+                print(f"warning: {error}", file=sys.stderr)
+            return None
+        pixels = np.array(image.resize(self.stored_size[::-1], Image.Resampling.BICUBIC))
+        return torch.from_numpy(pixels).permute(2, 0, 1), torch.tensor(image.width / image.height)
+
+
+@dataclass(frozen=True)
+class ImageData:
+    splits: dict[str, Images]
+    classes: tuple[str, ...]
+    notes: list[str]
+
+    @property
+    def train(self) -> Images:
+        return self.splits["train"]
+
+    @property
+    def held_out_name(self) -> str | None:
+        """The split on which training reports: val, or else test."""
+        return next((name for name in ("val", "test") if name in self.splits), None)
+
+    @property
+    def held_out(self) -> Images | None:
+        return self.splits.get(self.held_out_name or "")
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        training = self.train.files.checksum()
+        return {"classes": self.classes, "stored size": self.train.stored_size, "training images": training}
+
+    def describe(self) -> str:
+        counts = ", ".join(f"{len(images):,} {name}" for name, images in self.splits.items())
+        classes = f"{len(self.classes):,} classes" if self.classes else "no class folders, so no kNN"
+        notes = list(self.notes)
+        if faults := [images.files.name(index) for images in self.splits.values() for index in sorted(images.faults)]:
+            more = ", ..." if len(faults) > _MOST_NAMED else ""
+            notes.append(f"{len(faults):,} images cannot be read: {', '.join(faults[:_MOST_NAMED])}{more}")
+        return "\n".join([f"Images: {counts}; {classes}", *(f"note: {note}" for note in notes)])
+
+
+def load_data(settings: DataSettings, size: tuple[int, int], labelled: bool = False) -> ImageData:
+    """The data for an encoder whose input has `size`. With `labelled`, only the images that have a class."""
+    root = settings.path or generated_folder(user_cache() / "textures-1", write_textures)
+    listing = list_data(root, settings)
+    splits = listing.splits
+    if labelled:
+        if not listing.classes:
+            raise InputError(
+                f"data.path: {root} has no classes. Put the images of each class into a folder of its name."
+            )
+        splits = {name: files.take(files.labels != NO_LABEL) for name, files in splits.items()}
+    stored_size = settings.stored_size or _choose_stored_size(splits["train"], size)
+    images = {name: Images(files, stored_size, settings.memory_gb) for name, files in splits.items() if len(files)}
+    return ImageData(images, listing.classes, listing.notes)
+
+
+def _choose_stored_size(files: Files, size: tuple[int, int]) -> tuple[int, int]:
+    sizes = []
+    for index in range(0, len(files), -(-len(files) // _HEADERS_SAMPLED)):
+        try:
+            sizes.append(read_header(Path(files.root, files.name(index))).upright_size)
+        except InputError:
+            continue  # decoding will name it
+    height, width = np.minimum(np.max(sizes or [size], axis=0), 2 * np.array(size)).tolist()
+    return height, width

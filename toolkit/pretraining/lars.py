@@ -1,0 +1,36 @@
+"""LARS (You et al. 2017), as BYOL uses it. timm's own makes the host wait to skip an update."""
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+
+class LARS(Optimizer):
+    """Momentum SGD that scales each tensor's update to `trust` times its norm, in groups whose `trust` is not 0."""
+
+    def __init__(self, groups: Any, lr: float, momentum: float, trust: float, weight_decay: float = 0) -> None:
+        # `fused` tells `guarded_step` that this optimizer heeds `found_inf` on the device.
+        defaults = {"lr": lr, "momentum": momentum, "trust": trust, "weight_decay": weight_decay, "fused": True}
+        super().__init__(groups, defaults)
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if not (weights := [parameter for parameter in group["params"] if parameter.grad is not None]):
+                continue
+            applied = 1 - getattr(self, "found_inf", weights[0].new_zeros(()))
+            updates = [weight.grad.nan_to_num(0, 0, 0) for weight in weights]
+            torch._foreach_add_(updates, weights, alpha=group["weight_decay"])
+            torch._foreach_mul_(updates, applied)
+            if group["trust"]:
+                weight_norms, update_norms = (torch.stack(torch._foreach_norm(each)) for each in (weights, updates))
+                factors = group["trust"] * weight_norms / update_norms
+                torch._foreach_mul_(updates, torch.where((weight_norms > 0) & (update_norms > 0), factors, 1).unbind())
+            for weight in weights:
+                if not self.state[weight]:
+                    self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+            buffers = [self.state[weight]["momentum_buffer"] for weight in weights]
+            torch._foreach_mul_(buffers, 1 - applied * (1 - group["momentum"]))
+            torch._foreach_add_(buffers, updates)
+            torch._foreach_sub_(weights, torch._foreach_mul(buffers, applied * group["lr"]))

@@ -1,0 +1,56 @@
+"""Parameter groups with layer-wise rates, and the schedule that they share."""
+
+from typing import Any
+
+import torch
+from timm.models import group_parameters
+from torch import nn
+from torch.optim import Optimizer
+
+from toolkit.pretraining.encoder import Encoder
+from toolkit.pretraining.lars import LARS
+from toolkit.pretraining.settings import OptimizerSettings
+from toolkit.training.schedules import warmup_cosine
+
+
+def peak_lr(settings: OptimizerSettings, batch_size: int) -> float:
+    return settings.lr * batch_size / (settings.reference_batch_size or batch_size)
+
+
+def lr_factor(settings: OptimizerSettings, step: int, steps: int, steps_per_epoch: float) -> float:
+    warmup_steps = round(settings.warmup * steps)
+    if step < warmup_steps:
+        return step / warmup_steps
+    if settings.schedule == "steps":
+        return settings.drop_factor ** int(step / (steps_per_epoch * settings.drop_epochs) + 1e-9)
+    return warmup_cosine(step, steps, warmup_steps, settings.final_factor)
+
+
+def make_optimizer(model: nn.Module, encoder: Encoder, settings: OptimizerSettings, batch_size: int) -> Optimizer:
+    """For the trainable parameters of `model`. Those that are not the encoder's network's have the full rate."""
+    depths = _depths_below_top(encoder) if settings.layer_decay < 1 else {}
+    members: dict[tuple[int, bool], list[nn.Parameter]] = {}
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            members.setdefault((depths.get(parameter, 0), parameter.ndim > 1), []).append(parameter)
+    lr = peak_lr(settings, batch_size)
+    groups: list[dict[str, Any]] = [
+        {"params": parameters, "lr": lr * settings.layer_decay**depth, "weight_decay": settings.weight_decay * decayed}
+        | ({"trust": 0} if settings.kind == "lars" and not decayed else {})
+        for (depth, decayed), parameters in sorted(members.items())
+    ]
+    if settings.kind == "lars":
+        return LARS(groups, lr, settings.momentum, settings.lars_trust)
+    if settings.kind == "sgd":
+        return torch.optim.SGD(groups, momentum=settings.momentum, fused=True)
+    adam = torch.optim.AdamW if settings.kind == "adamw" else torch.optim.Adam
+    return adam(groups, betas=(settings.momentum, settings.beta2), fused=True)
+
+
+def _depths_below_top(encoder: Encoder) -> dict[nn.Parameter, int]:
+    """1 for the last block and one more for each before it, down to the embeddings. Final norms go with the head."""
+    network = encoder.network
+    layers = group_parameters(network, network.group_matcher(coarse=False), reverse=True)
+    inner = {name: layer for name, layer in layers.items() if not name.startswith(("norm.", "fc_norm.", "head."))}
+    top = max(inner.values()) + 1
+    return {parameter: top - inner[name] for name, parameter in network.named_parameters() if name in inner}

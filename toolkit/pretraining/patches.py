@@ -1,0 +1,49 @@
+"""Images as N patches of P values: row by row over the grid, and inside a patch by row, column and channel."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def patchify(images: Tensor, side: int) -> Tensor:
+    """(B, C, H, W) to (B, N, P)."""
+    split = images.unflatten(3, (-1, side)).unflatten(2, (-1, side))  # (B, C, rows, side, columns, side)
+    return split.permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
+
+
+def unpatchify(patches: Tensor, side: int, rows: int) -> Tensor:
+    split = patches.unflatten(2, (side, side, -1)).unflatten(1, (rows, -1))  # (B, rows, columns, side, side, C)
+    return split.permute(0, 5, 1, 3, 2, 4).flatten(4).flatten(2, 3)
+
+
+def sincos_positions(grid: tuple[int, int], width: int) -> Tensor:
+    """(N, width). The column's half comes first, as published weights expect."""
+    rates = 10000 ** -(torch.arange(width // 4, dtype=torch.float64) / (width // 4))
+    y, x = (axis.reshape(-1, 1) * rates for axis in torch.meshgrid(*map(torch.arange, grid), indexing="ij"))
+    return torch.cat([x.sin(), x.cos(), y.sin(), y.cos()], dim=1).float()
+
+
+def share_of(count: int, share: float) -> int:
+    """The floor of the product, but not of its rounding error: 100 × (1 − 0.9) is 10."""
+    return math.floor(count * share + 1e-6)
+
+
+def split_by_draws(draws: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The (B, count) places of the smallest of (B, N) draws in ascending order, and the places of the others."""
+    order = draws.argsort(dim=1, stable=True)
+    return order[:, :count], order[:, count:]
+
+
+def patch_statistics(patches: Tensor) -> tuple[Tensor, Tensor]:
+    """Each patch's own mean and deviation, for the normalised-pixel loss."""
+    variance, mean = torch.var_mean(patches, dim=-1, keepdim=True)
+    return mean, (variance + 1e-6).sqrt()
+
+
+def restoration_errors(predicted: Tensor, true: Tensor, scored: Tensor, normalize: bool) -> Tensor:
+    """(B,) mean squared errors over the patches that the (B, N) mask `scored` marks."""
+    if normalize:
+        mean, deviation = patch_statistics(true)
+        true = (true - mean) / deviation
+    return torch.where(scored, (predicted.float() - true).square().mean(-1), 0).sum(1) / scored.sum(1)

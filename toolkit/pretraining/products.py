@@ -1,0 +1,104 @@
+"""What a trained encoder is written out as: a folder for timm, and features of images."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from accelerate import Accelerator
+from torch import Tensor
+
+from toolkit.pretraining.building import trained_encoder
+from toolkit.pretraining.data import Images
+from toolkit.pretraining.encoder import Encoder
+from toolkit.pretraining.features import extract
+from toolkit.pretraining.listing import list_files
+from toolkit.pretraining.sources import PROMPTS_FILE
+from toolkit.training.checkpoints import FORMAT_VERSION
+from toolkit.training.errors import InputError
+from toolkit.training.files import read_text, write_json, writing_to, written_atomically
+from toolkit.training.state_files import save_tensors
+from toolkit.training.weights import read_weights
+
+_WEIGHTS_FILE, _DECODER_FILE = "model.safetensors", "decoder.safetensors"
+
+
+def export_encoder(run: Path | None, out: Path | None, accelerator: Accelerator) -> None:
+    """Write a run's encoder into the folder `out`, by default its export/; after prompt tuning, only its prompts."""
+    encoder = trained_encoder(run)
+    assert run is not None
+    out, spec, tensors = out or run / "export", encoder.spec, read_weights(run)[0]
+    if not accelerator.is_main_process:
+        return
+    ours = (out / "config.json").is_file() and '"plainloop"' in read_text(out / "config.json")
+    if out.is_file() or (out.is_dir() and any(out.iterdir()) and not ours):
+        raise InputError(f"{out} exists and is no earlier export, so files might be lost. Set out to a new folder.")
+
+    def part(prefix: str) -> dict[str, Tensor]:
+        return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+    head = {f"head.{name}": tensor for name, tensor in part("head.").items()}
+    files = {
+        _WEIGHTS_FILE: {} if spec.base else _timm_weights(encoder),
+        PROMPTS_FILE: {} if encoder.prompts is None else {"prompts": encoder.prompts, **head},
+        _DECODER_FILE: part("decoder.network."),
+    }
+    config = {"plainloop": {"format_version": FORMAT_VERSION, "encoder": spec.to_json()}}
+    with writing_to(out):
+        write_json(out / "config.json", config if spec.base else _timm_config(encoder) | config)
+        for name, weights in files.items():
+            if weights:
+                with written_atomically(out / name) as partial:
+                    save_tensors(partial, weights, {"format": "pt"})
+            else:
+                (out / name).unlink(missing_ok=True)
+    if spec.base:
+        print(f"The prompts for {spec.base} are in {out}. Use them with encoder.name={out}")
+    else:
+        print(f"The encoder is in {out}. Load it with timm.create_model({f'local-dir:{out}'!r}, pretrained=True)")
+
+
+def _timm_weights(encoder: Encoder) -> dict[str, Tensor]:
+    weights = encoder.network.state_dict()
+    if encoder.spec.stem_stride != 4:  # as the middle of the 7x7 kernel that timm builds
+        weights["conv1.weight"] = F.pad(weights["conv1.weight"], (2, 2, 2, 2))
+    return weights
+
+
+def _timm_config(encoder: Encoder) -> dict[str, Any]:
+    spec, own = encoder.spec, encoder.network.pretrained_cfg
+    about = {key: own[key] for key in ("first_conv", "classifier", "fixed_input_size") if key in own}
+    about |= {"input_size": [3, *spec.size], "mean": spec.mean, "std": spec.std, "num_classes": 0}
+    about |= {"interpolation": "bicubic", "crop_pct": 1.0}
+    arguments = dict(spec.arguments)
+    if spec.pool == "mean":
+        arguments |= {"global_pool": "avg", "fc_norm": any(True for _ in encoder.network.fc_norm.parameters())}
+    return {"architecture": spec.architecture, "num_classes": 0, "model_args": arguments, "pretrained_cfg": about}
+
+
+def images_to_use(run: Path | None, path: Path | None) -> Images:
+    """The file or folder in the setting `images`, read as the run read its own."""
+    files = list_files(path, "images")
+    if run is None:
+        raise InputError("This needs a trained run. Set run.dir to its folder.")
+    height, width = read_weights(run)[1]["facts"]["stored size"]
+    return Images(files, (height, width))
+
+
+def embed_images(run: Path | None, path: Path | None, out: Path | None, accelerator: Accelerator) -> None:
+    """Write `features` and `names` into the .npz file `out`, by default the run's features.npz."""
+    encoder = trained_encoder(run).to(accelerator.device)
+    assert run is not None
+    images, out = images_to_use(run, path), out or run / "features.npz"
+    if out.suffix != ".npz":
+        raise InputError(f"out={out} must end in .npz, as features.npz does.")
+    features = extract(encoder, images, encoder.spec.size, accelerator)
+    if accelerator.is_main_process:
+        names = np.array([images.files.name(index) for index in features.indices.tolist()])
+        with writing_to(out), written_atomically(out) as partial:
+            np.savez(partial, features=features.values.numpy(), names=names)
+        print(f"{len(names):,} features of width {encoder.width} are in {out}{unreadable_remark(images, len(names))}")
+
+
+def unreadable_remark(images: Images, done: int) -> str:
+    return f"; {len(images) - done:,} images could not be read" if done < len(images) else ""

@@ -1,0 +1,67 @@
+"""How well an autoencoder restores held-out images, as a number and as a picture."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from toolkit.images.figures import save_panels
+from toolkit.images.views import centre_view
+from toolkit.pretraining.data import Images
+from toolkit.pretraining.encoder import Encoder
+from toolkit.pretraining.patches import patch_statistics, patchify, restoration_errors, unpatchify
+from toolkit.pretraining.settings import MonitorSettings
+from toolkit.training.randomness import Noise
+
+
+class Restoration(NamedTuple):
+    corrupted: Tensor  # (B, 3, H, W) in [0, 1]: what the encoder was shown
+    predicted: Tensor  # (B, N, P)
+    scored: Tensor  # (B, N)
+
+
+def restoration_loss(images: Tensor, predicted: Tensor, scored: Tensor, encoder: Encoder, normalize: bool) -> Tensor:
+    """(B,) errors against the patches of the images, standardised as the encoder's input is."""
+    return restoration_errors(predicted, patchify(encoder.standardize(images), encoder.patch_size), scored, normalize)
+
+
+@torch.no_grad()
+def held_out_loss(
+    restore: Callable[[Tensor, Noise], Restoration],
+    images: Images,
+    encoder: Encoder,
+    normalize: bool,
+    batch_size: int,
+    settings: MonitorSettings,
+    accelerator: Accelerator,
+    picture: Path,
+) -> float:
+    """The mean loss with the same draws every time. The first few images are drawn into `picture`."""
+    totals = torch.zeros(2, dtype=torch.float64, device=accelerator.device)
+    for index, (batch, noise) in enumerate(images.batches(accelerator, batch_size, settings.images)):
+        originals = centre_view(batch.pixels, batch.aspects, encoder.spec.size)
+        result = restore(originals, noise)
+        errors = restoration_loss(originals, result.predicted, result.scored, encoder, normalize)
+        totals += torch.stack([errors.sum(), torch.ones_like(errors).sum()])
+        if index == 0 and settings.panels and accelerator.is_main_process:
+            save_panels(picture, restoration_panels(originals, result, encoder, normalize)[: settings.panels])
+    total, count = accelerator.reduce(totals, "sum")
+    return float(total / count)
+
+
+def restoration_panels(originals: Tensor, result: Restoration, encoder: Encoder, normalize: bool) -> list[dict]:
+    """Outputs at the places that are not scored are never trained, so the reconstruction shows the input there."""
+    side, rows = encoder.patch_size, encoder.grid[0]
+    true, predicted = patchify(encoder.standardize(originals), side), result.predicted.float()
+    if normalize:
+        mean, deviation = patch_statistics(true)
+        predicted = predicted * deviation + mean
+    restored = (
+        unpatchify(torch.where(result.scored[..., None], predicted, true), side, rows) * encoder.std + encoder.mean
+    )
+    title = "restored, with true patch mean, std" if normalize else "restored"
+    columns = (images.permute(0, 2, 3, 1).cpu().numpy() for images in (originals, result.corrupted, restored))
+    return [dict(zip(("original", "corrupted", title), row, strict=True)) for row in zip(*columns, strict=True)]
