@@ -4,12 +4,14 @@ python benchmarks/pretraining.py byol CIFAR10 OUT      kNN, and a linear probe
 python benchmarks/pretraining.py mae CIFAR10 OUT       fine-tuning on a tenth of the labels, with and without it
 python benchmarks/pretraining.py puzzle PATHOLOGY OUT  a classifier of deep prompts, with and without it
 python benchmarks/pretraining.py views
+python benchmarks/pretraining.py listing NEW_FOLDER    write a million empty files there, and list them
 
 Further key=value words go to the pre-training recipe.
 """
 
 import argparse
 import json
+import resource
 import subprocess
 import sys
 import time
@@ -23,15 +25,15 @@ from torchvision.transforms import v2
 
 from toolkit import Noise, RunSettings, make_accelerator
 from toolkit.images import ViewSettings, random_view
+from toolkit.pretraining import DataSettings, load_data
 
 
 def train(preset: str, data: Path, out: Path, *words: str) -> dict[str, float]:
     recipe = ROOT / f"recipes/{preset.partition('/')[0]}.py"
-    command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=1", recipe]
+    settings = [str(ROOT / f"configs/{preset}.yaml"), f"data.path={data}", f"run.dir={out}", *words]
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=1"]
     started = time.monotonic()
-    subprocess.run(
-        [*command, ROOT / f"configs/{preset}.yaml", f"data.path={data}", f"run.dir={out}", *words], check=True
-    )  # type: ignore[list-item]
+    subprocess.run([*launcher, str(recipe), *settings], check=True)
     metrics = json.loads((out / "summary.json").read_text())["metrics"]
     kept = {name: value for name, value in metrics.items() if name.startswith(("knn", "test_"))}
     return {"minutes": (time.monotonic() - started) / 60, **kept}
@@ -108,16 +110,27 @@ def views() -> dict[str, Any]:
     return {"batched": count / batched, "torchvision": count / single, "ratio": single / batched}
 
 
+def listing(folder: Path) -> dict[str, Any]:
+    for group in range(1000):
+        (folder / f"class{group}").mkdir(parents=True)
+        for index in range(1000):
+            (folder / f"class{group}/image_{group}_{index}.jpg").touch()
+    before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.monotonic()
+    data = load_data(DataSettings(path=folder), (224, 224))
+    added = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / 1e9
+    return {"files": sum(map(len, data.splits.values())), "seconds": time.monotonic() - started, "added_gb": added}
+
+
 def main() -> None:
     jobs = {job.__name__: job for job in (byol, mae, puzzle)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("job", choices=[*jobs, "views"])
+    parser.add_argument("job", choices=[*jobs, "views", "listing"])
     parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("out", type=Path, nargs="?")
     parser.add_argument("settings", nargs="*")
     arguments = parser.parse_args()
-    if arguments.job == "views":
-        print(json.dumps(views()))
+    if arguments.job not in jobs:
+        print(json.dumps(views() if arguments.job == "views" else listing(arguments.data)))
         return
     if arguments.out is None or arguments.out.exists():
         sys.exit("Name the data and a new folder: a resumed run would not be timed in full")

@@ -90,6 +90,7 @@ class Images(Dataset):
         chosen = torch.arange(len(self))
         if most is not None and most < len(self):
             chosen = chosen[:most] * len(self) // most
+        chosen = chosen[torch.randperm(len(chosen), generator=torch.Generator().manual_seed(0))]  # mixes the classes
         for indices in chosen.split(batch_size)[accelerator.process_index :: accelerator.num_processes]:
             if self._memory:
                 batch = Samples(*(column[indices] for column in self._memory))

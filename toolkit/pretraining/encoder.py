@@ -46,13 +46,14 @@ class Encoder(nn.Module):
 
     mean: Tensor
     std: Tensor
+    network: Any
 
     def __init__(self, spec: EncoderSpec, drop_path: float = 0, checkpointing: bool = False) -> None:
         super().__init__()
         self.spec, self.checkpointing = spec, checkpointing
         self.origin = "random weights"
         try:
-            self.network: Any = timm.create_model(
+            self.network = timm.create_model(
                 spec.architecture, num_classes=0, drop_path_rate=drop_path or None, **spec.arguments
             )
             if checkpointing and not self.is_vit:

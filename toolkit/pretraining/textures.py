@@ -1,4 +1,4 @@
-"""The built-in data: four kinds of texture, each in any two colours, so that raw pixels say little about the class."""
+"""The built-in data: four kinds of texture, whose colours say nothing about the class."""
 
 from pathlib import Path
 
