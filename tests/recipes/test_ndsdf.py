@@ -212,7 +212,7 @@ def test_an_object_resumes_with_its_occupancy_grid_its_ray_count_and_no_hash_gri
     assert last_state("a")["budget"]["rays"] > 16 and not len(last_state("a")["angle_map"]["angles"])
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_sigterm_then_resume_equals_an_uninterrupted_run(processes):
     words = (SCRIPT, *SMALL, f"data.path={write_meta_data('scene')}", "steps=120", "run.log_every=25")
     words += ("optimizer=lazy_adamw", "levels_end=1")

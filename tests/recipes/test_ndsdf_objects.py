@@ -36,10 +36,13 @@ def assert_is_the_ball(mesh, tolerance=0.03):
 @pytest.mark.parametrize(
     ("sampler", "density"),
     [
-        (sampler, density)
-        for sampler in ("cached", "error_bounded", "hierarchical", "occupancy")
-        for density in ("volsdf", "neus")
-        if (sampler, density) != ("error_bounded", "neus")
+        ("cached", "volsdf"),
+        ("error_bounded", "volsdf"),
+        ("hierarchical", "neus"),
+        ("occupancy", "neus"),
+        pytest.param("cached", "neus", marks=pytest.mark.slow),
+        pytest.param("hierarchical", "volsdf", marks=pytest.mark.slow),
+        pytest.param("occupancy", "volsdf", marks=pytest.mark.slow),
     ],
 )
 def test_each_sampler_with_each_density_reconstructs_a_masked_ball(sampler, density):

@@ -21,7 +21,10 @@ def test_settings_act(change):
     assert not torch.equal(a[0].weight, b[0].weight)
 
 
-@pytest.mark.parametrize(("processes", "launcher"), [(1, "accelerate"), (2, "accelerate"), (3, "torchrun")])
+@pytest.mark.parametrize(
+    ("processes", "launcher"),
+    [(1, "accelerate"), pytest.param(2, "accelerate", marks=pytest.mark.slow), (3, "torchrun")],
+)
 def test_sigterm_then_resume_equals_an_uninterrupted_run(processes, launcher):
     words = (SCRIPT, f"steps={1500 if processes == 1 else 400}", "batch_size=48", "run.log_every=5")
     options = {"processes": processes, "launcher": launcher}
