@@ -1,4 +1,4 @@
-# 32-pixel photos on two CPU cores. A short run learns more from milder crops, and blur erases such small images.
+# 32-pixel photos on two CPU cores, with mild crops and no blur for such small images.
 epochs: 25
 batch_size: 128
 first_view: {crop_area: 0.4, blur: 0}

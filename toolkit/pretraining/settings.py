@@ -52,7 +52,7 @@ class EncoderSettings(Settings):
     prompt_count: PositiveInt = 20
     """How many, if they are new."""
     checkpointing: Adjustable[bool] = False
-    """Recompute activations in the backward pass, which saves memory and costs about a third more time."""
+    """Recompute activations in the backward pass, which saves memory and costs time."""
 
 
 class DecoderSettings(Settings):
