@@ -15,6 +15,8 @@ import resource
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -50,18 +52,15 @@ def byol(data: Path, out: Path, settings: list[str]) -> dict[str, Any]:
 def mae(data: Path, out: Path, settings: list[str]) -> dict[str, Any]:
     results: dict[str, Any] = {"mae": train("mae/cifar10", data, out / "mae", *settings)}
     words = f"encoder.name={out / 'mae'}", "encoder.pool=mean", "data.train_fraction=0.1", "eval_every=null"
-    for start, pretrained in (("pretrained", "true"), ("scratch", "false")):
-        runs = [
-            train(
-                "classify/finetune",
-                data,
-                out / f"{start}-{seed}",
-                *words,
-                f"encoder.pretrained={pretrained}",
-                f"run.seed={seed}",
-            )
-            for seed in range(3)
-        ]
+
+    def tune(start: str, seed: int) -> dict[str, float]:
+        own = f"encoder.pretrained={start == 'pretrained'}", f"run.seed={seed}", "run.threads=1"
+        return train("classify/finetune", data, out / f"{start}-{seed}", *words, *own)
+
+    with ThreadPoolExecutor(2) as pool:
+        pending = {start: pool.map(partial(tune, start), range(3)) for start in ("pretrained", "scratch")}
+    for start, finished in pending.items():
+        runs = list(finished)
         results[start] = {"runs": runs, "mean_test_accuracy": mean(run["test_accuracy"] for run in runs)}
     return results
 

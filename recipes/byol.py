@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 import toolkit
@@ -24,15 +24,17 @@ class Config(EpochConfig):
     first_view: ViewSettings = ViewSettings(crop_area=0.08, jitter=0.8, grey=0.2, blur=1)
     second_view: ViewSettings = ViewSettings(crop_area=0.08, jitter=0.8, grey=0.2, blur=0.1, solarize=0.2)
     encoder: pretraining.EncoderSettings = pretraining.EncoderSettings(name="mini_resnet")
-    hidden_width: PositiveInt = 1024
+    hidden_width: PositiveInt = 512
     """The hidden layer of the projector and of the predictor."""
     output_width: PositiveInt = 128
     """Their output."""
-    target_momentum: Annotated[float, Field(ge=0, le=1)] = 0.97
+    target_momentum: Annotated[float, Field(ge=0, le=1)] = 0.8
     """The share of the target network that each update keeps."""
     momentum_schedule: Literal["cosine", "constant"] = "cosine"
     """cosine takes that share up to 1 by the end; constant leaves it."""
-    optimizer: pretraining.OptimizerSettings = pretraining.OptimizerSettings(lr=8e-3)
+    optimizer: pretraining.OptimizerSettings = pretraining.OptimizerSettings(lr=2e-3, weight_decay=0.5)
+    predictor_lr_factor: PositiveFloat = 20
+    """The predictor's rate over the others'. One that lags lets a short run's features shrink to a few dimensions."""
     monitor: Adjustable[pretraining.MonitorSettings] = pretraining.MonitorSettings(every=100)
     images: PerCommand[AbsolutePath | None] = None
     """The file or folder that embed reads."""
@@ -98,7 +100,9 @@ def train(cfg: Config) -> OnlineNetwork:
     loader = toolkit.StepLoader(data.train.for_training(cfg.batch_size, cfg.run.workers), accelerator, cfg)
     steps, steps_per_epoch = cfg.total_steps(len(data.train)), len(data.train) / cfg.batch_size
     monitor = pretraining.Monitor(encoder, data, cfg.monitor, accelerator)
-    optimizer = pretraining.make_optimizer(network, encoder, cfg.optimizer, cfg.batch_size)
+    optimizer = pretraining.make_optimizer(
+        network, encoder, cfg.optimizer, cfg.batch_size, {network.predictor: cfg.predictor_lr_factor}
+    )
     model, optimizer = accelerator.prepare(network, optimizer)
 
     with Run(

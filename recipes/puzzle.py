@@ -155,6 +155,22 @@ def train(cfg: Config) -> ShuffledAutoencoder:
     return network
 
 
+def evaluate(cfg: Config) -> dict[str, float]:
+    """Print the held-out loss of run.dir, and write its panels into out: by default held-out.png in the run folder."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    toolkit.trained_facts(cfg, "encoder")  # before build_model downloads anything
+    model = build_model(cfg).to(accelerator.device)
+    step, data = toolkit.load_trained(model, cfg), pretraining.load_data(cfg.data, model.encoder.spec.size)
+    if data.held_out is None:
+        raise InputError("No image is held out. Set data.path to a folder that has val/ or test/.")
+    tile = cfg.curriculum.tile or model.encoder.patch_size
+    results = validate(model, data, tile, cfg, accelerator, cfg.out or Path(cfg.run.dir or "", "held-out.png"))
+    accelerator.print(
+        data.describe(), *(f"step {step}: {name} {value:.4g}" for name, value in results.items()), sep="\n"
+    )
+    return results
+
+
 def export(cfg: Config) -> None:
     """Write the encoder of run.dir for timm, or its prompts, into out: by default export/ in the run folder."""
     pretraining.export_encoder(cfg.run.dir, cfg.out, toolkit.make_accelerator(cfg.run))
@@ -166,4 +182,4 @@ def embed(cfg: Config) -> None:
 
 
 if __name__ == "__main__":
-    toolkit.main(train, export, embed)
+    toolkit.main(train, evaluate, export, embed)

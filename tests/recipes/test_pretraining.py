@@ -64,7 +64,10 @@ def test_microbatches_change_nothing(recipe):
             "mask_ratio=0.5 normalize_pixels=true view.crop_area=1 decoder.heads=1 encoder.heads=1 data.stored_size=8",
         ),
         (puzzle, "group_size=1 normalize_pixels=true curriculum.tile=8 curriculum.ratio=0 view.flip_vertical=0"),
-        (byol, "target_momentum=0 momentum_schedule=constant first_view.blur=0 second_view.solarize=1"),
+        (
+            byol,
+            "target_momentum=0 momentum_schedule=constant predictor_lr_factor=1 first_view.blur=0 second_view.solarize=1",
+        ),
         (classify, "label_smoothing=0.3 optimizer.layer_decay=0.5 optimizer.kind=adam optimizer.beta2=0.5 view.grey=1"),
     ],
 )
@@ -74,6 +77,13 @@ def test_settings_act(recipe, changes):
 
     plain = result("")
     assert [change for change in changes.split() if result(change).equal(plain)] == []
+
+
+@pytest.mark.parametrize("recipe", [mae, puzzle])
+def test_evaluate_repeats_the_runs_held_out_loss(recipe):
+    train(recipe, "steps=2 run.dir=a")
+    assert verb(recipe, "evaluate", "run.dir=a monitor.panels=1") == {"val_loss": summary("a")["metrics"]["val_loss"]}
+    assert Path("a/held-out.png").exists()
 
 
 def test_the_puzzles_decoder_gets_hints_and_no_gradient_goes_through_them():
@@ -136,7 +146,7 @@ def test_byol_on_two_processes_resumes_exactly():
 
 @pytest.mark.parametrize(
     ("recipe", "words"),
-    [(mae, "monitor.panels=2"), (mae, "encoder.pool=mean"), (byol, "encoder.stem_stride=4"), (byol, "")],
+    [(mae, "monitor.panels=2"), (mae, "encoder.pool=mean"), (byol, "encoder.stem_stride=2"), (byol, "")],
 )
 def test_an_export_loads_in_timm_in_segment_and_here(recipe, words):
     train(recipe, f"steps=2 run.dir=a {words}")
@@ -148,7 +158,7 @@ def test_an_export_loads_in_timm_in_segment_and_here(recipe, words):
 
     verb(recipe, "export", "run.dir=a")
     theirs = timm.create_model("local-dir:a/export", pretrained=True).eval()
-    if recipe is byol and not words:
+    if "stem_stride" in words:
         theirs.maxpool = torch.nn.Identity()
     image = torch.from_numpy(np.array(Image.open("data/val/red/1.png"))).permute(2, 0, 1)[None] / 255
     mean, std = (torch.tensor(theirs.pretrained_cfg[name])[:, None, None] for name in ("mean", "std"))

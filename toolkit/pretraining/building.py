@@ -84,7 +84,7 @@ def _adapt(source: Source, settings: EncoderSettings) -> EncoderSpec:
 
     if source.weights:
         refuse("width depth heads", f"would not fit the weights of {settings.name}")
-        if settings.stem_stride not in (None, spec.stem_stride):
+        if settings.stem_stride not in (None, spec.stem_stride or 4):
             refuse("stem_stride", f"would not fit the weights of {settings.name}")
     if not is_vit:
         refuse("patch_size heads norm_eps pool prompts", "is for timm's plain vision transformers")
@@ -98,17 +98,16 @@ def _adapt(source: Source, settings: EncoderSettings) -> EncoderSpec:
         changes |= {"patch_size": settings.patch_size, "embed_dim": settings.width}
         changes |= {"depth": settings.depth, "num_heads": settings.heads}
     elif is_resnet:
-        changes["channels"] = settings.width and [settings.width << stage for stage in range(4)]
-        changes["layers"] = settings.depth and [settings.depth] * 4
-    small = (
-        not source.weights and spec.stem_stride == 4 and has_plain_stem(outline) and max(size) <= _LARGEST_SMALL_IMAGE
-    )
+        channels, layers = spec.arguments.get("channels", [1, 2, 4, 8]), spec.arguments.get("layers", [1] * 4)
+        changes["channels"] = settings.width and [settings.width * each // channels[0] for each in channels]
+        changes["layers"] = settings.depth and [settings.depth if blocks else 0 for blocks in layers]
+    small = not source.weights and has_plain_stem(outline) and max(size) <= _LARGEST_SMALL_IMAGE
     return replace(
         spec,
         arguments=spec.arguments | {key: value for key, value in changes.items() if value},
         size=size,
         norm_eps=settings.norm_eps or spec.norm_eps,
-        stem_stride=settings.stem_stride or (1 if small else spec.stem_stride),
+        stem_stride=settings.stem_stride or spec.stem_stride or (1 if small else 4),
         pool=settings.pool or spec.pool,
         prompts=spec.prompts or settings.prompts,
         prompt_count=spec.prompt_count or (settings.prompt_count if settings.prompts else 0),

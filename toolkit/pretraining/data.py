@@ -150,7 +150,7 @@ class ImageData:
 
 def load_data(settings: DataSettings, size: tuple[int, int], labelled: bool = False) -> ImageData:
     """The data for an encoder whose input has `size`. With `labelled`, only the images that have a class."""
-    root = settings.path or generated_folder(user_cache() / "textures-1", write_textures)
+    root = settings.path or generated_folder(user_cache() / "textures-2", write_textures)
     listing = list_data(root, settings)
     splits = listing.splits
     if labelled:

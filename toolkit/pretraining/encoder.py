@@ -25,7 +25,8 @@ class EncoderSpec:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     norm_eps: float | None = None
-    stem_stride: int = 4
+    stem_stride: int | None = None
+    """None is the network's own too, but leaves it to the image size to choose another."""
     pool: Literal["own", "mean"] = "own"
     prompts: Literal["shallow", "deep"] | None = None
     prompt_count: int = 0
@@ -65,7 +66,7 @@ class Encoder(nn.Module):
         self.width: int = getattr(self.network, "head_hidden_size", self.network.num_features)
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(getattr(spec, name)).view(3, 1, 1), persistent=False)
-        if spec.stem_stride != 4:
+        if spec.stem_stride and spec.stem_stride != 4:
             self._shrink_stem(spec.stem_stride)
         if spec.norm_eps:
             set_norm_eps(self.network, spec.norm_eps)

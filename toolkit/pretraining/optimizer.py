@@ -1,5 +1,6 @@
 """Parameter groups with layer-wise rates, and the schedule that they share."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -26,18 +27,26 @@ def lr_factor(settings: OptimizerSettings, step: int, steps: int, steps_per_epoc
     return warmup_cosine(step, steps, warmup_steps, settings.final_factor)
 
 
-def make_optimizer(model: nn.Module, encoder: Encoder, settings: OptimizerSettings, batch_size: int) -> Optimizer:
-    """For the trainable parameters of `model`. Those that are not the encoder's network's have the full rate."""
+def make_optimizer(
+    model: nn.Module,
+    encoder: Encoder,
+    settings: OptimizerSettings,
+    batch_size: int,
+    lr_factors: Mapping[nn.Module, float] | None = None,
+) -> Optimizer:
+    """For the trainable parameters of `model`. `lr_factors` gives some of its modules a multiple of the rate."""
     depths = _depths_below_top(encoder) if settings.layer_decay < 1 else {}
-    members: dict[tuple[int, bool], list[nn.Parameter]] = {}
+    factors = {parameter: settings.layer_decay**depth for parameter, depth in depths.items()}
+    factors |= {p: factor for module, factor in (lr_factors or {}).items() for p in module.parameters()}
+    members: dict[tuple[float, bool], list[nn.Parameter]] = {}
     for parameter in model.parameters():
         if parameter.requires_grad:
-            members.setdefault((depths.get(parameter, 0), parameter.ndim > 1), []).append(parameter)
+            members.setdefault((factors.get(parameter, 1), parameter.ndim > 1), []).append(parameter)
     lr = peak_lr(settings, batch_size)
     groups: list[dict[str, Any]] = [
-        {"params": parameters, "lr": lr * settings.layer_decay**depth, "weight_decay": settings.weight_decay * decayed}
+        {"params": parameters, "lr": lr * factor, "weight_decay": settings.weight_decay * decayed}
         | ({"trust": 0} if settings.kind == "lars" and not decayed else {})
-        for (depth, decayed), parameters in sorted(members.items())
+        for (factor, decayed), parameters in members.items()
     ]
     if settings.kind == "lars":
         return LARS(groups, lr, settings.momentum, settings.lars_trust)

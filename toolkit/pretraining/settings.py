@@ -40,7 +40,7 @@ class EncoderSettings(Settings):
     heads: PositiveInt | None = None
     """From scratch only: a ViT's attention heads."""
     stem_stride: Annotated[int, Field(ge=1, le=4)] | None = None
-    """A ResNet's stem: 4 is its own; 1 or 2 is a 3x3 convolution alone. From scratch, up to 64 pixels, 1 by default."""
+    """A ResNet's stem: 4 is its own; 1 or 2 is a 3x3 convolution alone. A new timm one up to 64 pixels gets 1."""
     norm_eps: PositiveFloat | None = None
     """A ViT's LayerNorm epsilon; by default its own."""
     pool: Literal["own", "mean"] | None = None

@@ -22,11 +22,12 @@ PROMPTS_FILE = "prompts.safetensors"
 _OFFLINE_ADVICE = "Check the name and the connection, or name a folder that holds the model."
 _NEUTRAL = (0.5, 0.5, 0.5), (0.25, 0.25, 0.25)
 _MINI_VIT = {"img_size": [32, 32], "patch_size": 4, "embed_dim": 128, "depth": 4, "num_heads": 4}
-# With one block to a stage, timm's zeroed last norms would leave only the 1x1 shortcuts to start from.
-_MINI_RESNET = {"layers": [1, 1, 1, 1], "channels": [32, 64, 128, 256], "zero_init_last": False}
+# Two stages of one block: in a short run, deeper networks learn less. timm's zeroed last norms would leave only the
+# shortcuts to start from.
+_MINI_RESNET = {"layers": [1, 1, 0, 0], "channels": [64, 192, 192, 192], "zero_init_last": False}
 _OWN = {
     "mini_vit": EncoderSpec("vit_tiny_patch16_224", _MINI_VIT, (32, 32), *_NEUTRAL),
-    "mini_resnet": EncoderSpec("resnet18", _MINI_RESNET, (32, 32), *_NEUTRAL, stem_stride=2),
+    "mini_resnet": EncoderSpec("resnet18", _MINI_RESNET, (32, 32), *_NEUTRAL, stem_stride=4),
 }
 
 

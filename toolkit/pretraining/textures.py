@@ -23,5 +23,6 @@ def _draw(kind: str, generator: np.random.Generator) -> np.ndarray:
     turn, pace = generator.uniform(-0.3, 0.3), 2 * np.pi / generator.uniform(14, 22)
     u, v = pace * (x * np.cos(turn) + y * np.sin(turn)), pace * (y * np.cos(turn) - x * np.sin(turn))
     waves = {"checks": np.sin(u) * np.sin(v), "columns": np.sin(u), "rings": np.cos(np.hypot(u, v)), "rows": np.sin(v)}
-    dark, light = generator.uniform(0, 110, 3), generator.uniform(145, 255, 3)
+    # Colours that tell images apart even after jitter would be all that a short BYOL run learns.
+    dark, light = np.array([[40, 60, 120], [235, 200, 130]]) + generator.uniform(-15, 15, (2, 3))
     return (dark + (light - dark) * (1 + np.tanh(2 * waves[kind]))[..., None] / 2).astype(np.uint8)
