@@ -12,7 +12,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 import toolkit
-from toolkit import EMA, AbsolutePath, Adjustable, EpochConfig, InputError, PerCommand, Run, pretraining
+from toolkit import EMA, AbsolutePath, Adjustable, EpochConfig, PerCommand, Run, pretraining
 from toolkit.images import ViewSettings, random_view
 from toolkit.pretraining import Encoder, Samples
 
@@ -89,10 +89,8 @@ def momentum_at(cfg: Config, step: int, steps: int) -> float:
 def train(cfg: Config) -> OnlineNetwork:
     """Pre-train on data.path, and return the online network."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    own_batch = cfg.batch_size // accelerator.num_processes
-    if own_batch < 2 * math.ceil(own_batch / (cfg.microbatch_size or cfg.batch_size)) or not own_batch:
-        raise InputError("BatchNorm needs two images in each forward pass. Raise batch_size or microbatch_size.")
     network = build_model(cfg).to(accelerator.device)
+    pretraining.check_batch_norms(network, cfg.batch_size // accelerator.num_processes, cfg.microbatch_size)
     if accelerator.num_processes > 1 and accelerator.device.type == "cuda":
         pretraining.synchronize_batch_norms(network)
     encoder, size, target = network.encoder, network.encoder.spec.size, make_target(network)

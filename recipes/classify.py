@@ -34,9 +34,9 @@ class Config(EpochConfig):
     split: PerCommand[Literal["train", "val", "test"] | None] = None
     """The split that evaluate scores; by default test, or else val."""
     images: PerCommand[AbsolutePath | None] = None
-    """The file or folder that predict and embed read."""
+    """The file or folder that predict and embed read; or class folders that evaluate scores in place of a split."""
     weights: PerCommand[Literal["best", "last"]] = "best"
-    """For evaluate and predict: the checkpoint with the best accuracy on val, if there is one, or the last."""
+    """For the other verbs: the checkpoint with the best accuracy on val, if there is one, or the last."""
     run: RunSettings = RunSettings(keep_best=1)
 
 
@@ -70,8 +70,12 @@ def train(cfg: Config) -> Classifier:
     """Train on the class folders in data.path, and return the classifier."""
     accelerator = toolkit.make_accelerator(cfg.run)
     linear = cfg.mode == "linear"
+    if linear and cfg.run.init_from:
+        raise InputError("A linear probe computes its features before run.init_from is read. Use encoder.name.")
     trains: Literal["all", "prompts", "nothing"] = "nothing" if linear else "all" if cfg.mode == "full" else "prompts"
     encoder = pretraining.make_encoder(cfg.encoder, pretraining.open_source(cfg.encoder), trains)
+    if not linear:
+        pretraining.check_batch_norms(encoder, cfg.batch_size // accelerator.num_processes, cfg.microbatch_size)
     size = encoder.spec.size
     data = pretraining.load_data(cfg.data, size, labelled=True)
     network = Classifier(encoder, len(data.classes)).to(accelerator.device)
@@ -99,7 +103,9 @@ def train(cfg: Config) -> Classifier:
         logits = network.head(found.values.to(accelerator.device)).float().cpu()
         return ClassScores.of(found._replace(values=logits), data.classes)
 
-    facts = data.facts | {"encoder": encoder.spec.to_json()}
+    facts = data.facts | {"encoder": encoder.spec.to_json(), "classifier": cfg.mode}
+    if linear:  # its checkpoints hold only the head, so a resume must find the same encoder
+        facts["encoder weights"] = f"{pretraining.magnitude(encoder.state_dict()):.9g}"
     with Run(cfg, accelerator, network, facts=facts, steps=steps, maximize="val_accuracy") as run:
         run.say(f"{encoder.describe()}\n{data.describe()}")
         scores = None
@@ -135,7 +141,7 @@ def train(cfg: Config) -> Classifier:
 
 def load_run(cfg: Config, accelerator: Accelerator) -> tuple[Classifier, list[str], int]:
     """The classifier in run.dir, its class names, and the step of its weights."""
-    classes = toolkit.trained_facts(cfg, "classes")["classes"]
+    classes = toolkit.trained_facts(cfg, "classifier", "classes")["classes"]
     model = Classifier(pretraining.trained_encoder(cfg.run.dir), len(classes)).to(accelerator.device)
     step = toolkit.load_trained(model, cfg, best=cfg.weights == "best")
     accelerator.print(f"Using the weights of step {step}")
@@ -146,19 +152,27 @@ def evaluate(cfg: Config) -> ClassScores:
     """Score the run in run.dir on a split, into out: by default scores-SPLIT.json in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
     model, classes, step = load_run(cfg, accelerator)
-    data = pretraining.load_data(cfg.data, model.encoder.spec.size, labelled=True)
-    if data.facts["training images"] != toolkit.trained_facts(cfg, "training images")["training images"]:
-        raise InputError("The training images are not the run's, so classes and splits may differ. Check data.path.")
-    split = cfg.split or ("test" if "test" in data.splits else "val")
-    if split not in data.splits:
-        raise InputError(f"The data has no {split} split, only {' and '.join(data.splits)}. Set split to one of them.")
-    scores = ClassScores.of(
-        pretraining.extract(model, data.splits[split], model.encoder.spec.size, accelerator), classes
-    )
+    facts, size = toolkit.trained_facts(cfg, "training images", "stored size"), model.encoder.spec.size
+    if cfg.images:
+        split, images = "images", pretraining.load_labelled(cfg.images, classes, tuple(facts["stored size"]))
+    else:
+        data = pretraining.load_data(cfg.data, size, labelled=True)
+        if data.facts["training images"] != facts["training images"]:
+            raise InputError(
+                "The training images are not the run's. Check data.path, or score others with images=FOLDER."
+            )
+        split = cfg.split or ("test" if "test" in data.splits else "val")
+        if split not in data.splits:
+            raise InputError(
+                f"The data has no {split} split, only {' and '.join(data.splits)}. Set split to one of them."
+            )
+        images = data.splits[split]
+    logits = pretraining.extract(model, images, size, accelerator)
+    scores = ClassScores.of(logits, classes)
     if accelerator.is_main_process:
         out = cfg.out or Path(cfg.run.dir or "", f"scores-{split}.json")
         scores.save(out, step=step, split=split)
-        print(f"{data.describe()}\n{scores.table()}\nThe scores of the {split} split are in {out}")
+        print(f"{scores.table()}\nThe scores of {len(logits.labels):,} of {len(images):,} images are in {out}")
     return scores
 
 
@@ -177,12 +191,12 @@ def predict(cfg: Config) -> None:
 
 def export(cfg: Config) -> None:
     """Write the encoder of run.dir for timm, or its prompts, into out: by default export/ in the run folder."""
-    pretraining.export_encoder(cfg.run.dir, cfg.out, toolkit.make_accelerator(cfg.run))
+    pretraining.export_encoder(cfg.run.dir, cfg.out, toolkit.make_accelerator(cfg.run), cfg.weights == "best")
 
 
 def embed(cfg: Config) -> None:
     """Write the features of images into out: by default features.npz in the run folder."""
-    pretraining.embed_images(cfg.run.dir, cfg.images, cfg.out, toolkit.make_accelerator(cfg.run))
+    pretraining.embed_images(cfg.run.dir, cfg.images, cfg.out, toolkit.make_accelerator(cfg.run), cfg.weights == "best")
 
 
 if __name__ == "__main__":

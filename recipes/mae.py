@@ -139,11 +139,11 @@ def train(cfg: Config) -> MaskedAutoencoder:
 def evaluate(cfg: Config) -> dict[str, float]:
     """Print the held-out loss of run.dir, and write its panels into out: by default held-out.png in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    toolkit.trained_facts(cfg, "encoder")  # before build_model downloads anything
-    model = build_model(cfg).to(accelerator.device)
+    facts = toolkit.trained_facts(cfg, "encoder", "training images")
+    own_encoder = pretraining.EncoderSettings(name=str(cfg.run.dir))  # its first source may be gone
+    model = build_model(cfg.model_copy(update={"encoder": own_encoder})).to(accelerator.device)
     step, data = toolkit.load_trained(model, cfg), pretraining.load_data(cfg.data, model.encoder.spec.size)
-    if data.held_out is None:
-        raise InputError("No image is held out. Set data.path to a folder that has val/ or test/.")
+    data.check_held_out(facts["training images"])
     results = validate(model, data, cfg, accelerator, cfg.out or Path(cfg.run.dir or "", "held-out.png"))
     accelerator.print(
         data.describe(), *(f"step {step}: {name} {value:.4g}" for name, value in results.items()), sep="\n"

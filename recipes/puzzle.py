@@ -19,18 +19,18 @@ from toolkit.pretraining import Decoder, Encoder, ImageData, Restoration, Sample
 
 
 class Config(EpochConfig):
-    default_steps: ClassVar[int] = 800
+    default_steps: ClassVar[int] = 1600
     batch_size: PositiveInt = 16
     group_size: PositiveInt = 4
     """Images that exchange loose tiles. It must divide each process's batch; 1 is a jigsaw within each image."""
     data: pretraining.DataSettings = pretraining.DataSettings()
     view: ViewSettings = ViewSettings(crop_area=0.8, crop_aspect=1, flip_vertical=0.5)
-    encoder: pretraining.EncoderSettings = pretraining.EncoderSettings()
+    encoder: pretraining.EncoderSettings = pretraining.EncoderSettings(name="micro_vit")
     decoder: pretraining.DecoderSettings = pretraining.DecoderSettings()
     curriculum: pretraining.CurriculumSettings = pretraining.CurriculumSettings()
     normalize_pixels: bool = False
     """Predict each patch relative to its own mean and deviation."""
-    optimizer: pretraining.OptimizerSettings = pretraining.OptimizerSettings(lr=2e-2)
+    optimizer: pretraining.OptimizerSettings = pretraining.OptimizerSettings(lr=4e-2)
     monitor: Adjustable[pretraining.MonitorSettings] = pretraining.MonitorSettings()
     images: PerCommand[AbsolutePath | None] = None
     """The file or folder that embed reads."""
@@ -158,12 +158,12 @@ def train(cfg: Config) -> ShuffledAutoencoder:
 def evaluate(cfg: Config) -> dict[str, float]:
     """Print the held-out loss of run.dir, and write its panels into out: by default held-out.png in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    toolkit.trained_facts(cfg, "encoder")  # before build_model downloads anything
-    model = build_model(cfg).to(accelerator.device)
+    facts = toolkit.trained_facts(cfg, "encoder", "training images")
+    own_encoder = pretraining.EncoderSettings(name=str(cfg.run.dir))  # its first source may be gone
+    model = build_model(cfg.model_copy(update={"encoder": own_encoder})).to(accelerator.device)
     step, data = toolkit.load_trained(model, cfg), pretraining.load_data(cfg.data, model.encoder.spec.size)
-    if data.held_out is None:
-        raise InputError("No image is held out. Set data.path to a folder that has val/ or test/.")
-    tile = cfg.curriculum.tile or model.encoder.patch_size
+    data.check_held_out(facts["training images"])
+    tile = pretraining.fixed_tile(cfg.curriculum, model.encoder.spec.size, model.encoder.patch_size)
     results = validate(model, data, tile, cfg, accelerator, cfg.out or Path(cfg.run.dir or "", "held-out.png"))
     accelerator.print(
         data.describe(), *(f"step {step}: {name} {value:.4g}" for name, value in results.items()), sep="\n"

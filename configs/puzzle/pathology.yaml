@@ -8,3 +8,4 @@ encoder:
 decoder: {width: 128, heads: 4}
 curriculum: {sizes: loop, ratios: decay, loop_epochs: 1}
 monitor: {every: null}
+optimizer: {lr: 2e-2}

@@ -66,7 +66,7 @@ def test_microbatches_change_nothing(recipe):
         (puzzle, "group_size=1 normalize_pixels=true curriculum.tile=8 curriculum.ratio=0 view.flip_vertical=0"),
         (
             byol,
-            "target_momentum=0 momentum_schedule=constant predictor_lr_factor=1 first_view.blur=0 second_view.solarize=1",
+            "target_momentum=0 momentum_schedule=constant predictor_lr_factor=1 first_view.blur=0 second_view.grey=1",
         ),
         (classify, "label_smoothing=0.3 optimizer.layer_decay=0.5 optimizer.kind=adam optimizer.beta2=0.5 view.grey=1"),
     ],
@@ -84,6 +84,39 @@ def test_evaluate_repeats_the_runs_held_out_loss(recipe):
     train(recipe, "steps=2 run.dir=a")
     assert verb(recipe, "evaluate", "run.dir=a monitor.panels=1") == {"val_loss": summary("a")["metrics"]["val_loss"]}
     assert Path("a/held-out.png").exists()
+    with pytest.raises(InputError, match="must end in"):
+        verb(recipe, "evaluate", "run.dir=a out=a/config.yaml")
+    with pytest.raises(InputError, match="may hold some"):
+        verb(recipe, "evaluate", "run.dir=a data.path=data/train data.val_fraction=0.3 run.allow_changes=true")
+
+
+def test_what_was_made_from_an_encoder_notices_when_that_changes_or_goes():
+    train(mae, "steps=4 run.dir=base run.stop_at_step=2")
+    probe = "steps=4 mode=linear encoder.name=base run.dir=probe run.stop_at_step=2"
+    train(classify, probe, FROM_A_RUN)
+    train(puzzle, "steps=1 encoder.name=base encoder.prompts=deep monitor.panels=0 run.dir=a", FROM_A_RUN)
+    verb(puzzle, "export", "run.dir=a out=prompts")
+    with pytest.raises(InputError, match="not empty"):
+        verb(mae, "export", "run.dir=base out=prompts")
+    train(mae, "steps=4 run.dir=base")
+    with pytest.raises(InputError, match="encoder weights"):
+        train(classify, probe, FROM_A_RUN)
+    with pytest.raises(InputError, match="have changed since"):
+        train(classify, "encoder.name=prompts", FROM_A_RUN)
+    shutil.rmtree("base")
+    with pytest.raises(InputError, match="which is gone"):
+        train(classify, "encoder.name=prompts", FROM_A_RUN)
+    assert verb(puzzle, "evaluate", "run.dir=a") == {"val_loss": summary("a")["metrics"]["val_loss"]}
+
+
+def test_unlabelled_test_images_leave_a_val_split_and_broken_held_out_ones_are_counted():
+    for index in range(12):
+        Path(f"data/val/red/broken{index}.png").write_text("x")
+    assert "12 images cannot be read" in pretraining.load_data(pretraining.DataSettings(path="data"), (8, 8)).describe()
+    shutil.move("data/val/green", "data/test")
+    shutil.rmtree("data/val")
+    train(classify, "steps=1 data.val_fraction=0.3 run.dir=a")
+    assert "val_accuracy" in summary("a")["metrics"]
 
 
 def test_the_puzzles_decoder_gets_hints_and_no_gradient_goes_through_them():
@@ -174,7 +207,7 @@ def test_an_export_loads_in_timm_in_segment_and_here(recipe, words):
     assert kernels[0].equal(kernels[1])
     if "panels" in words:
         assert Image.open("a/previews/step-00000002.png").width > 700
-        with pytest.raises(InputError, match="no earlier export"):
+        with pytest.raises(InputError, match="not empty"):
             verb(recipe, "export", "run.dir=a out=a")
 
 
@@ -215,6 +248,11 @@ def test_a_classifier_learns_scores_and_predicts(mode, capsys):
     shutil.move("data/test/red/1.png", "data/test/blue/misfiled.png")
     scores = verb(classify, "evaluate", "run.dir=a weights=last")
     assert scores.classes["red"] == {"precision": 0.5, "recall": 1, "images": 1} and scores.accuracy == 5 / 6
+    shutil.copytree("data/test/red", "other/red")
+    assert verb(classify, "evaluate", "run.dir=a images=other weights=last").accuracy == 1
+    verb(classify, "export", "run.dir=a")
+    best = load_file("a/checkpoints/step-00000020/export.safetensors")
+    assert load_file("a/export/model.safetensors")["conv1.weight"].equal(best["encoder.network.conv1.weight"])
     shutil.move("data/test/green/0.png", 'data/test/green/a, "b".png')
     Path("data/test/green/broken.jpg").write_text("x")
     verb(classify, "predict", "run.dir=a images=data/test/green weights=last")
@@ -264,6 +302,10 @@ def test_presets_hold_only_what_differs_from_the_defaults(name):
         (puzzle, "curriculum.sizes=lop", "'loop'"),
         (byol, "microbatch_size=1", "two images"),
         (byol, "batch_size=5 microbatch_size=2", "two images"),
+        (classify, "microbatch_size=1", "two images"),
+        (classify, "mode=linear run.init_from=a", "Use encoder.name"),
+        (classify, "mode=linear encoder.name=mini_vit encoder.prompts=deep", "stay random"),
+        (byol, "encoder.name=densenet121 encoder.width=null encoder.depth=null", "Change encoder.size"),
         (classify, "data.path=data/train/red", "has no classes"),
     ],
 )

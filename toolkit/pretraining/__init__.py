@@ -2,10 +2,10 @@
 
 from toolkit.pretraining.building import make_encoder, open_source, trained_encoder
 from toolkit.pretraining.classification import ClassScores, save_predictions
-from toolkit.pretraining.curriculum import Curriculum
-from toolkit.pretraining.data import ImageData, Samples, load_data
+from toolkit.pretraining.curriculum import Curriculum, fixed_tile
+from toolkit.pretraining.data import ImageData, Samples, load_data, load_labelled
 from toolkit.pretraining.decoders import Decoder, make_decoder
-from toolkit.pretraining.encoder import Encoder, synchronize_batch_norms
+from toolkit.pretraining.encoder import Encoder, check_batch_norms, synchronize_batch_norms
 from toolkit.pretraining.features import evaluating, extract
 from toolkit.pretraining.monitor import Monitor
 from toolkit.pretraining.optimizer import lr_factor, make_optimizer, peak_lr
@@ -20,6 +20,7 @@ from toolkit.pretraining.settings import (
     MonitorSettings,
     OptimizerSettings,
 )
+from toolkit.pretraining.sources import magnitude
 from toolkit.pretraining.tiles import shuffle_tiles
 
 __all__ = [
@@ -37,14 +38,18 @@ __all__ = [
     "OptimizerSettings",
     "Restoration",
     "Samples",
+    "check_batch_norms",
     "embed_images",
     "evaluating",
     "export_encoder",
     "extract",
+    "fixed_tile",
     "held_out_loss",
     "images_to_use",
     "load_data",
+    "load_labelled",
     "lr_factor",
+    "magnitude",
     "make_decoder",
     "make_encoder",
     "make_optimizer",

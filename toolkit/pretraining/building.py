@@ -9,6 +9,7 @@ import torch
 from timm.models import ResNet, VisionTransformer
 
 from toolkit.pretraining.encoder import Encoder, EncoderSpec, has_plain_stem
+from toolkit.pretraining.features import evaluating
 from toolkit.pretraining.resizing import resize_weights
 from toolkit.pretraining.settings import EncoderSettings
 from toolkit.pretraining.sources import Source, find_source, read_run
@@ -29,6 +30,10 @@ def make_encoder(settings: EncoderSettings, source: Source, trains: Literal["all
             "Prompt tuning freezes the encoder, so it needs prompts and trained weights. Set encoder.prompts=deep, "
             "and encoder.name to a pretrained ViT or a run folder."
         )
+    if trains == "nothing" and spec.prompts and not source.spec.prompts:
+        raise InputError(
+            "New prompts would stay random, as nothing in the encoder is trained. Set encoder.prompts=null."
+        )
     # Prompts that were resized along with their base cannot be rebuilt from that base in one step.
     keeps_base = (
         trains != "all" and spec.prompts and not (source.spec.prompts and spec.arguments != source.spec.arguments)
@@ -39,6 +44,8 @@ def make_encoder(settings: EncoderSettings, source: Source, trains: Literal["all
         raise InputError(
             f"Patches of {encoder.patch_size} do not tile {list(spec.size)}. Set encoder.size='{nearest}'."
         )
+    if not encoder.is_vit:
+        _check_size(encoder)
     if source.weights:
         _load(encoder, source, settings.name)
     encoder.requires_grad_(trains != "nothing")
@@ -47,7 +54,7 @@ def make_encoder(settings: EncoderSettings, source: Source, trains: Literal["all
 
 
 def trained_encoder(run: Path | None) -> Encoder:
-    """The newest encoder of a run, for use."""
+    """The encoder of a checkpoint, or the newest of a run, for use."""
     if run is None:
         raise InputError("This needs a trained run. Set run.dir to its folder.")
     source = read_run(run)
@@ -55,6 +62,16 @@ def trained_encoder(run: Path | None) -> Encoder:
     encoder = Encoder(replace(source.spec, base=None) if own_base else source.spec)
     encoder.load_state_dict(source.weights)
     return encoder.requires_grad_(False).eval()
+
+
+def _check_size(encoder: Encoder) -> None:
+    try:
+        with evaluating(encoder):
+            encoder(torch.zeros(1, 3, *encoder.spec.size))
+    except (AssertionError, RuntimeError) as error:
+        raise InputError(
+            f"{encoder.spec.architecture} cannot take {list(encoder.spec.size)}: {error}. Change encoder.size."
+        ) from None
 
 
 def _load(encoder: Encoder, source: Source, name: str) -> None:

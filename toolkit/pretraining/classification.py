@@ -46,6 +46,8 @@ class ClassScores:
         return "\n".join([*lines, f"Accuracy {self.accuracy:.4f}"])
 
     def save(self, path: Path, **about: object) -> None:
+        if path.suffix != ".json":
+            raise InputError(f"out={path} must end in .json.")
         classes = {name: finite_or_none(row) for name, row in self.classes.items()}
         with writing_to(path):
             write_json(

@@ -20,6 +20,16 @@ def tile_sizes(size: tuple[int, int], patch_size: int) -> list[int]:
     return [side for side in sides if (side, side) != size] or sides
 
 
+def fixed_tile(settings: CurriculumSettings, size: tuple[int, int], patch_size: int) -> int:
+    sizes = tile_sizes(size, patch_size)
+    if settings.tile not in (None, *sizes):
+        raise InputError(
+            f"curriculum.tile={settings.tile} must be a multiple of the patch side and divide the image. "
+            f"Choose from {', '.join(map(str, sizes))}."
+        )
+    return settings.tile or sizes[0]
+
+
 class Curriculum:
     """Feed it each step's loss. It reads their mean once an epoch, and only if a strategy goes by the loss."""
 
@@ -33,12 +43,7 @@ class Curriculum:
         seed: int,
     ) -> None:
         sizes = tile_sizes(size, patch_size)
-        if settings.tile not in (None, *sizes):
-            raise InputError(
-                f"curriculum.tile={settings.tile} must be a multiple of the patch side and divide the image. "
-                f"Choose from {', '.join(map(str, sizes))}."
-            )
-        self.fixed_tile = settings.tile or sizes[0]
+        self.fixed_tile = fixed_tile(settings, size, patch_size)
         self._sizes = {"all": sizes, "odd": sizes[::2], "even": sizes[:1] + sizes[1::2]}[settings.thinning]
         self._settings, self._epochs, self._warmup_epochs, self._seed = settings, epochs, warmup * epochs, seed
         self._epoch, self._losses = 0, torch.zeros(2)  # their sum and their count

@@ -1,7 +1,7 @@
 """Listed images as samples of one size."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 from toolkit.images.files import read_header, read_rgb
 from toolkit.images.generated import generated_folder, user_cache
 from toolkit.images.threads import read_ahead
-from toolkit.pretraining.listing import NO_LABEL, Files, list_data
+from toolkit.pretraining.listing import NO_LABEL, Files, list_data, list_files
 from toolkit.pretraining.settings import DataSettings
 from toolkit.pretraining.textures import write_textures
 from toolkit.training.errors import InputError
@@ -69,6 +69,8 @@ class Images(Dataset):
                 for column, value in zip(memory, sample, strict=True):
                     column[index] = value
             self._memory = memory
+            if len(self.faults) > _MOST_NAMED:
+                print(f"warning: {len(self.faults) - _MOST_NAMED:,} more images cannot be read", file=sys.stderr)
 
     def for_training(self, batch_size: int, workers: int) -> Dataset:
         """What a `StepLoader` takes. Its batches hold the fields of `Samples`."""
@@ -119,6 +121,7 @@ class ImageData:
     splits: dict[str, Images]
     classes: tuple[str, ...]
     notes: list[str]
+    drawn: bool
 
     @property
     def train(self) -> Images:
@@ -138,7 +141,20 @@ class ImageData:
         training = self.train.files.checksum()
         return {"classes": self.classes, "stored size": self.train.stored_size, "training images": training}
 
+    def check_held_out(self, trained_on: str) -> None:
+        """Refuse a val split that may hold images of the run whose fact "training images" this is."""
+        if self.held_out is None:
+            raise InputError("No image is held out. Set data.path to a folder that has val/ or test/ beside train/.")
+        if self.drawn and self.train.files.checksum() != trained_on:
+            raise InputError(
+                "The images are not the run's, so a share drawn from them may hold some that it was trained on. Check "
+                "data.path, or put the images to score into val/ beside train/."
+            )
+
     def describe(self) -> str:
+        """It decodes the held-out split if that fits into memory, so as to count its unreadable images too."""
+        if self.held_out:
+            self.held_out.load()
         counts = ", ".join(f"{len(images):,} {name}" for name, images in self.splits.items())
         classes = f"{len(self.classes):,} classes" if self.classes else "no class folders, so no kNN"
         notes = list(self.notes)
@@ -161,7 +177,18 @@ def load_data(settings: DataSettings, size: tuple[int, int], labelled: bool = Fa
         splits = {name: files.take(files.labels != NO_LABEL) for name, files in splits.items()}
     stored_size = settings.stored_size or _choose_stored_size(splits["train"], size)
     images = {name: Images(files, stored_size, settings.memory_gb) for name, files in splits.items() if len(files)}
-    return ImageData(images, listing.classes, listing.notes)
+    return ImageData(images, listing.classes, listing.notes, listing.drawn)
+
+
+def load_labelled(folder: Path, classes: Sequence[str], stored_size: tuple[int, int]) -> Images:
+    """All images in the class folders directly below `folder`, numbered as a trained classifier's `classes` are."""
+    files, numbers = list_files(folder, "images"), {name: number for number, name in enumerate(classes)}
+    names = [files.name(index) for index in range(len(files))]
+    if stray := next((name for name in names if name.partition("/")[0] not in numbers), None):
+        raise InputError(
+            f"images: {stray} lies in no folder that is named after a class, such as {classes[0]}/. Move it."
+        )
+    return Images(Files.of(folder, names, np.array([numbers[name.partition("/")[0]] for name in names])), stored_size)
 
 
 def _choose_stored_size(files: Files, size: tuple[int, int]) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """A timm network with its input statistics and its prompts. B images, N patch tokens of width D."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -135,6 +136,13 @@ class Encoder(nn.Module):
 def synchronize_batch_norms(model: nn.Module) -> None:
     """Make every BatchNorm inside span all GPUs. torch's own conversion drops the activations that timm fuses in."""
     convert_sync_batchnorm(model)
+
+
+def check_batch_norms(model: nn.Module, own_batch: int, microbatch_size: int | None) -> None:
+    """Refuse a layout that would leave one image alone in a forward pass of a model with BatchNorm."""
+    alone = own_batch < max(2 * math.ceil(own_batch / (microbatch_size or own_batch or 1)), 1)
+    if alone and any(hasattr(module, "track_running_stats") for module in model.modules()):
+        raise InputError("BatchNorm needs two images in each forward pass. Raise batch_size or microbatch_size.")
 
 
 def has_plain_stem(network: nn.Module) -> bool:

@@ -51,6 +51,8 @@ class Listing:
     classes: tuple[str, ...]
     """Empty if the images have no labels."""
     notes: list[str]
+    drawn: bool
+    """Whether val was drawn from the training images, and so changes with them."""
 
 
 def list_files(path: Path | None, setting: str) -> Files:
@@ -103,14 +105,20 @@ def list_data(root: Path, settings: DataSettings) -> Listing:
         if members:
             splits[split] = Files.of(root, members, labels)
 
-    if len(splits) == 1 and (count := min(int(settings.val_fraction * len(splits["train"])), _MOST_HELD_OUT)):
+    drawn = False
+    has_test = "test" in splits and (not classes or (splits["test"].labels != NO_LABEL).any())
+    if (
+        "val" not in splits
+        and not has_test
+        and (count := min(int(settings.val_fraction * len(splits["train"])), _MOST_HELD_OUT))
+    ):
         held = _even_share(splits["train"].labels, count / len(splits["train"]), settings.split_seed, least=0)
         if held.any() and not held.all():
-            splits = {"train": splits["train"].take(~held), "val": splits["train"].take(held)}
+            splits, drawn = splits | {"train": splits["train"].take(~held), "val": splits["train"].take(held)}, True
     if settings.train_fraction < 1:
         kept = _even_share(splits["train"].labels, settings.train_fraction, settings.split_seed + 1, least=1)
         splits["train"] = splits["train"].take(kept)
-    return Listing(splits, classes, notes)
+    return Listing(splits, classes, notes, drawn)
 
 
 def _even_share(labels: np.ndarray, share: float, seed: int, least: int) -> np.ndarray:

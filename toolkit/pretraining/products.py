@@ -13,26 +13,26 @@ from toolkit.pretraining.data import Images
 from toolkit.pretraining.encoder import Encoder
 from toolkit.pretraining.features import extract
 from toolkit.pretraining.listing import list_files
-from toolkit.pretraining.sources import PROMPTS_FILE
-from toolkit.training.checkpoints import FORMAT_VERSION
+from toolkit.pretraining.sources import PROMPTS_FILE, magnitude
+from toolkit.training.checkpoints import FORMAT_VERSION, best_checkpoint
 from toolkit.training.errors import InputError
-from toolkit.training.files import read_text, write_json, writing_to, written_atomically
+from toolkit.training.files import write_json, writing_to, written_atomically
 from toolkit.training.state_files import save_tensors
 from toolkit.training.weights import read_weights
 
 _WEIGHTS_FILE, _DECODER_FILE = "model.safetensors", "decoder.safetensors"
 
 
-def export_encoder(run: Path | None, out: Path | None, accelerator: Accelerator) -> None:
+def export_encoder(run: Path | None, out: Path | None, accelerator: Accelerator, best: bool = False) -> None:
     """Write a run's encoder into the folder `out`, by default its export/; after prompt tuning, only its prompts."""
-    encoder = trained_encoder(run)
-    assert run is not None
-    out, spec, tensors = out or run / "export", encoder.spec, read_weights(run)[0]
+    encoder = trained_encoder(source := _chosen(run, best))
+    assert run is not None and source is not None
+    out, spec, (tensors, about) = out or run / "export", encoder.spec, read_weights(source)
     if not accelerator.is_main_process:
         return
-    ours = (out / "config.json").is_file() and '"plainloop"' in read_text(out / "config.json")
+    ours = out.resolve() == run.resolve() / "export"  # an export elsewhere may be another run's, or these prompts' base
     if out.is_file() or (out.is_dir() and any(out.iterdir()) and not ours):
-        raise InputError(f"{out} exists and is no earlier export, so files might be lost. Set out to a new folder.")
+        raise InputError(f"{out} is not empty, so files might be lost. Set out to a new folder.")
 
     def part(prefix: str) -> dict[str, Tensor]:
         return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
@@ -43,7 +43,8 @@ def export_encoder(run: Path | None, out: Path | None, accelerator: Accelerator)
         PROMPTS_FILE: {} if encoder.prompts is None else {"prompts": encoder.prompts, **head},
         _DECODER_FILE: part("decoder.network."),
     }
-    config = {"plainloop": {"format_version": FORMAT_VERSION, "encoder": spec.to_json()}}
+    own = {"format_version": FORMAT_VERSION, "encoder": spec.to_json(), "magnitude": magnitude(encoder.state_dict())}
+    config = {"plainloop": own}
     with writing_to(out):
         write_json(out / "config.json", config if spec.base else _timm_config(encoder) | config)
         for name, weights in files.items():
@@ -53,9 +54,16 @@ def export_encoder(run: Path | None, out: Path | None, accelerator: Accelerator)
             else:
                 (out / name).unlink(missing_ok=True)
     if spec.base:
-        print(f"The prompts for {spec.base} are in {out}. Use them with encoder.name={out}")
+        print(f"The prompts of step {about['step']} for {spec.base} are in {out}. Use them with encoder.name={out}")
     else:
-        print(f"The encoder is in {out}. Load it with timm.create_model({f'local-dir:{out}'!r}, pretrained=True)")
+        print(f"The encoder of step {about['step']} is in {out}. Load it with")
+        print(f"  model = timm.create_model({f'local-dir:{out}'!r}, pretrained=True)")
+        if spec.stem_stride != 4:
+            print(f"  model.maxpool, model.conv1.stride = torch.nn.Identity(), {(spec.stem_stride,) * 2}")
+
+
+def _chosen(run: Path | None, best: bool) -> Path | None:
+    return (best_checkpoint(run) if best and run else None) or run
 
 
 def _timm_weights(encoder: Encoder) -> dict[str, Tensor]:
@@ -85,9 +93,11 @@ def images_to_use(run: Path | None, path: Path | None) -> Images:
     return Images(files, (height, width))
 
 
-def embed_images(run: Path | None, path: Path | None, out: Path | None, accelerator: Accelerator) -> None:
+def embed_images(
+    run: Path | None, path: Path | None, out: Path | None, accelerator: Accelerator, best: bool = False
+) -> None:
     """Write `features` and `names` into the .npz file `out`, by default the run's features.npz."""
-    encoder = trained_encoder(run).to(accelerator.device)
+    encoder = trained_encoder(_chosen(run, best)).to(accelerator.device)
     assert run is not None
     images, out = images_to_use(run, path), out or run / "features.npz"
     if out.suffix != ".npz":

@@ -9,11 +9,14 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from toolkit.images.figures import save_panels
+from toolkit.images.files import IMAGE_SUFFIXES
 from toolkit.images.views import centre_view
 from toolkit.pretraining.data import Images
 from toolkit.pretraining.encoder import Encoder
 from toolkit.pretraining.patches import patch_statistics, patchify, restoration_errors, unpatchify
 from toolkit.pretraining.settings import MonitorSettings
+from toolkit.training.errors import InputError
+from toolkit.training.files import writing_to
 from toolkit.training.randomness import Noise
 
 
@@ -40,6 +43,8 @@ def held_out_loss(
     picture: Path,
 ) -> float:
     """The mean loss with the same draws every time. The first few images are drawn into `picture`."""
+    if picture.suffix.lower() not in IMAGE_SUFFIXES:
+        raise InputError(f"out={picture} must end in .png, as it is a picture.")
     totals = torch.zeros(2, dtype=torch.float64, device=accelerator.device)
     for index, (batch, noise) in enumerate(images.batches(accelerator, batch_size, settings.images)):
         originals = centre_view(batch.pixels, batch.aspects, encoder.spec.size)
@@ -47,7 +52,8 @@ def held_out_loss(
         errors = restoration_loss(originals, result.predicted, result.scored, encoder, normalize)
         totals += torch.stack([errors.sum(), torch.ones_like(errors).sum()])
         if index == 0 and settings.panels and accelerator.is_main_process:
-            save_panels(picture, restoration_panels(originals, result, encoder, normalize)[: settings.panels])
+            with writing_to(picture):
+                save_panels(picture, restoration_panels(originals, result, encoder, normalize)[: settings.panels])
     total, count = accelerator.reduce(totals, "sum")
     return float(total / count)
 

@@ -1,8 +1,18 @@
 """The config sections that the pre-training recipes and the classifier share."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+import timm
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from toolkit.training.settings import AbsolutePath, Adjustable, Settings, Size
 
@@ -26,7 +36,7 @@ class DataSettings(Settings):
 
 class EncoderSettings(Settings):
     name: str = "mini_vit"
-    """mini_vit, mini_resnet, a timm name, a hub repository or its folder, a run folder, or an export."""
+    """micro_vit, mini_vit, mini_resnet, a timm name, a hub repository or its folder, a run folder, or an export."""
     pretrained: bool | None = None
     """Whether to take its weights. By default it does, unless the name is a bare architecture such as resnet18."""
     size: Size | None = None
@@ -53,6 +63,14 @@ class EncoderSettings(Settings):
     """How many, if they are new."""
     checkpointing: Adjustable[bool] = False
     """Recompute activations in the backward pass, which saves memory and costs time."""
+
+    @field_validator("name")
+    @classmethod
+    def _pin_folder(cls, name: str) -> str:
+        """Saved settings must mean the same from another working directory."""
+        folder = Path(name).expanduser()
+        is_model = timm.is_model(name) or name in ("micro_vit", "mini_vit", "mini_resnet")
+        return str(folder.absolute()) if name and folder.is_dir() and not is_model else name
 
 
 class DecoderSettings(Settings):

@@ -1,6 +1,8 @@
 """What `encoder.name` stands for: a description, and the weights that go with it."""
 
 import json
+import math
+import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,7 @@ _MINI_VIT = {"img_size": [32, 32], "patch_size": 4, "embed_dim": 128, "depth": 4
 # shortcuts to start from.
 _MINI_RESNET = {"layers": [1, 1, 0, 0], "channels": [64, 192, 192, 192], "zero_init_last": False}
 _OWN = {
+    "micro_vit": EncoderSpec("vit_tiny_patch16_224", _MINI_VIT | {"embed_dim": 64, "depth": 2}, (32, 32), *_NEUTRAL),
     "mini_vit": EncoderSpec("vit_tiny_patch16_224", _MINI_VIT, (32, 32), *_NEUTRAL),
     "mini_resnet": EncoderSpec("resnet18", _MINI_RESNET, (32, 32), *_NEUTRAL, stem_stride=4),
 }
@@ -46,12 +49,16 @@ def find_source(name: str, pretrained: bool | None, size: tuple[int, int] | None
             raise InputError(f"{name} has no published weights. Set encoder.pretrained=null, or name a run folder.")
         return Source(_OWN[name])
     if timm.is_model(name):
+        if folder.is_dir():
+            print(f"warning: encoder.name={name} is timm's model. For the folder, write ./{name}.", file=sys.stderr)
         return _from_timm(name, "." in name if pretrained is None else pretrained, size)
     if list_checkpoints(folder) or (folder.is_dir() and not (folder / "config.json").exists()):
         source = read_run(folder)
         return source if pretrained is not False else Source(replace(source.spec, base=None))
     if folder.is_dir():
         return _from_files(str(folder.resolve()), pretrained is not False)
+    if folder.is_file():
+        raise InputError(f"encoder.name: {name} is a file. Name the run or the export that holds it.")
     if name.removeprefix("hf-hub:").count("/") == 1 and name[0] not in "./~" and not folder.parent.is_dir():
         return _from_files(name.removeprefix("hf-hub:"), pretrained is not False)
     raise InputError(
@@ -122,7 +129,7 @@ def _from_files(place: str, pretrained: bool) -> Source:
         if "plainloop" in config:
             check_format_version(Path(place), config["plainloop"]["format_version"])
             spec = EncoderSpec.from_json(config["plainloop"]["encoder"])
-            weights = _exported_weights(place, spec) if pretrained else {}
+            weights = _exported_weights(place, spec, config["plainloop"]["magnitude"]) if pretrained else {}
         elif "model_type" in config:
             spec = published_spec(place, config, _read_json(place, "preprocessor_config.json"))
             weights = published_weights(_read_tensors(place)) if pretrained else {}
@@ -142,12 +149,24 @@ def _from_files(place: str, pretrained: bool) -> Source:
     return Source(replace(spec, base=base), weights, config.get("decoder_num_attention_heads"))
 
 
-def _exported_weights(place: str, spec: EncoderSpec) -> dict[str, Tensor]:
+def magnitude(weights: dict[str, Tensor]) -> float:
+    """Tells one network's weights from another's. A checksum would not survive resizing them on another machine."""
+    return sum(float(tensor.double().abs().sum()) for name, tensor in weights.items() if name.startswith("network."))
+
+
+def _exported_weights(place: str, spec: EncoderSpec, saved_magnitude: float) -> dict[str, Tensor]:
     prompts = {"prompts": _read_tensors(place, PROMPTS_FILE)["prompts"]} if spec.prompts else {}
     if spec.base:
+        about = f"The prompts in {place} were tuned on {spec.base}"
+        advice = 'Write where those weights are into "base" in its config.json, or name the run of the prompts.'
+        if Path(spec.base).is_absolute() and (spec.base == place or not Path(spec.base).is_dir()):
+            raise InputError(f"{about}, which is gone. {advice}")
         base = find_source(spec.base, True, spec.size)
         network = {name: tensor for name, tensor in base.weights.items() if name.startswith("network.")}
-        return resize_weights(network, base.spec, spec) | prompts
+        network = resize_weights(network, base.spec, spec)
+        if not math.isclose(magnitude(network), saved_magnitude, rel_tol=1e-7):
+            raise InputError(f"{about}, whose weights have changed since. {advice}")
+        return network | prompts
     weights = _under_network(_read_tensors(place))
     if spec.stem_stride != 4:
         weights["network.conv1.weight"] = weights["network.conv1.weight"][..., 2:5, 2:5]

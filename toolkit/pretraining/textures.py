@@ -7,6 +7,7 @@ from PIL import Image
 
 _COUNTS = {"train": 250, "val": 50}  # of each class
 _SIDE = 32
+_COLORS = np.array([[40, 60, 120], [190, 155, 85]])
 
 
 def write_textures(folder: Path) -> None:
@@ -24,5 +25,5 @@ def _draw(kind: str, generator: np.random.Generator) -> np.ndarray:
     u, v = pace * (x * np.cos(turn) + y * np.sin(turn)), pace * (y * np.cos(turn) - x * np.sin(turn))
     waves = {"checks": np.sin(u) * np.sin(v), "columns": np.sin(u), "rings": np.cos(np.hypot(u, v)), "rows": np.sin(v)}
     # Colours that tell images apart even after jitter would be all that a short BYOL run learns.
-    dark, light = np.array([[40, 60, 120], [235, 200, 130]]) + generator.uniform(-15, 15, (2, 3))
+    dark, light = _COLORS + generator.uniform(-20, 20, (2, 3)) + generator.uniform(-1, 1) * np.array([[-20], [-45]])
     return (dark + (light - dark) * (1 + np.tanh(2 * waves[kind]))[..., None] / 2).astype(np.uint8)

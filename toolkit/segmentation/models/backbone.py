@@ -112,6 +112,8 @@ def _create(source: str, **options: Any) -> Any:
             else "Choose another backbone."
         )
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        if isinstance(error, KeyError):
+            reason, advice = f"its config.json lacks {error}", "Name a whole model, not an export of prompts."
         raise InputError(f"model.backbone: timm cannot load {source}: {reason}. {advice}") from error
 
 
