@@ -116,7 +116,7 @@ def test_base_has_184320_deep_prompt_values():
 def test_checkpointing_keeps_less_and_changes_no_gradient(name):
     def run(checkpointing):
         torch.manual_seed(0)
-        encoder, kept = encoder_of(name=name, width=16, checkpointing=checkpointing), []
+        encoder, kept = encoder_of(name=name, width=16, depth=4, checkpointing=checkpointing), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
             loss = (encoder(torch.rand(4, 3, 32, 32)) * torch.randn(encoder.width)).sum()
         return torch.autograd.grad(loss, list(encoder.parameters())), sum(kept)
