@@ -27,7 +27,7 @@ def test_every_package_ships():
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("[!_]*.py")), ids=lambda path: path.name)
 def test_recipes_use_only_public_names(recipe):
-    used, packages = set(), ("surface", "segmentation", "pretraining")
+    used, packages = set(), ("surface", "segmentation", "pretraining", "video")
     for node in ast.walk(ast.parse(recipe.read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("toolkit"):
             used |= {(node.module, alias.name) for alias in node.names}

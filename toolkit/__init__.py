@@ -17,6 +17,7 @@ from toolkit.training.settings import (
     RecipeConfig,
     RunSettings,
     Settings,
+    Size,
 )
 from toolkit.training.update import guarded_step, masked_mean
 from toolkit.training.weights import load_trained, trained_facts
@@ -34,6 +35,7 @@ __all__ = [
     "Run",
     "RunSettings",
     "Settings",
+    "Size",
     "StepLoader",
     "Weight",
     "average_norm_statistics",

@@ -99,8 +99,8 @@ def list_images(folder: Path, pattern: str = "*") -> list[Path]:
     return sorted(visible, key=natural_order)
 
 
-def walk_images(folder: Path) -> Iterator[str]:
-    """The images and GIFs anywhere below a folder, through links too, as relative paths in no set order."""
+def walk_images(folder: Path, suffixes: tuple[str, ...] = (*IMAGE_SUFFIXES, ".gif")) -> Iterator[str]:
+    """The files with these suffixes anywhere below a folder, through links too, as relative paths in no set order."""
 
     def walk(path: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
         if (real := os.path.realpath(path)) in above:  # a link back up
@@ -112,7 +112,7 @@ def walk_images(folder: Path) -> Iterator[str]:
                         continue
                     if entry.is_dir():
                         yield from walk(entry.path, f"{prefix}{entry.name}/", above | {real})
-                    elif entry.name.lower().endswith((*IMAGE_SUFFIXES, ".gif")):
+                    elif entry.name.lower().endswith(suffixes):
                         yield prefix + entry.name
         except OSError as error:
             raise InputError(f"Cannot list {path}: {error.strerror}. Check the path and its permissions.") from None

@@ -1,19 +1,26 @@
 """Video files as frames, through PyAV."""
 
 from collections.abc import Iterable, Iterator
+from fractions import Fraction
 from itertools import chain
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
 from toolkit.training.errors import InputError, import_extra
 from toolkit.training.files import written_atomically
 
-VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".3gp")
+T = TypeVar("T")
+VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".3gp", ".mpg", ".mpeg", ".wmv")
+_CLOCK_ERROR_SECONDS = 0.0015  # Matroska and WebM round each timestamp to a millisecond
 
 
-def read_video(path: Path, longest_side: int | None = None) -> Iterator[np.ndarray]:
-    """(H, W, 3) uint8 frames as a player shows them: upright, with square pixels. Larger ones are shrunk."""
+def read_video(path: Path, longest_side: int | None = None, fps: float | None = None) -> Iterator[np.ndarray]:
+    """(H, W, 3) uint8 frames as a player shows them: upright, with square pixels. Larger ones are shrunk.
+
+    With `fps` they are what is on the screen at evenly spaced times, whatever the file's own rate.
+    """
     av = import_extra("av", "capture")
     try:
         with path.open("rb") as file, av.open(file) as container:  # FFmpeg would take a name with a colon for a URL
@@ -21,7 +28,8 @@ def read_video(path: Path, longest_side: int | None = None) -> Iterator[np.ndarr
                 raise InputError(f"{path} holds no video stream. Name a video.")
             stream = container.streams.video[0]
             stream.thread_type = "AUTO"
-            for frame in container.decode(stream):
+            frames = container.decode(stream)
+            for frame in shown_at(_with_end_times(frames, stream.guessed_rate or 25), fps) if fps else frames:
                 width, height = frame.width * float(stream.sample_aspect_ratio or 1), frame.height
                 zoom = min((longest_side or np.inf) / max(width, height), 1)
                 size = {"width": round(width * zoom), "height": round(height * zoom)}
@@ -31,15 +39,37 @@ def read_video(path: Path, longest_side: int | None = None) -> Iterator[np.ndarr
         raise InputError(f"Cannot read the video {path}: {error.strerror}. Copy or convert it again.") from None
 
 
-def write_video(path: Path, frames: Iterable[np.ndarray], rate: int = 30) -> None:
-    """Write (H, W, 3) uint8 frames as H.264. An odd last row or column is cut, as players need even sides."""
+def shown_at(frames: Iterable[tuple[T, float]], fps: float) -> Iterator[T]:
+    """From frames with the second at which each leaves the screen, those that are on it at 0, 1 / fps, 2 / fps, ..."""
+    count = 0
+    for frame, end in frames:
+        while count / fps + _CLOCK_ERROR_SECONDS < end:
+            yield frame
+            count += 1
+
+
+def _with_end_times(frames: Iterator[Any], usual_fps: Fraction | int) -> Iterator[tuple[Any, float]]:
+    """A frame ends when the next begins. Where timestamps are missing or out of order, the usual rate stands in."""
+    if (previous := next(frames, None)) is None:
+        return
+    end = 0.0
+    for frame in frames:
+        gap = 0 if None in (frame.time, previous.time) else frame.time - previous.time
+        end += gap if gap > 0 else 1 / usual_fps
+        yield previous, end
+        previous = frame
+    yield previous, end + float((previous.duration or 0) * (previous.time_base or 0) or 1 / usual_fps)
+
+
+def write_video(path: Path, frames: Iterable[np.ndarray], fps: float = 30) -> None:
+    """Write (H, W, 3) uint8 frames as H.264. An odd side takes full-resolution colour, which some players lack."""
     av = import_extra("av", "capture")
     frames = iter(frames)
     first = next(frames)
-    height, width = (side // 2 * 2 for side in first.shape[:2])
+    height, width = first.shape[:2]
+    rate, layout = Fraction(fps).limit_denominator(1001), "yuv444p" if height % 2 or width % 2 else "yuv420p"
     with written_atomically(path) as partial, partial.open("wb") as file, av.open(file, "w", "mp4") as container:
-        stream = container.add_stream("h264", rate, {"crf": "18"}, height=height, width=width, pix_fmt="yuv420p")
+        stream = container.add_stream("h264", rate, {"crf": "18"}, height=height, width=width, pix_fmt=layout)
         for pixels in chain([first], frames):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels[:height, :width]), format="rgb24")
-            container.mux(stream.encode(frame))
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")))
         container.mux(stream.encode())

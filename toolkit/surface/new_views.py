@@ -48,7 +48,8 @@ def save_renders(
         write_json(folder / "scores.json", means | {"views": views})
         if settings.video_frames:
             pictures = _fly_through(renderer, scene, held_out, settings)
-            write_video(folder / "fly-through.mp4", pictures, _FRAMES_PER_SECOND)
+            even = (each[: len(each) // 2 * 2, : each.shape[1] // 2 * 2] for each in pictures)  # for any player
+            write_video(folder / "fly-through.mp4", even, _FRAMES_PER_SECOND)
     return means
 
 

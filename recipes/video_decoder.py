@@ -1,0 +1,305 @@
+"""GLOBER's first stage (Sun et al. 2023): squeeze a clip into one global code, and draw any frame from that code.
+
+With no arguments it learns generated clips of moving shapes, without a VAE. B clips of L frames.
+"""
+
+import math
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+
+import toolkit
+from toolkit import EMA, Adjustable, Batch, EpochConfig, InputError, PerCommand, Run, Settings, video
+from toolkit.video import ClipData, Conditions, Samples, VideoDecoder
+
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+
+
+class AdversarialSettings(Settings):
+    weight: NonNegativeFloat = 0
+    """The weight of the coherence loss on pairs of frames; GLOBER's is 0.1. At 0 there is no discriminator."""
+    widths: video.Widths = (32, 64)
+    """The discriminator's channels at each level."""
+
+
+class Config(EpochConfig):
+    default_steps: ClassVar[int] = 1600
+    batch_size: PositiveInt = 8
+    vae: Adjustable[str | None] = None
+    """A run of frame_vae.py, or Stable Diffusion or an AutoencoderKL as a hub name or folder; by default none."""
+    data: video.DataSettings = video.DataSettings()
+    clip: video.ClipSettings = video.ClipSettings()
+    condition: video.ConditionSettings = video.ConditionSettings()
+    augment: video.AugmentSettings = video.AugmentSettings()
+    encoder: video.EncoderSettings = video.EncoderSettings()
+    control: video.ControlSettings = video.ControlSettings()
+    unet: video.UNetSettings = video.UNetSettings()
+    diffusion: video.DiffusionSettings = video.DiffusionSettings()
+    denoised_frames: PositiveInt = 2
+    """Different frames of each clip that a step denoises."""
+    auxiliary_frames: PositiveInt = 4
+    """Frames, those among them, whose clean latents the control branch is asked for directly."""
+    auxiliary_weight: NonNegativeFloat = 1
+    """The weight of that loss, which makes a small model learn motion. At 0 there is no such head."""
+    auxiliary_warmup: BelowOne = 0.55
+    """The share of the steps that train on it alone, without the UNet, and so are quick."""
+    kl_weight: NonNegativeFloat = 1e-6
+    """The weight of the code's KL divergence, summed over the code."""
+    dropout: BelowOne = 0.05
+    """The chance that a clip loses its condition, and apart from that its key frames. Guidance needs it."""
+    adversarial: AdversarialSettings = AdversarialSettings()
+    optimizer: video.OptimizerSettings = video.OptimizerSettings()
+    ema_decay: BelowOne = 0
+    """Export an average of all trained weights, with this decay; at 0 the weights themselves."""
+    checkpointing: Adjustable[bool] = False
+    """Recompute activations in the backward pass, which saves memory and costs time."""
+    monitor: Adjustable[video.MonitorSettings] = video.MonitorSettings()
+    decoding: Adjustable[video.FrameSampling] = video.FrameSampling()
+    output: PerCommand[video.OutputSettings] = video.OutputSettings()
+    count: PerCommand[PositiveInt] = 8
+    """The most clips that reconstruct draws."""
+    weights: PerCommand[Literal["last", "best"]] = "last"
+    """For the verbs: the last checkpoint, or that of run.keep_best with the lowest validation loss."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.auxiliary_warmup and not self.auxiliary_weight:
+            raise ValueError("auxiliary_warmup needs an auxiliary_weight. Set both to 0, or neither")
+        if self.adversarial.weight and self.denoised_frames < 2:
+            raise ValueError("The adversarial loss judges pairs. Set denoised_frames=2")
+        if self.wanted_frames > self.clip.frames:
+            raise ValueError(f"A clip has {self.clip.frames} frames. Lower denoised_frames and auxiliary_frames")
+        if (
+            self.unet.lock != "none"
+            and not self.unet.name
+            and not (self.run.init_from and not self.run.init_skip and self.run.init_strict)
+        ):
+            raise ValueError("unet.lock would freeze random weights. Set unet.name, or run.init_from for all weights")
+        return self
+
+    @property
+    def wanted_frames(self) -> int:
+        return max(self.denoised_frames, self.auxiliary_frames if self.auxiliary_weight else 0)
+
+
+def build_model(cfg: Config, conditions: Conditions) -> tuple[VideoDecoder, bool]:
+    """The decoder, and whether the statistics of its latents are still to be measured."""
+    codec, published = video.load_codec(cfg.vae)
+    unet = video.make_unet(cfg.unet, codec.channels)
+    video.lock_unet(unet, cfg.unet)
+    spec = video.DecoderSpec(
+        **{name: getattr(cfg, name) for name in ("clip", "encoder", "control", "diffusion")},
+        condition=conditions.spec,
+        vae=codec.config,
+        unet=video.own_config(unet),
+        auxiliary=cfg.auxiliary_weight > 0,
+        dropout=cfg.dropout > 0,
+    )
+    decoder = VideoDecoder(spec, codec, unet, pretrained_unet=cfg.unet.name is not None)
+    decoder.null_tokens.copy_(conditions.encode([""], torch.device("cpu"))[0])
+    decoder.check(cfg.decoding)
+    if cfg.checkpointing:
+        video.enable_checkpointing(decoder)
+    if published and cfg.unet.name:  # that UNet knows latents at the published scale
+        decoder.coder.standardize.mean.fill_(published[0])
+        decoder.coder.standardize.deviation.fill_(published[1])
+    return decoder, not (published and cfg.unet.name)
+
+
+class Losses(NamedTuple):
+    terms: dict[str, Tensor]
+    real: Tensor | None = None
+    fake: Tensor | None = None
+    """(B, 2, C, h, w) each: two frames in their order, and the one-step estimates of them."""
+
+
+def compute_losses(
+    network: VideoDecoder, coder: nn.Module, denoiser: nn.Module | None, batch: Batch, cfg: Config
+) -> Losses:
+    """`coder` and `denoiser` are the network's, prepared. The warm-up has no denoiser."""
+    samples, noise, count = Samples(*batch.data), batch.noise, cfg.denoised_frames
+    latents = video.augment(network.coder.standardize(samples.frames), noise, cfg.augment)  # (B, L, C, h, w)
+    order = noise.rand("wanted", cfg.clip.frames).argsort(stable=True)
+    wanted = torch.cat([order[:, :count].sort().values, order[:, count : cfg.wanted_frames]], dim=1)
+    targets = latents.take_along_dim(wanted[..., None, None, None], 1)
+    has_keys = noise.rand("drop key frames", 1, 1, 1, 1) >= cfg.dropout
+    coded = coder(latents[:, network.key_frames] * has_keys, wanted, noise.randn("code", *network.code_shape))
+
+    divergence = coded.mean.square() + coded.log_variance.exp() - 1 - coded.log_variance
+    terms = {"kl": divergence.sum((1, 2, 3)).mean() / 2}
+    if coded.guess is not None:
+        terms["auxiliary"] = ((coded.guess - targets).square() * has_keys).mean()
+    if denoiser is None:
+        return Losses(terms)
+
+    tokens = torch.where(noise.rand("drop condition", 1, 1) >= cfg.dropout, samples.tokens, network.null_tokens)
+    noised = network.diffusion.add_noise(targets[:, :count], noise)
+    features = [maps[:, :count] for maps in coded.features]
+    predicted = denoiser(noised.values, noised.timesteps, features, coded.code, tokens)
+    terms["diffusion"] = F.mse_loss(predicted, noised.target)
+    estimates = network.diffusion.clean_estimate(noised.values, noised.timesteps, predicted)
+    return Losses(terms, targets[:, :2], estimates[:, :2])
+
+
+def mixed_pairs(real: Tensor, fake: Tensor) -> Tensor:
+    """(3 B, 2, C, h, w): the pairs in which the first frame, the second, or both are estimates."""
+    return torch.cat([torch.stack([a[:, 0], b[:, 1]], dim=1) for a, b in ((fake, real), (real, fake), (fake, fake))])
+
+
+def coherence_loss(discriminator: nn.Module, real: Tensor, fake: Tensor) -> Tensor:
+    """Its gradient passes through the discriminator, and leaves none there."""
+    discriminator.requires_grad_(False)
+    loss = F.relu(1 - discriminator(mixed_pairs(real, fake))).mean()
+    discriminator.requires_grad_(True)
+    return loss
+
+
+def discriminator_loss(discriminator: nn.Module, real: Tensor, fake: Tensor) -> Tensor:
+    """The mean of six hinges. Only the real pair in its true order is right."""
+    scores = discriminator(torch.cat([real, mixed_pairs(real, fake), real.flip(1), fake.flip(1)]))
+    return F.relu(torch.cat([1 - scores[: len(real)], 1 + scores[len(real) :]])).mean()
+
+
+def validate(
+    network: VideoDecoder, exported: VideoDecoder, data: ClipData, cfg: Config, accelerator: Accelerator, picture: Path
+) -> dict[str, float]:
+    video.preview_reconstructions(
+        picture, exported, data.val or data.train, cfg.monitor.previews, cfg.decoding, accelerator
+    )
+    if data.val is None:
+        return {}
+    results = video.decoder_losses(exported, data.val, cfg.monitor.clips, accelerator)
+    if exported is not network:
+        results["val_loss_raw"] = video.decoder_losses(network, data.val, cfg.monitor.clips, accelerator)["val_loss"]
+    return results
+
+
+def train(cfg: Config) -> VideoDecoder:
+    """Train on the clips of data.path, and return the decoder."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    conditions = Conditions(cfg.condition, cfg.data)
+    network, unmeasured = build_model(cfg, conditions)
+    data = video.load_clips(cfg.data, cfg.clip, accelerator, network.to(accelerator.device).codec, conditions)
+    if unmeasured:
+        network.coder.standardize.measure(data.train.read(data.train.places(256), accelerator.device).frames)
+    loader, steps = toolkit.StepLoader(data.train, accelerator, cfg), cfg.total_steps(len(data.train))
+    warmup_steps = math.floor(cfg.auxiliary_warmup * steps)
+    weights = {
+        "diffusion": 1,
+        "auxiliary": cfg.auxiliary_weight,
+        "kl": cfg.kl_weight,
+        "coherence": cfg.adversarial.weight,
+    }
+
+    ema = EMA(network) if cfg.ema_decay else None
+    exported = ema.model if ema else network
+    assert isinstance(exported, VideoDecoder)
+    optimizer = video.make_optimizer(network, cfg.optimizer, cfg.batch_size)
+    coder, denoiser, optimizer = accelerator.prepare(network.coder, network.denoiser, optimizer)
+    if cfg.adversarial.weight:
+        discriminator = video.PairDiscriminator(network.latent_shape, cfg.adversarial.widths).to(accelerator.device)
+        critic_optimizer = video.make_optimizer(discriminator, cfg.optimizer, cfg.batch_size)
+        critic, critic_optimizer = accelerator.prepare(discriminator, critic_optimizer)
+
+    facts = data.facts | {"video decoder": network.spec.model_dump(mode="json"), "VAE": network.codec.fingerprint()}
+    state = {"ema": ema} if ema else {}
+    with Run(
+        cfg, accelerator, network, state=state, export=exported, facts=facts, steps=steps, minimize="val_loss"
+    ) as run:
+        if network.codec.fingerprint() != facts["VAE"]:
+            raise InputError("run.init_from was trained on another VAE's latents. Set vae to that one.")
+        run.say(data.describe())
+        for step in run.steps():
+            warming = step < warmup_steps
+            if warming:
+                factor = min((step + 1) / max(cfg.optimizer.warmup_steps, 1), 1)
+            else:
+                factor = video.lr_factor(cfg.optimizer, step - warmup_steps, steps - warmup_steps)
+            toolkit.scale_lr(optimizer, factor)
+            optimizer.zero_grad()
+            batch, pairs = loader.batch(step), []
+            for part in loader.microbatches(batch, coder, denoiser):
+                terms, real, fake = compute_losses(network, coder, None if warming else denoiser, part, cfg)
+                if cfg.adversarial.weight and real is not None and fake is not None:
+                    terms["coherence"] = coherence_loss(discriminator, real, fake)
+                    pairs.append((real, fake.detach()))
+                loss = torch.stack([weights[name] * term for name, term in terms.items()]).sum()
+                accelerator.backward(loss * part.share)
+                run.log(loss=loss, **terms)
+            applied = toolkit.guarded_step(optimizer, accelerator, cfg.optimizer.max_grad_norm)
+            if ema:
+                ema.update(applied, video.ema_decay(cfg.ema_decay, step))
+            run.log(skipped_updates=~applied, lr=optimizer.param_groups[0]["lr"])
+
+            if pairs:
+                toolkit.scale_lr(critic_optimizer, factor)
+                critic_optimizer.zero_grad()
+                for part, (real, fake) in zip(loader.microbatches(batch, critic), pairs, strict=True):
+                    loss = discriminator_loss(critic, real, fake)
+                    accelerator.backward(loss * part.share)
+                    run.log(discriminator=loss)
+                toolkit.guarded_step(critic_optimizer, accelerator, cfg.optimizer.max_grad_norm)
+
+            if not warming and run.every(cfg.monitor.every):
+                picture = run.folder / f"previews/step-{step + 1:08d}.png"
+                run.report(**validate(network, exported, data, cfg, accelerator, picture))
+    return exported
+
+
+def load_run(cfg: Config, accelerator: Accelerator) -> tuple[VideoDecoder, ClipData, int]:
+    """The decoder in run.dir, the data as it sees it, and the step of its weights."""
+    decoder = VideoDecoder.from_spec(video.DecoderSpec(**toolkit.trained_facts(cfg, "video decoder")["video decoder"]))
+    step = toolkit.load_trained(decoder.to(accelerator.device).eval(), cfg, best=cfg.weights == "best")
+    decoder.check(cfg.decoding)
+    conditions = Conditions.of_run(cfg.condition, decoder.spec.condition)
+    data = video.load_clips(cfg.data, cfg.clip, accelerator, decoder.codec, conditions)
+    accelerator.print(f"Using the weights of step {step}\n{data.describe()}")
+    return decoder, data, step
+
+
+def evaluate(cfg: Config) -> dict[str, dict[str, float]]:
+    """Score held-out reconstructions beside trivial ones, into out: by default scores.json in the run folder."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    decoder, data, step = load_run(cfg, accelerator)
+    if data.val is None:
+        raise InputError("No video is held out. Name some in data.val_names.")
+    scores = video.reconstruction_scores(decoder, data.val, cfg.monitor.clips, cfg.decoding, accelerator)
+    losses = video.decoder_losses(decoder, data.val, cfg.monitor.clips, accelerator)
+    scores["sampled"]["loss"] = losses["val_loss"]
+    scores |= {name: {"loss": losses[f"{name}_loss"]} for name in ("wrong_position", "wrong_code")}
+    if accelerator.is_main_process:
+        print(video.save_scores(cfg.out or Path(cfg.run.dir or "", "scores.json"), scores, step))
+    return scores
+
+
+def reconstruct(cfg: Config) -> Path:
+    """Draw held-out clips from their key frames, into out: by default a folder in reconstructed/ of the run."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    decoder, data, step = load_run(cfg, accelerator)
+    clips = data.val or data.train
+    places = clips.places(cfg.count)
+    about = [
+        {"video": place.entry.video.name, "start": place.start / cfg.data.phases / cfg.clip.fps} for place in places
+    ]
+    request = {"step": step, "weights": video.weights_fingerprint(decoder), "seed": cfg.output.seed}
+    request |= {"clips": video.fingerprint(about), "decoding": cfg.decoding.model_dump()}
+    out = cfg.out or Path(cfg.run.dir or "", "reconstructed", video.fingerprint(request)[:8])
+    folder = video.ClipFolder(out, request, cfg.output, accelerator)
+    for numbers in folder.batches(len(places)):
+        samples = clips.read([places[number] for number in numbers], accelerator.device)
+        noise = video.numbered_noise(cfg.output.seed, numbers, accelerator.device)
+        with accelerator.autocast():
+            latents = decoder.draw(decoder.encode(samples.frames), samples.tokens, noise, cfg.decoding)
+        fps = cfg.clip.fps * latents.shape[1] / cfg.clip.frames
+        folder.write(numbers, decoder.codec.decode(latents), fps, [about[number] for number in numbers])
+    folder.finish()
+    return out
+
+
+if __name__ == "__main__":
+    toolkit.main(train, evaluate, reconstruct)

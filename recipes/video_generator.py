@@ -1,0 +1,208 @@
+"""GLOBER's second stage (Sun et al. 2023): a diffusion transformer makes the global codes that a decoder draws.
+
+It needs a run of video_decoder.py. With no arguments it takes the newest one, and learns the generated moving shapes.
+"""
+
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+import toolkit
+from toolkit import EMA, AbsolutePath, Adjustable, Batch, EpochConfig, InputError, PerCommand, Run, video
+from toolkit.video import ClipData, Conditions, Prompter, Samples, VideoGenerator
+
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+MOST_EXAMPLES = 8
+
+
+class Config(EpochConfig):
+    default_steps: ClassVar[int] = 1000
+    batch_size: PositiveInt = 32
+    decoder: Adjustable[AbsolutePath | None] = None
+    """A run or a checkpoint of video_decoder.py, which also sets the clips; by default runs/video_decoder's newest."""
+    data: video.DataSettings = video.DataSettings()
+    condition: video.ConditionSettings = video.ConditionSettings()
+    transformer: video.TransformerSettings = video.TransformerSettings()
+    diffusion: video.DiffusionSettings = video.DiffusionSettings()
+    dropout: BelowOne = 0.1
+    """The chance that a clip loses its condition. Guidance needs it."""
+    optimizer: video.OptimizerSettings = video.OptimizerSettings(lr=1.5e-3)
+    ema_decay: BelowOne = 0
+    """Export an average of the weights, with this decay; at 0 the weights themselves."""
+    checkpointing: Adjustable[bool] = False
+    """Recompute activations in the backward pass, which saves memory and costs time."""
+    monitor: Adjustable[video.MonitorSettings] = video.MonitorSettings(clips=128)
+    sampling: Adjustable[video.CodeSampling] = video.CodeSampling()
+    decoding: Adjustable[video.FrameSampling] = video.FrameSampling()
+    prompt: PerCommand[str | None] = None
+    """What generate draws: a caption or a class. By default, some of the training data's."""
+    prompts: PerCommand[AbsolutePath | None] = None
+    """A text file with one on each line, in its place."""
+    repeats: PerCommand[PositiveInt] = 1
+    """How often generate goes through them."""
+    output: PerCommand[video.OutputSettings] = video.OutputSettings()
+    count: PerCommand[PositiveInt] = 48
+    """How many clips evaluate generates."""
+    weights: PerCommand[Literal["last", "best"]] = "last"
+    """For the verbs: the last checkpoint, or that of run.keep_best with the lowest validation loss."""
+
+
+def find_decoder(cfg: Config) -> Path:
+    finished = sorted(Path("runs/video_decoder").glob("*/model.safetensors"), key=lambda path: path.stat().st_mtime)
+    if cfg.decoder is None and not finished:
+        raise InputError("This needs a trained decoder. Run video_decoder.py first, or set decoder to its run folder.")
+    return cfg.decoder or finished[-1].parent
+
+
+def build_model(cfg: Config) -> tuple[VideoGenerator, Prompter]:
+    decoder = video.read_decoder(find_decoder(cfg), "decoder")
+    theirs = decoder.spec.condition
+    if cfg.condition.kind is None:
+        conditions = Conditions.of_run(cfg.condition, theirs)
+    else:
+        conditions = Conditions(cfg.condition, theirs.classes if theirs.kind == "classes" else cfg.data)
+    spec = video.GeneratorSpec(
+        transformer=cfg.transformer,
+        diffusion=cfg.diffusion,
+        condition=conditions.spec,
+        dropout=cfg.dropout > 0,
+        decoder=decoder.spec,
+    )
+    generator = VideoGenerator(spec, decoder)
+    generator.transformer.null_tokens.copy_(conditions.encode([""], torch.device("cpu"))[0])
+    generator.check(cfg.sampling, cfg.decoding)
+    if cfg.checkpointing:
+        video.enable_checkpointing(generator.transformer)
+    return generator, Prompter(conditions, decoder)
+
+
+def compute_loss(
+    network: VideoGenerator, model: nn.Module, batch: Batch, cfg: Config, accelerator: Accelerator
+) -> Tensor:
+    """`model` is the network's transformer, prepared."""
+    samples, noise = Samples(*batch.data), batch.noise
+    with accelerator.autocast():
+        codes = network.transformer.standardize(network.decoder.encode(samples.frames))
+    kept = noise.rand("drop condition", 1, 1) >= cfg.dropout
+    tokens = torch.where(kept, samples.tokens, network.transformer.null_tokens)
+    noised = network.diffusion.add_noise(codes, noise)
+    return F.mse_loss(model(noised.values, noised.timesteps, tokens), noised.target)
+
+
+def example_prompts(data: ClipData, prompter: Prompter) -> list[str]:
+    texts = sorted({prompter.text_of(entry.video) for entry in data.train.entries})
+    return texts[:: -(-len(texts) // MOST_EXAMPLES)]
+
+
+def preview(
+    generator: VideoGenerator,
+    prompter: Prompter,
+    examples: list[str],
+    cfg: Config,
+    accelerator: Accelerator,
+    picture: Path,
+) -> None:
+    if cfg.monitor.previews and accelerator.is_main_process:
+        numbers = range(cfg.monitor.previews)
+        texts = [examples[number % len(examples)] for number in numbers]
+        latents = video.draw_clips(generator, prompter, texts, numbers, 0, (cfg.sampling, cfg.decoding), accelerator)
+        video.save_sheet(picture, list(zip(texts, generator.decoder.codec.decode(latents), strict=True)))
+
+
+def train(cfg: Config) -> VideoGenerator:
+    """Train on the global codes of the clips in data.path, and return the generator with its decoder."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    network, prompter = build_model(cfg)
+    decoder, transformer = network.to(accelerator.device).decoder, network.transformer
+    data = video.load_clips(cfg.data, decoder.spec.clip, accelerator, decoder.codec, prompter.conditions)
+    measured = data.train.read(data.train.places(256), accelerator.device).frames
+    transformer.standardize.measure(torch.cat([decoder.encode(part) for part in measured.split(16)]))
+    loader, steps = toolkit.StepLoader(data.train, accelerator, cfg), cfg.total_steps(len(data.train))
+
+    ema = EMA(transformer) if cfg.ema_decay else None
+    exported = VideoGenerator(network.spec, decoder, ema.model).to(accelerator.device) if ema else network
+    optimizer = video.make_optimizer(transformer, cfg.optimizer, cfg.batch_size)
+    model, optimizer = accelerator.prepare(transformer, optimizer)
+
+    examples = example_prompts(data, prompter)
+    facts = data.facts | {"video generator": network.spec.model_dump(mode="json"), "example prompts": examples}
+    facts["decoder weights"] = video.weights_fingerprint(decoder)
+    state = {"ema": ema} if ema else {}
+    with Run(
+        cfg, accelerator, network, state=state, export=exported, facts=facts, steps=steps, minimize="val_loss"
+    ) as run:
+        if video.weights_fingerprint(decoder) != facts["decoder weights"]:
+            raise InputError("run.init_from was trained on another decoder's codes. Add run.init_skip='[decoder.*]'.")
+        run.say(f"Decoder: {find_decoder(cfg)}\n{data.describe()}")
+        for step in run.steps():
+            toolkit.scale_lr(optimizer, video.lr_factor(cfg.optimizer, step, steps))
+            optimizer.zero_grad()
+            for batch in loader.microbatches(loader.batch(step), model):
+                loss = compute_loss(network, model, batch, cfg, accelerator)
+                accelerator.backward(loss * batch.share)
+                run.log(loss=loss)
+            applied = toolkit.guarded_step(optimizer, accelerator, cfg.optimizer.max_grad_norm)
+            if ema:
+                ema.update(applied, video.ema_decay(cfg.ema_decay, step))
+            run.log(skipped_updates=~applied, lr=optimizer.param_groups[0]["lr"])
+
+            if run.every(cfg.monitor.every):
+                preview(
+                    exported, prompter, examples, cfg, accelerator, run.folder / f"previews/step-{step + 1:08d}.png"
+                )
+                judged = {"val_loss": exported} | ({"val_loss_raw": network} if ema else {})
+                for name, each in judged.items() if data.val else ():
+                    run.report(
+                        **{name: video.generator_loss(each, data.val or data.train, cfg.monitor.clips, accelerator)}
+                    )
+    return exported
+
+
+def load_run(cfg: Config, accelerator: Accelerator) -> tuple[VideoGenerator, Prompter, int]:
+    """The generator in run.dir, which holds its own copy of the decoder, and the step of its weights."""
+    spec = video.GeneratorSpec(**toolkit.trained_facts(cfg, "video generator")["video generator"])
+    generator = VideoGenerator(spec, video.VideoDecoder.from_spec(spec.decoder)).to(accelerator.device).eval()
+    step = toolkit.load_trained(generator, cfg, best=cfg.weights == "best")
+    generator.check(cfg.sampling, cfg.decoding)
+    return generator, Prompter(Conditions.of_run(cfg.condition, spec.condition), generator.decoder), step
+
+
+def generate(cfg: Config) -> Path:
+    """Draw a clip for each prompt, into out: by default a folder in generated/ of the run."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    generator, prompter, step = load_run(cfg, accelerator)
+    prompts = prompter.read(cfg.prompt, cfg.prompts, toolkit.trained_facts(cfg, "example prompts")["example prompts"])
+    request = {"step": step, "weights": video.weights_fingerprint(generator), "seed": cfg.output.seed}
+    request |= {"list of prompts": video.fingerprint(prompts), "decoding": cfg.decoding.model_dump()}
+    request["sampling"] = cfg.sampling.model_dump() | {"scale": generator.scale(cfg.sampling)}
+    out = cfg.out or Path(cfg.run.dir or "", "generated", video.fingerprint(request)[:8])
+    folder, clip = video.ClipFolder(out, request, cfg.output, accelerator), generator.decoder.spec.clip
+    for numbers in folder.batches(len(prompts) * cfg.repeats):
+        texts, sampling = [prompts[number % len(prompts)] for number in numbers], (cfg.sampling, cfg.decoding)
+        latents = video.draw_clips(generator, prompter, texts, numbers, cfg.output.seed, sampling, accelerator)
+        fps = clip.fps * latents.shape[1] / clip.frames
+        folder.write(numbers, generator.decoder.codec.decode(latents), fps, [{"prompt": text} for text in texts])
+    folder.finish()
+    return out
+
+
+def evaluate(cfg: Config) -> dict[str, dict[str, float]]:
+    """Score generated clips beside real ones, into out: by default scores.json, and scores.png, in the run folder."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    generator, prompter, step = load_run(cfg, accelerator)
+    decoder, out = generator.decoder, cfg.out or Path(cfg.run.dir or "", "scores.json")
+    data = video.load_clips(cfg.data, decoder.spec.clip, accelerator, decoder.codec, prompter.conditions)
+    sampling, sheet = (cfg.sampling, cfg.decoding), out.with_suffix(".png")
+    scores = video.generation_scores(generator, prompter, data, cfg.count, sampling, accelerator, sheet)
+    if accelerator.is_main_process:
+        print(f"{data.describe()}\n{video.save_scores(out, scores, step)}, and all generated clips in {sheet}")
+    return scores
+
+
+if __name__ == "__main__":
+    toolkit.main(train, generate, evaluate)

@@ -1,0 +1,96 @@
+"""Latent video diffusion with a global code (GLOBER, Sun et al. 2023). It needs the `video` extra."""
+
+from toolkit.video.augmentation import augment
+from toolkit.video.conditions import Conditions
+from toolkit.video.data.cache import fingerprint, weights_fingerprint
+from toolkit.video.data.clips import ClipData, Samples, load_clips, numbered_noise
+from toolkit.video.evaluation import (
+    decoder_losses,
+    gather_columns,
+    generation_scores,
+    generator_loss,
+    preview_reconstructions,
+    reconstruction_scores,
+)
+from toolkit.video.generation import Prompter, draw_clips
+from toolkit.video.measures import psnr
+from toolkit.video.models.blocks import enable_checkpointing, norm_groups
+from toolkit.video.models.codec import load_codec
+from toolkit.video.models.decoder import DecoderSpec, VideoDecoder, read_decoder
+from toolkit.video.models.denoiser import lock_unet, make_unet
+from toolkit.video.models.discriminator import PairDiscriminator
+from toolkit.video.models.generator import GeneratorSpec, VideoGenerator
+from toolkit.video.models.published import diffusers_class, own_config
+from toolkit.video.optimizer import ema_decay, lr_factor, make_optimizer
+from toolkit.video.settings import (
+    AugmentSettings,
+    ClipSettings,
+    CodeSampling,
+    ConditionSettings,
+    ControlSettings,
+    DataSettings,
+    DiffusionSettings,
+    EncoderSettings,
+    FrameSampling,
+    MonitorSettings,
+    OptimizerSettings,
+    OutputSettings,
+    TransformerSettings,
+    UNetSettings,
+    Widths,
+)
+from toolkit.video.writing import ClipFolder, save_scores, save_sheet
+
+__all__ = [
+    "AugmentSettings",
+    "ClipData",
+    "ClipFolder",
+    "ClipSettings",
+    "CodeSampling",
+    "ConditionSettings",
+    "Conditions",
+    "ControlSettings",
+    "DataSettings",
+    "DecoderSpec",
+    "DiffusionSettings",
+    "EncoderSettings",
+    "FrameSampling",
+    "GeneratorSpec",
+    "MonitorSettings",
+    "OptimizerSettings",
+    "OutputSettings",
+    "PairDiscriminator",
+    "Prompter",
+    "Samples",
+    "TransformerSettings",
+    "UNetSettings",
+    "VideoDecoder",
+    "VideoGenerator",
+    "Widths",
+    "augment",
+    "decoder_losses",
+    "diffusers_class",
+    "draw_clips",
+    "ema_decay",
+    "enable_checkpointing",
+    "fingerprint",
+    "gather_columns",
+    "generation_scores",
+    "generator_loss",
+    "load_clips",
+    "load_codec",
+    "lock_unet",
+    "lr_factor",
+    "make_optimizer",
+    "make_unet",
+    "norm_groups",
+    "numbered_noise",
+    "own_config",
+    "preview_reconstructions",
+    "psnr",
+    "read_decoder",
+    "reconstruction_scores",
+    "save_scores",
+    "save_sheet",
+    "weights_fingerprint",
+]

@@ -1,0 +1,146 @@
+"""Captions, classes or nothing, all as (T, D) tokens. The empty text is the null of dropout and of guidance."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from pydantic import BaseModel
+from torch import Tensor
+
+from toolkit.training.errors import InputError, did_you_mean
+from toolkit.video.data.cache import cache_path, cached_length, filling, weights_fingerprint
+from toolkit.video.data.listing import Video, list_videos, some
+from toolkit.video.models.published import load_text_encoder
+from toolkit.video.settings import ConditionSettings, DataSettings
+
+_TEXTS_AT_ONCE = 64
+_USUAL_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_ANY_CLIP = "any clip"
+
+
+class ConditionSpec(BaseModel, frozen=True):
+    """What a run keeps of its condition."""
+
+    kind: Literal["captions", "classes", "none"]
+    tokens: int = 1
+    width: int = 1
+    classes: tuple[str, ...] = ()
+    weights: str | None = None
+    """The text encoder's fingerprint."""
+    source: str | None = None
+    """Its hub name or folder when the run began."""
+
+    def matches(self, other: "ConditionSpec") -> bool:
+        return self.model_dump(exclude={"source"}) == other.model_dump(exclude={"source"})
+
+
+class Conditions:
+    """A class is one one-hot token, which a network's first layer turns into a learned one. Its null is all zeros.
+
+    `classes` are the names of a trained run's, or the data in which to find them.
+    """
+
+    def __init__(self, settings: ConditionSettings, classes: Sequence[str] | DataSettings) -> None:
+        if settings.kind == "captions":
+            folder = Path(settings.text_encoder or _USUAL_TEXT_ENCODER).expanduser()
+            source = str(folder.absolute()) if folder.is_dir() else settings.text_encoder or _USUAL_TEXT_ENCODER
+            self._tokenizer, self._model = load_text_encoder(source, settings.tokens)
+            width, weights = self._model.config.hidden_size, weights_fingerprint(self._model)
+            self.spec = ConditionSpec(
+                kind="captions", tokens=settings.tokens, width=width, weights=weights, source=source
+            )
+            return
+        if settings != ConditionSettings(kind=settings.kind):
+            raise InputError(
+                "condition.text_encoder and condition.tokens are for captions. Set condition.kind=captions."
+            )
+        names, kind = [_ANY_CLIP], settings.kind or "classes"
+        if kind == "classes":
+            if isinstance(classes, DataSettings):
+                classes = sorted({video.label for video in list_videos(classes)[0] if video.split == "train"} - {""})
+            if not (names := list(classes)):
+                raise InputError(
+                    "No video has a class. Put each class into a folder, or set condition.kind=captions or none."
+                )
+        self.spec = ConditionSpec(kind=kind, width=len(names), classes=tuple(names))
+
+    @staticmethod
+    def of_run(settings: ConditionSettings, spec: ConditionSpec) -> "Conditions":
+        """Those of a trained run. `settings` may name the place to which its text encoder has moved."""
+        saved: dict[str, Any] = {"text_encoder": spec.source, "tokens": spec.tokens} if spec.kind == "captions" else {}
+        given = settings.model_dump(exclude_defaults=True)
+        conditions = Conditions(ConditionSettings(**saved | given | {"kind": spec.kind}), spec.classes)
+        if not conditions.spec.matches(spec):
+            raise InputError(
+                f"The run was trained on {spec.tokens} tokens of {spec.source}, which is not what "
+                f"{conditions.spec.source} gives. Check condition.text_encoder and condition.tokens."
+            )
+        conditions.spec = spec
+        return conditions
+
+    def text_of(self, video: Video) -> str:
+        return {"captions": video.caption, "classes": video.label, "none": _ANY_CLIP}[self.spec.kind]
+
+    def usable(self, videos: list[Video], notes: list[str]) -> list[Video]:
+        """Those that have a condition. The others are noted."""
+        known = set(self.spec.classes)
+        lacking = {v.name for v in videos if not (text := self.text_of(v)) or (known and text not in known)}
+        what = "caption" if self.spec.kind == "captions" else "class that the model knows"
+        if len(lacking) == len(videos):
+            raise InputError(f"No video has a {what}. Add them in metadata.csv, or change condition.kind.")
+        if lacking:
+            notes.append(f"{len(lacking):,} videos have no {what}, and are left out: {some(sorted(lacking))}")
+        return [video for video in videos if video.name not in lacking]
+
+    @torch.no_grad()
+    def encode(self, texts: Sequence[str], device: torch.device) -> Tensor:
+        """(B, T, D), rounded as the cache rounds them. Without a condition, any text but the empty one is the same."""
+        if self.spec.kind == "none":
+            return torch.tensor([[[bool(text)]] for text in texts], device=device).float()
+        if self.spec.kind == "classes":
+            classes = self.spec.classes
+            if unknown := next((text for text in texts if text and text not in classes), None):
+                raise InputError(
+                    f"The model was trained on classes, and {unknown!r} is none of them."
+                    f"{did_you_mean(unknown, classes)} They are: {some(classes)}."
+                )
+            return torch.tensor([[[text == name for name in classes]] for text in texts], device=device).float()
+        options = {"padding": "max_length", "truncation": True, "max_length": self.spec.tokens, "return_tensors": "pt"}
+        batch = self._tokenizer(list(texts), **options).to(device)
+        model, mask = self._model.to(device), batch["attention_mask"]
+        if (
+            model.config.model_type == "clip_text_model"
+        ):  # Stable Diffusion was trained on the states of the padding too
+            return model(batch["input_ids"])[0].half().float()
+        return (model(batch["input_ids"], attention_mask=mask)[0] * mask[..., None]).half().float()
+
+    def too_long(self, texts: Sequence[str]) -> str | None:
+        """A note, if any of them is cut."""
+        if self.spec.kind != "captions":
+            return None
+        cut = sum(len(ids) > self.spec.tokens for ids in self._tokenizer(list(texts), verbose=False)["input_ids"])
+        return (
+            f"{cut:,} texts are longer than condition.tokens={self.spec.tokens}, and lose their ends." if cut else None
+        )
+
+    def store(
+        self, texts: Sequence[str], settings: DataSettings, accelerator: Accelerator, notes: list[str]
+    ) -> tuple[Path, list[int]]:
+        """A cached (N, T, D) array, and each text's row in it."""
+        rows = {text: row for row, text in enumerate(sorted(set(texts)))}
+        distinct = list(rows)
+        file = cache_path(settings, self.spec.model_dump(exclude={"source"}), distinct)
+        with accelerator.local_main_process_first():
+            if cached_length(file) is None:
+                with filling(file) as partial:
+                    shape = len(distinct), self.spec.tokens, self.spec.width
+                    array = np.lib.format.open_memmap(partial, "w+", np.float16, shape)
+                    for first in range(0, len(distinct), _TEXTS_AT_ONCE):
+                        part = slice(first, first + _TEXTS_AT_ONCE)
+                        array[part] = self.encode(distinct[part], accelerator.device).cpu().numpy()
+                    array.flush()
+        notes.extend(filter(None, [self.too_long(distinct)]))
+        return file, [rows[text] for text in texts]

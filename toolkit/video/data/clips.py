@@ -1,0 +1,217 @@
+"""Videos, scanned once and cached, as a data set of clips. L frames to a clip."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+from torch.utils.data import Dataset, default_collate
+from tqdm.auto import tqdm
+
+from toolkit.images.threads import read_ahead
+from toolkit.training.errors import InputError, import_extra
+from toolkit.training.randomness import Noise, derive_seed
+from toolkit.video.conditions import Conditions
+from toolkit.video.data.cache import cache_path, cached_length, filling, fingerprint
+from toolkit.video.data.frames import read_frames
+from toolkit.video.data.listing import Video, list_videos, some
+from toolkit.video.models.codec import FrameCodec
+from toolkit.video.settings import ClipSettings, DataSettings
+
+_FRAMES_AT_ONCE = 16
+
+
+class Samples(NamedTuple):
+    frames: Tensor
+    """(B, L, C, h, w): the codec's latents, not standardised; without a codec, pixels from -1 to 1."""
+    tokens: Tensor
+    """(B, T, D): the condition."""
+
+
+class Entry(NamedTuple):
+    video: Video
+    file: Path
+    """Holds (frames, 1, C, h, w), or 2 in place of 1 with the mirror images."""
+    length: int
+    token_row: int = 0
+
+
+class Place(NamedTuple):
+    entry: Entry
+    start: int
+
+
+@dataclass(frozen=True)
+class Clips(Dataset):
+    """One split. Indexing is for training; `places` and what takes them are fixed, for evaluation."""
+
+    entries: list[Entry]
+    clip: ClipSettings
+    settings: DataSettings
+    first_indices: np.ndarray  # (videos + 1,) among all possible clips
+    token_file: Path | None = None
+
+    def __len__(self) -> int:
+        return int(self.first_indices[-1]) if self.settings.sample_by == "clips" else len(self.entries)
+
+    def __getitem__(self, index: int) -> Samples:
+        if self.settings.sample_by == "videos":
+            index = np.random.randint(*self.first_indices[index : index + 2])
+        video = int(self.first_indices.searchsorted(index, "right")) - 1
+        mirrored = self.settings.mirror and np.random.random() < 0.5
+        return self._read(Place(self.entries[video], index - int(self.first_indices[video])), mirrored)
+
+    def places(self, most: int) -> list[Place]:
+        """Up to `most` clips, spread evenly over the videos and within each. Neighbours come from other videos."""
+        videos = sorted(range(len(self.entries)), key=lambda video: derive_seed(self.entries[video].video.name))[:most]
+        rounds, starts = -(-most // len(videos)), np.diff(self.first_indices).tolist()
+        found = ((video, (2 * turn + 1) * starts[video] // (2 * rounds)) for turn in range(rounds) for video in videos)
+        return [Place(self.entries[video], start) for video, start in dict.fromkeys(found)][:most]
+
+    def read(self, places: Sequence[Place], device: torch.device) -> Samples:
+        return Samples(*(column.to(device) for column in default_collate([self._read(place) for place in places])))
+
+    def batches(
+        self, most: int, batch_size: int, accelerator: Accelerator
+    ) -> Iterator[tuple[list[Place], Samples, Noise]]:
+        """This process's share of `places(most)`. Each clip has the same noise every time."""
+        places = self.places(most)
+        for first in range(0, len(places), batch_size)[accelerator.process_index :: accelerator.num_processes]:
+            part = places[first : first + batch_size]
+            noise = numbered_noise(0, range(first, first + len(part)), accelerator.device)
+            yield part, self.read(part, accelerator.device), noise
+
+    def pixels(self, places: Sequence[Place]) -> Tensor:
+        """(B, L, 3, H, W) from -1 to 1, from the videos themselves."""
+
+        def decode(entry: Entry) -> dict[Place, np.ndarray]:
+            wanted = {place: range(entry.length)[self._frames(place.start)] for place in places if place.entry == entry}
+            needed = set(itertools.chain(*wanted.values()))
+            frames = itertools.islice(read_frames(entry.video, self.clip, self.settings), max(needed) + 1)
+            kept = {index: frame for index, frame in enumerate(frames) if index in needed}
+            return {place: np.stack([kept[index] for index in indices]) for place, indices in wanted.items()}
+
+        entries = dict.fromkeys(place.entry for place in places)
+        found = {place: pixels for each in read_ahead(decode, entries) for place, pixels in each.items()}
+        return torch.from_numpy(np.stack([found[place] for place in places])).movedim(-1, -3) / 127.5 - 1
+
+    def _frames(self, start: int) -> slice:
+        return slice(start, start + self.clip.frames * self.settings.phases, self.settings.phases)
+
+    def _read(self, place: Place, mirrored: bool = False) -> Samples:
+        frames = torch.tensor(np.load(place.entry.file, mmap_mode="r")[self._frames(place.start), int(mirrored)])
+        tokens = np.load(self.token_file, mmap_mode="r")[place.entry.token_row] if self.token_file else [[0]]
+        return Samples(
+            frames / 127.5 - 1 if frames.dtype == torch.uint8 else frames.float(), torch.tensor(tokens).float()
+        )
+
+
+def numbered_noise(seed: int, numbers: Sequence[int], device: torch.device) -> Noise:
+    return Noise(torch.tensor([derive_seed(seed, "clip", number) for number in numbers], device=device))
+
+
+@dataclass(frozen=True)
+class ClipData:
+    train: Clips
+    val: Clips | None
+    notes: list[str]
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        described = [(e.video.name, e.length, e.video.caption, e.video.label) for e in self.train.entries]
+        return {"training videos": f"{len(described)} ({fingerprint(described)[:8]})"}
+
+    def describe(self) -> str:
+        counts = ", ".join(
+            f"{len(clips.entries):,} {name} with {clips.first_indices[-1]:,} clips"
+            for name, clips in (("train", self.train), ("val", self.val))
+            if clips
+        )
+        notes = self.notes + ([] if self.val else ["Nothing is held out, so there is no validation."])
+        return "\n".join([f"Videos: {counts}", *(f"note: {note}" for note in notes)])
+
+
+def load_clips(
+    settings: DataSettings,
+    clip: ClipSettings,
+    accelerator: Accelerator,
+    codec: FrameCodec | None = None,
+    conditions: Conditions | None = None,
+) -> ClipData:
+    """Call it on all processes. They share the work of filling the cache."""
+    import_extra("av", "video")  # or each video would be found unreadable
+    videos, notes = list_videos(settings)
+    if conditions:
+        videos = conditions.usable(videos, notes)
+    made_from = (
+        clip.size,
+        clip.fps,
+        settings.folder_fps,
+        settings.phases,
+        settings.mirror,
+        codec and codec.fingerprint(),
+    )
+
+    def convert(frames: list[np.ndarray]) -> np.ndarray:
+        pixels = torch.from_numpy(np.stack(frames)).movedim(-1, -3)
+        sides = torch.stack([pixels, pixels.flip(-1)] if settings.mirror else [pixels], dim=1)
+        return (codec.encode(sides.to(accelerator.device) / 127.5 - 1).half().cpu() if codec else sides).numpy()
+
+    def scan(video: Video) -> Entry | str:
+        try:
+            stats = [os.stat(path) for path in [video.path / name for name in video.images] or [video.path]]  # noqa: PTH116
+        except OSError as error:
+            return f"Cannot read {error.filename}: {error.strerror}."
+        stamps = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
+        file = cache_path(settings, made_from, str(video.path.resolve()), video.images, stamps)
+        length = cached_length(file)
+        found = _fill(file, read_frames(video, clip, settings), convert) if length is None else length
+        return found if isinstance(found, str) else Entry(video, file, found)
+
+    own = videos[accelerator.process_index :: accelerator.num_processes]
+    hidden = None if accelerator.is_main_process else True
+    scanned = dict(zip(own, tqdm(read_ahead(scan, own), "Scanning", len(own), leave=False, delay=2, disable=hidden)))  # noqa: B905
+    accelerator.wait_for_everyone()
+    # The other processes' entries are now in the cache, unless they are on machines that do not share it.
+    results = [scanned.get(video) or scan(video) for video in videos]
+
+    span = (clip.frames - 1) * settings.phases + 1
+    readable = [result for result in results if isinstance(result, Entry)]
+    if faults := [result for result in results if isinstance(result, str)]:
+        notes.append("\n  ".join([f"{len(faults):,} videos cannot be read, and are left out:", *faults]))
+    if short := [entry.video.name for entry in readable if entry.length < span]:
+        notes.append(f"{len(short):,} videos are too short for {clip.frames} frames at {clip.fps:g} fps: {some(short)}")
+    entries = [entry for entry in readable if entry.length >= span]
+
+    def split(name: str) -> Clips | None:
+        members = [entry for entry in entries if entry.video.split == name]
+        first_indices = np.cumsum([0, *(entry.length - span + 1 for entry in members)])
+        clips = Clips(members, clip, settings, first_indices)
+        if conditions and members:
+            file, rows = conditions.store([conditions.text_of(e.video) for e in members], settings, accelerator, notes)
+            members = [entry._replace(token_row=row) for entry, row in zip(members, rows, strict=True)]
+            clips = replace(clips, entries=members, token_file=file)
+        return clips if members else None
+
+    if not (train := split("train")):
+        advice = "Lower clip.frames, or raise clip.fps." if short else "Check data.path and the splits."
+        raise InputError("\n".join([f"No video is left for training. {advice}", *notes]))
+    return ClipData(train, split("val"), notes)
+
+
+def _fill(file: Path, frames: Iterator[np.ndarray], convert: Callable[[list[np.ndarray]], np.ndarray]) -> int | str:
+    """The number of frames that were decoded, whatever a header claims; or why the video cannot be read."""
+    try:
+        parts = [convert(chunk) for chunk in iter(lambda: list(itertools.islice(frames, _FRAMES_AT_ONCE)), [])]
+    except InputError as error:
+        return str(error)
+    if parts:
+        with filling(file) as partial:
+            np.save(partial, np.concatenate(parts))
+    return sum(map(len, parts))

@@ -1,0 +1,27 @@
+"""AdamW, and the schedules of the rate and of the weight average."""
+
+from torch import nn
+from torch.optim import AdamW
+
+from toolkit.video.settings import OptimizerSettings
+
+
+def make_optimizer(model: nn.Module, settings: OptimizerSettings, batch_size: int) -> AdamW:
+    """For the parameters that are not frozen."""
+    return AdamW(
+        [parameter for parameter in model.parameters() if parameter.requires_grad],
+        lr=settings.lr * batch_size / (settings.reference_batch_size or batch_size),
+        betas=(0.9, settings.beta2),
+        weight_decay=settings.weight_decay,
+        fused=True,
+    )
+
+
+def lr_factor(settings: OptimizerSettings, step: int, steps: int) -> float:
+    cooling = (steps - step) / (settings.cooldown * steps) if settings.cooldown else 1
+    return min((step + 1) / max(settings.warmup_steps, 1), cooling, 1)
+
+
+def ema_decay(most: float, step: int) -> float:
+    """It starts low, so that the average soon forgets the first weights."""
+    return min(most, (2 + step) / (11 + step))

@@ -1,0 +1,158 @@
+"""Clips as files, and a folder of numbered ones that can be filled in parts. A clip is (F, 3, H, W) from -1 to 1."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from accelerate import Accelerator
+from PIL import Image, ImageDraw
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from toolkit.images.figures import to_bytes
+from toolkit.images.files import write_image
+from toolkit.images.video import write_video
+from toolkit.training.errors import InputError
+from toolkit.training.files import write_json, writing_to, written_atomically
+from toolkit.video.settings import OutputSettings
+
+_LABEL_HEIGHT, _SMALLEST_SHEET_WIDTH = 16, 1024
+_ENDINGS = {"mp4": ".mp4", "gif": ".gif", "png": "", "strip": ".png"}
+
+
+def to_frames(clip: Tensor) -> np.ndarray:
+    """(F, H, W, 3) uint8."""
+    return to_bytes((clip.float().movedim(1, -1).cpu().numpy() + 1) / 2)
+
+
+def save_sheet(path: Path, rows: Sequence[tuple[str, Tensor]]) -> None:
+    """A row of frames under each label. Small ones are enlarged."""
+    strips = [np.hstack(list(to_frames(clip))) for _, clip in rows]
+    zoom = max(_SMALLEST_SHEET_WIDTH // strips[0].shape[1], 1)
+    height = zoom * strips[0].shape[0] + _LABEL_HEIGHT
+    sheet = Image.new("RGB", (zoom * strips[0].shape[1], height * len(rows)), "white")
+    for index, ((label, _), strip) in enumerate(zip(rows, strips, strict=True)):
+        ImageDraw.Draw(sheet).text((2, index * height), label.replace("\n", " "), fill="black", font_size=12)
+        sheet.paste(Image.fromarray(strip.repeat(zoom, 0).repeat(zoom, 1)), (0, index * height + _LABEL_HEIGHT))
+    with written_atomically(path) as partial:
+        sheet.save(partial)
+
+
+def save_clip(path: Path, kind: str, frames: np.ndarray, fps: float) -> None:
+    if kind == "mp4":
+        write_video(path, frames, fps)
+    elif kind == "strip":
+        write_image(path, np.hstack(list(frames)))
+    elif kind == "gif":
+        first, *others = map(Image.fromarray, frames)
+        delays = np.diff(np.rint(np.arange(len(frames) + 1) * 100 / fps)).clip(2)  # GIF counts hundredths of a second
+        with written_atomically(path) as partial:
+            first.save(partial, save_all=True, append_images=others, duration=(10 * delays).tolist(), loop=0)
+    else:
+        for index, frame in enumerate(frames):
+            write_image(path / f"{index:04d}.png", frame)
+
+
+class ClipFolder:
+    """Clip j is finished once records/j.json, which is written last, lists its files and they exist.
+
+    `request` is all that decides the clips, as JSON values. A folder that was filled for another one is refused.
+    """
+
+    def __init__(
+        self, folder: Path, request: Mapping[str, Any], settings: OutputSettings, accelerator: Accelerator
+    ) -> None:
+        self.folder, self._settings, self._accelerator = folder, settings, accelerator
+        self._request = json.loads(json.dumps(request))
+        self._skipped = 0
+        with writing_to(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            earlier = next(iter(self._records()), None)
+            strangers = not (folder / "records").is_dir() and any(folder.iterdir())
+        changed = [key for key, value in self._request.items() if earlier and earlier.get(key) != value]
+        if changed or strangers:
+            what = f"clips that were made with another {changed[0]}" if changed else "other files"
+            raise InputError(f"{folder} holds {what}. Set out to a new folder.")
+        with writing_to(folder):
+            (folder / "records").mkdir(exist_ok=True)
+
+    def batches(self, count: int) -> Iterator[list[int]]:
+        """The numbers of the clips that this process still has to draw."""
+        first, stride = self._settings.share
+        numbers, size = range(first, count, stride), self._settings.batch_size
+        batches = [list(numbers[start : start + size]) for start in range(0, len(numbers), size)]
+        own = batches[self._accelerator.process_index :: self._accelerator.num_processes]
+        for batch in tqdm(own, "Drawing", leave=False, disable=None if self._accelerator.is_main_process else True):
+            whole = "sheet" in self._settings.formats and not self._sheet(batch).exists()
+            pending = [number for number in batch if whole or not self._finished(number)]
+            if "sheet" in self._settings.formats and pending:
+                pending = batch
+            self._skipped += len(batch) - len(pending)
+            if pending:
+                yield pending
+
+    def write(self, numbers: Sequence[int], clips: Tensor, fps: float, about: Sequence[Mapping[str, Any]]) -> None:
+        """The first value in each clip's `about` labels it on a sheet."""
+        with writing_to(self.folder):
+            for number, clip, own in zip(numbers, clips, about, strict=True):
+                files, frames = self._files(number), to_frames(clip)
+                for kind, name in files.items():
+                    save_clip(self.folder / name, kind, frames, fps)
+                listed = sorted({*files.values(), *self._listed(number)})
+                write_json(self._record(number), {"number": number, "files": listed, **own, **self._request})
+            if "sheet" in self._settings.formats:
+                labels = (f"{number}: {next(iter(own.values()))}" for number, own in zip(numbers, about, strict=True))
+                save_sheet(self._sheet(numbers), list(zip(labels, clips, strict=True)))
+
+    def finish(self) -> None:
+        """Gather the records of all parts so far into manifest.jsonl."""
+        self._accelerator.wait_for_everyone()
+        if self._accelerator.is_main_process:
+            records = sorted(self._records(), key=lambda record: record["number"])
+            partial = self.folder / f".manifest-{self._settings.share[0]}-{os.getpid()}"  # parts may end together
+            with writing_to(self.folder):
+                partial.write_text("".join(json.dumps(record) + "\n" for record in records))
+                partial.replace(self.folder / "manifest.jsonl")
+            skipped = " Finished ones were skipped." if self._skipped else ""
+            print(f"{len(records):,} clips and their manifest.jsonl are in {self.folder}.{skipped}")
+
+    def _files(self, number: int) -> dict[str, str]:
+        return {kind: f"{number:05d}{_ENDINGS[kind]}" for kind in self._settings.formats if kind != "sheet"}
+
+    def _sheet(self, numbers: Sequence[int]) -> Path:
+        return self.folder / f"sheet-{numbers[0]:05d}-{numbers[-1]:05d}.png"
+
+    def _record(self, number: int) -> Path:
+        return self.folder / f"records/{number:05d}.json"
+
+    def _records(self) -> Iterator[dict[str, Any]]:
+        return map(_read_record, self.folder.glob("records/[0-9]*.json"))
+
+    def _listed(self, number: int) -> list[str]:
+        names = _read_record(self._record(number))["files"] if self._record(number).exists() else []
+        return [name for name in names if (self.folder / name).exists()]
+
+    def _finished(self, number: int) -> bool:
+        return self._record(number).exists() and set(self._files(number).values()) <= set(self._listed(number))
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError:
+        raise InputError(f"{path} is damaged. Delete it, and its clip will be drawn again.") from None
+
+
+def save_scores(path: Path, scores: Mapping[str, Mapping[str, float]], step: int) -> str:
+    """Write them as JSON, and return them as a table."""
+    with writing_to(path):
+        write_json(path, {"step": step, **scores})
+    columns = list(dict.fromkeys(key for row in scores.values() for key in row))
+    width = max(map(len, scores))
+    lines = [" " * width + "".join(f"{column:>10}" for column in columns)]
+    for name, row in scores.items():
+        lines.append(f"{name:{width}}" + "".join(f"{row[key]:10.3f}" if key in row else " " * 10 for key in columns))
+    return "\n".join([*map(str.rstrip, lines), f"The scores are in {path}"])
