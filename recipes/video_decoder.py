@@ -14,7 +14,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 import toolkit
-from toolkit import EMA, Adjustable, Batch, EpochConfig, InputError, PerCommand, Run, Settings, video
+from toolkit import EMA, AbsolutePath, Adjustable, Batch, EpochConfig, InputError, PerCommand, Run, Settings, video
 from toolkit.video import ClipData, Conditions, Samples, VideoDecoder
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
@@ -30,7 +30,7 @@ class AdversarialSettings(Settings):
 class Config(EpochConfig):
     default_steps: ClassVar[int] = 1600
     batch_size: PositiveInt = 8
-    vae: Adjustable[str | None] = None
+    vae: Adjustable[video.ModelName | None] = None
     """A run of frame_vae.py, or Stable Diffusion or an AutoencoderKL as a hub name or folder; by default none."""
     data: video.DataSettings = video.DataSettings()
     clip: video.ClipSettings = video.ClipSettings()
@@ -61,6 +61,8 @@ class Config(EpochConfig):
     monitor: Adjustable[video.MonitorSettings] = video.MonitorSettings()
     decoding: Adjustable[video.FrameSampling] = video.FrameSampling()
     output: PerCommand[video.OutputSettings] = video.OutputSettings()
+    videos: PerCommand[AbsolutePath | None] = None
+    """A video or a folder for reconstruct and evaluate, in place of the held-out ones."""
     count: PerCommand[PositiveInt] = 8
     """The most clips that reconstruct draws."""
     weights: PerCommand[Literal["last", "best"]] = "last"
@@ -90,6 +92,10 @@ class Config(EpochConfig):
 def build_model(cfg: Config, conditions: Conditions) -> tuple[VideoDecoder, bool]:
     """The decoder, and whether the statistics of its latents are still to be measured."""
     codec, published = video.load_codec(cfg.vae)
+    if cfg.unet.name:
+        video.check_prediction(cfg.unet.name, cfg.diffusion.prediction)
+    elif cfg.unet.lock != "none" and cfg.run.init_from:
+        video.read_trained(cfg.run.init_from, "run.init_from")
     unet = video.make_unet(cfg.unet, codec.channels)
     video.lock_unet(unet, cfg.unet)
     spec = video.DecoderSpec(
@@ -166,11 +172,8 @@ def discriminator_loss(discriminator: nn.Module, real: Tensor, fake: Tensor) -> 
 
 
 def validate(
-    network: VideoDecoder, exported: VideoDecoder, data: ClipData, cfg: Config, accelerator: Accelerator, picture: Path
+    network: VideoDecoder, exported: VideoDecoder, data: ClipData, cfg: Config, accelerator: Accelerator
 ) -> dict[str, float]:
-    video.preview_reconstructions(
-        picture, exported, data.val or data.train, cfg.monitor.previews, cfg.decoding, accelerator
-    )
     if data.val is None:
         return {}
     results = video.decoder_losses(exported, data.val, cfg.monitor.clips, accelerator)
@@ -207,13 +210,14 @@ def train(cfg: Config) -> VideoDecoder:
         critic, critic_optimizer = accelerator.prepare(discriminator, critic_optimizer)
 
     facts = data.facts | {"video decoder": network.spec.model_dump(mode="json"), "VAE": network.codec.fingerprint()}
+    facts["warm-up steps"] = warmup_steps
     state = {"ema": ema} if ema else {}
     with Run(
         cfg, accelerator, network, state=state, export=exported, facts=facts, steps=steps, minimize="val_loss"
     ) as run:
         if network.codec.fingerprint() != facts["VAE"]:
             raise InputError("run.init_from was trained on another VAE's latents. Set vae to that one.")
-        run.say(data.describe())
+        run.say(f"{conditions.describe()}\n{data.describe()}")
         for step in run.steps():
             warming = step < warmup_steps
             if warming:
@@ -247,7 +251,12 @@ def train(cfg: Config) -> VideoDecoder:
 
             if not warming and run.every(cfg.monitor.every):
                 picture = run.folder / f"previews/step-{step + 1:08d}.png"
-                run.report(**validate(network, exported, data, cfg, accelerator, picture))
+                with run.interruptible():
+                    shown = data.val or data.train
+                    video.preview_reconstructions(
+                        picture, exported, shown, cfg.monitor.previews, cfg.decoding, accelerator
+                    )
+                run.report(**validate(network, exported, data, cfg, accelerator))
     return exported
 
 
@@ -257,7 +266,7 @@ def load_run(cfg: Config, accelerator: Accelerator) -> tuple[VideoDecoder, ClipD
     step = toolkit.load_trained(decoder.to(accelerator.device).eval(), cfg, best=cfg.weights == "best")
     decoder.check(cfg.decoding)
     conditions = Conditions.of_run(cfg.condition, decoder.spec.condition)
-    data = video.load_clips(cfg.data, cfg.clip, accelerator, decoder.codec, conditions)
+    data = video.load_clips(cfg.data, cfg.clip, accelerator, decoder.codec, conditions, cfg.videos)
     accelerator.print(f"Using the weights of step {step}\n{data.describe()}")
     return decoder, data, step
 
@@ -265,15 +274,16 @@ def load_run(cfg: Config, accelerator: Accelerator) -> tuple[VideoDecoder, ClipD
 def evaluate(cfg: Config) -> dict[str, dict[str, float]]:
     """Score held-out reconstructions beside trivial ones, into out: by default scores.json in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    decoder, data, step = load_run(cfg, accelerator)
+    out, (decoder, data, step) = video.scores_file(cfg.run.dir, cfg.out), load_run(cfg, accelerator)
+    data.check_held_out(toolkit.trained_facts(cfg, "training videos")["training videos"])
     if data.val is None:
-        raise InputError("No video is held out. Name some in data.val_names.")
+        raise InputError("No video is held out. Name others with videos=FOLDER.")
     scores = video.reconstruction_scores(decoder, data.val, cfg.monitor.clips, cfg.decoding, accelerator)
     losses = video.decoder_losses(decoder, data.val, cfg.monitor.clips, accelerator)
     scores["sampled"]["loss"] = losses["val_loss"]
     scores |= {name: {"loss": losses[f"{name}_loss"]} for name in ("wrong_position", "wrong_code")}
     if accelerator.is_main_process:
-        print(video.save_scores(cfg.out or Path(cfg.run.dir or "", "scores.json"), scores, step))
+        print(video.save_scores(out, scores, step))
     return scores
 
 
@@ -287,7 +297,10 @@ def reconstruct(cfg: Config) -> Path:
         {"video": place.entry.video.name, "start": place.start / cfg.data.phases / cfg.clip.fps} for place in places
     ]
     request = {"step": step, "weights": video.weights_fingerprint(decoder), "seed": cfg.output.seed}
-    request |= {"clips": video.fingerprint(about), "decoding": cfg.decoding.model_dump()}
+    request |= {
+        "clips": video.fingerprint(about, [place.entry.file.name for place in places]),
+        "decoding": cfg.decoding.model_dump(),
+    }
     out = cfg.out or Path(cfg.run.dir or "", "reconstructed", video.fingerprint(request)[:8])
     folder = video.ClipFolder(out, request, cfg.output, accelerator)
     for numbers in folder.batches(len(places)):

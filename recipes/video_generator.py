@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import toolkit
 from toolkit import EMA, AbsolutePath, Adjustable, Batch, EpochConfig, InputError, PerCommand, Run, video
-from toolkit.video import ClipData, Conditions, Prompter, Samples, VideoGenerator
+from toolkit.video import ClipData, Conditions, Prompter, Samples, VideoDecoder, VideoGenerator
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 MOST_EXAMPLES = 8
@@ -46,7 +46,7 @@ class Config(EpochConfig):
     repeats: PerCommand[PositiveInt] = 1
     """How often generate goes through them."""
     output: PerCommand[video.OutputSettings] = video.OutputSettings()
-    count: PerCommand[PositiveInt] = 48
+    scored_clips: PerCommand[PositiveInt] = 48
     """How many clips evaluate generates."""
     weights: PerCommand[Literal["last", "best"]] = "last"
     """For the verbs: the last checkpoint, or that of run.keep_best with the lowest validation loss."""
@@ -59,8 +59,7 @@ def find_decoder(cfg: Config) -> Path:
     return cfg.decoder or finished[-1].parent
 
 
-def build_model(cfg: Config) -> tuple[VideoGenerator, Prompter]:
-    decoder = video.read_decoder(find_decoder(cfg), "decoder")
+def build_model(cfg: Config, decoder: VideoDecoder) -> tuple[VideoGenerator, Prompter]:
     theirs = decoder.spec.condition
     if cfg.condition.kind is None:
         conditions = Conditions.of_run(cfg.condition, theirs)
@@ -117,11 +116,14 @@ def preview(
 def train(cfg: Config) -> VideoGenerator:
     """Train on the global codes of the clips in data.path, and return the generator with its decoder."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    network, prompter = build_model(cfg)
-    decoder, transformer = network.to(accelerator.device).decoder, network.transformer
+    decoder, its_run = video.read_decoder(find_decoder(cfg))
+    if cfg.data.path is None and (its_data := its_run["config"]["data"]["path"]):
+        raise InputError(f"The decoder was trained on {its_data}, not on the built-in clips. Set data.path.")
+    network, prompter = build_model(cfg, decoder)
+    transformer = network.to(accelerator.device).transformer
     data = video.load_clips(cfg.data, decoder.spec.clip, accelerator, decoder.codec, prompter.conditions)
-    measured = data.train.read(data.train.places(256), accelerator.device).frames
-    transformer.standardize.measure(torch.cat([decoder.encode(part) for part in measured.split(16)]))
+    if data.facts["training videos"] != its_run["facts"]["training videos"]:
+        data.notes.append("The decoder was trained on other videos, which may include some that are held out here.")
     loader, steps = toolkit.StepLoader(data.train, accelerator, cfg), cfg.total_steps(len(data.train))
 
     ema = EMA(transformer) if cfg.ema_decay else None
@@ -138,8 +140,13 @@ def train(cfg: Config) -> VideoGenerator:
     ) as run:
         if video.weights_fingerprint(decoder) != facts["decoder weights"]:
             raise InputError("run.init_from was trained on another decoder's codes. Add run.init_skip='[decoder.*]'.")
-        run.say(f"Decoder: {find_decoder(cfg)}\n{data.describe()}")
+        run.say(f"Decoder: {find_decoder(cfg)}\n{prompter.conditions.describe()}\n{data.describe()}")
         for step in run.steps():
+            if step == 0:  # after run.init_from, which brings its own run's statistics
+                measured = data.train.read(data.train.places(256), accelerator.device).frames
+                codes = torch.cat([decoder.encode(part) for part in measured.split(16)])
+                for each in (network, exported):
+                    each.transformer.standardize.measure(codes)
             toolkit.scale_lr(optimizer, video.lr_factor(cfg.optimizer, step, steps))
             optimizer.zero_grad()
             for batch in loader.microbatches(loader.batch(step), model):
@@ -152,9 +159,9 @@ def train(cfg: Config) -> VideoGenerator:
             run.log(skipped_updates=~applied, lr=optimizer.param_groups[0]["lr"])
 
             if run.every(cfg.monitor.every):
-                preview(
-                    exported, prompter, examples, cfg, accelerator, run.folder / f"previews/step-{step + 1:08d}.png"
-                )
+                with run.interruptible():
+                    picture = run.folder / f"previews/step-{step + 1:08d}.png"
+                    preview(exported, prompter, examples, cfg, accelerator, picture)
                 judged = {"val_loss": exported} | ({"val_loss_raw": network} if ema else {})
                 for name, each in judged.items() if data.val else ():
                     run.report(
@@ -192,13 +199,16 @@ def generate(cfg: Config) -> Path:
 
 
 def evaluate(cfg: Config) -> dict[str, dict[str, float]]:
-    """Score generated clips beside real ones, into out: by default scores.json, and scores.png, in the run folder."""
+    """Score generated clips beside real ones, into out: by default scores.json in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
     generator, prompter, step = load_run(cfg, accelerator)
-    decoder, out = generator.decoder, cfg.out or Path(cfg.run.dir or "", "scores.json")
+    decoder, out = generator.decoder, video.scores_file(cfg.run.dir, cfg.out)
     data = video.load_clips(cfg.data, decoder.spec.clip, accelerator, decoder.codec, prompter.conditions)
-    sampling, sheet = (cfg.sampling, cfg.decoding), out.with_suffix(".png")
-    scores = video.generation_scores(generator, prompter, data, cfg.count, sampling, accelerator, sheet)
+    data.check_held_out(toolkit.trained_facts(cfg, "training videos")["training videos"])
+    sampling, sheet = (cfg.sampling, cfg.decoding), out.with_name(f"{out.stem}-clips.png")
+    scores = video.generation_scores(
+        generator, prompter, data, cfg.scored_clips, cfg.output.seed, sampling, accelerator, sheet
+    )
     if accelerator.is_main_process:
         print(f"{data.describe()}\n{video.save_scores(out, scores, step)}, and all generated clips in {sheet}")
     return scores

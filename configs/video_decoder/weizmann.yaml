@@ -1,5 +1,5 @@
 # Captioned actions at 32 pixels, on two CPU cores. Set vae to a run of frame_vae.py.
-steps: 8000
+steps: 9000
 clip: {fps: 12.5}
 data: {phases: 2}
 condition: {kind: captions, tokens: 12}

@@ -1,3 +1,3 @@
 # Captioned actions, on two CPU cores. Set decoder to a run of video_decoder.py.
-steps: 2500
+steps: 3000
 data: {phases: 2}

@@ -70,6 +70,15 @@ def test_frames_are_sampled_by_timestamp():
     assert shown("a.gif", 10) == [0, 1, 1, 1, 2, 2]
 
 
+def test_a_title_that_is_not_utf8_does_no_harm():
+    with av.open("a.mp4", "w") as container:
+        container.metadata["title"] = "cafX!"
+        stream = container.add_stream("h264", 30, width=64, height=32)
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(corner_marked(32, 64))) + stream.encode())
+    Path("a.mp4").write_bytes(Path("a.mp4").read_bytes().replace(b"cafX!", b"caf\xe9!"))
+    assert len(list(read_video(Path("a.mp4")))) == 1
+
+
 def test_pixels_that_are_not_square_are_made_so():
     write_timed("a.mp4", "h264", [0], sample_aspect_ratio=Fraction(3, 2))
     assert next(read_video(Path("a.mp4"))).shape == (32, 48, 3)

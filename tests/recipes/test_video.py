@@ -23,7 +23,8 @@ ADVERSARIAL = "adversarial.weight=0.1 adversarial.widths=[8,8]"
 REFERENCE = "encoder.kind=query encoder.widths=[8,8] control.kind=stages auxiliary_weight=0 auxiliary_warmup=0"
 FROM_SD = (
     f"{COMMON} vae=sd unet.name=sd condition.kind=captions condition.text_encoder=sd condition.tokens=9 clip.size=16 "
-    "clip.frames=4 encoder.widths=[8] auxiliary_warmup=0 optimizer.warmup_steps=0 decoding.steps=1"
+    "clip.frames=4 encoder.widths=[8] auxiliary_warmup=0 optimizer.warmup_steps=0 decoding.steps=1 "
+    "diffusion.prediction=noise"
 )
 
 
@@ -147,6 +148,8 @@ def test_stable_diffusion_loads_and_each_lock_holds(words, trained):
 
 def test_captions_reach_both_stages_and_a_run_needs_only_its_text_encoder():
     write_stable_diffusion()
+    with pytest.raises(InputError, match="predicts noise"):
+        train(video_decoder, "diffusion.prediction=velocity", FROM_SD)
     train(video_decoder, "steps=2 run.dir=decoder", FROM_SD)
     model = train(video_generator, "steps=3 run.dir=a")
     assert model.transformer.null_tokens.any() and model.transformer.null_tokens.equal(model.decoder.null_tokens)
@@ -155,7 +158,8 @@ def test_captions_reach_both_stages_and_a_run_needs_only_its_text_encoder():
         shutil.rmtree(gone)
     words = "run.dir=a output.formats=strip condition.text_encoder=moved"
     a, b = (
-        strips(verb(video_generator, "generate", f"{words} prompt={text}"))["00000.png"] for text in ("x", "unseen")
+        strips(verb(video_generator, "generate", f"{words} prompt={text}"))["00000.png"]
+        for text in ("x", "unseen" * 50)
     )
     assert not np.array_equal(a, b)
     write_stable_diffusion()
@@ -258,8 +262,10 @@ def test_all_three_stages_every_format_and_the_scores():
     scores = verb(video_decoder, "evaluate", "run.dir=decoder")
     assert scores["sampled"]["loss"] == summary("decoder")["metrics"]["val_loss"]
     assert scores["mean_frame"]["psnr"] > scores["first_frame"]["psnr"] and scores["real"]["change"] > 10
-    scores = verb(video_generator, "evaluate", "run.dir=a count=4")
-    assert scores["train"]["accuracy"] == 1 and scores["generated"]["nearest"] > 0 and Path("a/scores.png").exists()
+    scores = verb(video_generator, "evaluate", "run.dir=a scored_clips=4")
+    assert (
+        scores["train"]["accuracy"] == 1 and scores["generated"]["nearest"] > 0 and Path("a/scores-clips.png").exists()
+    )
 
 
 @pytest.mark.parametrize(
@@ -306,6 +312,25 @@ def test_refusals(recipe, words, message):
         train(recipe, words)
 
 
+def test_a_decoder_knows_its_data_and_whether_its_unet_has_learnt():
+    train(video_decoder, "steps=4 run.dir=decoder run.stop_at_step=1")
+    for recipe, words in ((video_generator, ""), (video_decoder, "unet.lock=all run.init_from=decoder")):
+        with pytest.raises(InputError, match="stopped in its warm-up"):
+            train(recipe, words)
+    train(video_decoder, "steps=4 run.dir=decoder")
+    with pytest.raises(InputError, match="not on the built-in clips"):
+        train(video_generator, "data.path=null")
+    folders = set()
+    for name in ("across", "down"):
+        shutil.copy(f"data/val/{name}/0.mp4", "new.mp4")
+        folders.add(verb(video_decoder, "reconstruct", "run.dir=decoder videos=new.mp4 count=1"))
+    assert len(folders) == 2
+    Path("data/train/down/0.mp4").unlink()
+    with pytest.raises(InputError, match="not the run's"):
+        verb(video_decoder, "evaluate", "run.dir=decoder")
+    assert verb(video_decoder, "evaluate", "run.dir=decoder videos=data/val")["real"]["change"] > 10
+
+
 @pytest.mark.parametrize("name", RECIPES)
 def test_presets_hold_only_what_differs_from_the_defaults(name):
     config, presets = RECIPES[name].Config, list((ROOT / "configs" / name).iterdir())
@@ -324,4 +349,4 @@ def test_on_a_gpu(architecture, words):
     assert next(model.parameters()).is_cuda and metric_rows("decoder")[-1]["skipped_updates"] < 0.5
     assert strips(verb(video_generator, "generate", "run.dir=a output.formats=strip decoding.video_scale=1"))
     assert verb(video_decoder, "evaluate", "run.dir=decoder")["sampled"]["psnr"] > 0
-    assert verb(video_generator, "evaluate", "run.dir=a count=4")["generated"]["change"] > 0
+    assert verb(video_generator, "evaluate", "run.dir=a scored_clips=4")["generated"]["change"] > 0

@@ -58,6 +58,7 @@ def write_stable_diffusion(folder="sd"):
         norm_num_groups=4,
         attention_head_dim=2,
     ).save_pretrained(f"{folder}/unet")
+    diffusers.DDPMScheduler().save_pretrained(f"{folder}/scheduler")
     words = [*string.ascii_lowercase, *(f"{c}</w>" for c in string.ascii_lowercase), "<|startoftext|>", "<|endoftext|>"]
     Path(folder, "tokenizer").mkdir()
     Path(folder, "tokenizer/vocab.json").write_text(json.dumps({word: index for index, word in enumerate(words)}))

@@ -23,7 +23,8 @@ def read_video(path: Path, longest_side: int | None = None, fps: float | None = 
     """
     av = import_extra("av", "capture")
     try:
-        with path.open("rb") as file, av.open(file) as container:  # FFmpeg would take a name with a colon for a URL
+        # FFmpeg would take a name with a colon for a URL.
+        with path.open("rb") as file, av.open(file, metadata_errors="ignore") as container:
             if not container.streams.video:
                 raise InputError(f"{path} holds no video stream. Name a video.")
             stream = container.streams.video[0]

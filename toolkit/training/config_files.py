@@ -1,6 +1,7 @@
 """Layered configuration: defaults, a run's saved settings, YAML files from left to right, overrides."""
 
 import inspect
+import os
 import re
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -73,7 +74,8 @@ def _parse_override(key: str, text: str, takes_list: bool) -> Any:
 
 
 def is_override(word: str) -> bool:
-    return _OVERRIDE.fullmatch(word) is not None and not Path(word).is_file()
+    # Path.is_file would raise on a value that is longer than a file name may be.
+    return _OVERRIDE.fullmatch(word) is not None and not os.path.isfile(word)  # noqa: PTH113
 
 
 def recipe_file(config: type[RecipeConfig]) -> Path | None:

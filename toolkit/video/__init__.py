@@ -16,11 +16,11 @@ from toolkit.video.generation import Prompter, draw_clips
 from toolkit.video.measures import psnr
 from toolkit.video.models.blocks import enable_checkpointing, norm_groups
 from toolkit.video.models.codec import load_codec
-from toolkit.video.models.decoder import DecoderSpec, VideoDecoder, read_decoder
+from toolkit.video.models.decoder import DecoderSpec, VideoDecoder, read_decoder, read_trained
 from toolkit.video.models.denoiser import lock_unet, make_unet
 from toolkit.video.models.discriminator import PairDiscriminator
 from toolkit.video.models.generator import GeneratorSpec, VideoGenerator
-from toolkit.video.models.published import diffusers_class, own_config
+from toolkit.video.models.published import check_prediction, diffusers_class, own_config
 from toolkit.video.optimizer import ema_decay, lr_factor, make_optimizer
 from toolkit.video.settings import (
     AugmentSettings,
@@ -32,6 +32,7 @@ from toolkit.video.settings import (
     DiffusionSettings,
     EncoderSettings,
     FrameSampling,
+    ModelName,
     MonitorSettings,
     OptimizerSettings,
     OutputSettings,
@@ -39,7 +40,7 @@ from toolkit.video.settings import (
     UNetSettings,
     Widths,
 )
-from toolkit.video.writing import ClipFolder, save_scores, save_sheet
+from toolkit.video.writing import ClipFolder, save_scores, save_sheet, scores_file
 
 __all__ = [
     "AugmentSettings",
@@ -56,6 +57,7 @@ __all__ = [
     "EncoderSettings",
     "FrameSampling",
     "GeneratorSpec",
+    "ModelName",
     "MonitorSettings",
     "OptimizerSettings",
     "OutputSettings",
@@ -68,6 +70,7 @@ __all__ = [
     "VideoGenerator",
     "Widths",
     "augment",
+    "check_prediction",
     "decoder_losses",
     "diffusers_class",
     "draw_clips",
@@ -89,8 +92,10 @@ __all__ = [
     "preview_reconstructions",
     "psnr",
     "read_decoder",
+    "read_trained",
     "reconstruction_scores",
     "save_scores",
     "save_sheet",
+    "scores_file",
     "weights_fingerprint",
 ]

@@ -61,6 +61,10 @@ class Conditions:
         if kind == "classes":
             if isinstance(classes, DataSettings):
                 classes = sorted({video.label for video in list_videos(classes)[0] if video.split == "train"} - {""})
+                if len(classes) == 1:
+                    raise InputError(
+                        f"All videos have the one class {classes[0]}. Set condition.kind=captions or none."
+                    )
             if not (names := list(classes)):
                 raise InputError(
                     "No video has a class. Put each class into a folder, or set condition.kind=captions or none."
@@ -82,12 +86,18 @@ class Conditions:
         return conditions
 
     def text_of(self, video: Video) -> str:
-        return {"captions": video.caption, "classes": video.label, "none": _ANY_CLIP}[self.spec.kind]
+        """The null if the video has no caption, or no class that the model knows."""
+        label = video.label if video.label in self.spec.classes else ""
+        return {"captions": video.caption, "classes": label, "none": _ANY_CLIP}[self.spec.kind]
+
+    def describe(self) -> str:
+        spec = self.spec
+        what = {"captions": f"captions, through {spec.source}", "classes": f"the classes {some(spec.classes)}"}
+        return f"Condition: {what.get(spec.kind, 'none')}"
 
     def usable(self, videos: list[Video], notes: list[str]) -> list[Video]:
         """Those that have a condition. The others are noted."""
-        known = set(self.spec.classes)
-        lacking = {v.name for v in videos if not (text := self.text_of(v)) or (known and text not in known)}
+        lacking = {video.name for video in videos if not self.text_of(video)}
         what = "caption" if self.spec.kind == "captions" else "class that the model knows"
         if len(lacking) == len(videos):
             raise InputError(f"No video has a {what}. Add them in metadata.csv, or change condition.kind.")

@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from toolkit.training.files import writing_to
 from toolkit.video import measures
 from toolkit.video.data.clips import ClipData, Clips, Place, numbered_noise
 from toolkit.video.generation import Prompter, draw_clips
@@ -136,6 +137,7 @@ def generation_scores(
     prompter: Prompter,
     data: ClipData,
     count: int,
+    seed: int,
     sampling: tuple[CodeSampling, FrameSampling],
     accelerator: Accelerator,
     sheet: Path,
@@ -152,7 +154,7 @@ def generation_scores(
     def generated() -> Iterator[dict[str, Tensor]]:
         for first in range(0, count, _CLIPS_AT_ONCE)[accelerator.process_index :: accelerator.num_processes]:
             numbers = range(first, min(first + _CLIPS_AT_ONCE, count))
-            latents = draw_clips(generator, prompter, [texts[j] for j in numbers], numbers, 0, sampling, accelerator)
+            latents = draw_clips(generator, prompter, [texts[j] for j in numbers], numbers, seed, sampling, accelerator)
             yield {"number": torch.tensor(numbers), "latents": standardize(latents), "pixels": codec.decode(latents)}
 
     def described(clips: Clips) -> dict[str, Tensor]:
@@ -184,5 +186,6 @@ def generation_scores(
         for index, label in itertools.islice(enumerate(classes), count):
             scores[f"generated {label}"] = {"accuracy": float(right["generated"][index :: len(classes)].mean())}
     if accelerator.is_main_process:
-        save_sheet(sheet, list(zip(texts, made["pixels"], strict=True)))
+        with writing_to(sheet):
+            save_sheet(sheet, list(zip(texts, made["pixels"], strict=True)))
     return scores

@@ -1,8 +1,10 @@
 """The config sections of the three video recipes."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -14,9 +16,17 @@ from pydantic import (
 
 from toolkit.training.settings import AbsolutePath, Adjustable, Settings, Size
 
+
+def _pin_path(name: str) -> str:
+    path = Path(name).expanduser()
+    return str(path.absolute()) if name and path.exists() else name
+
+
 Chance = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Widths = Annotated[tuple[Annotated[int, Field(gt=0, multiple_of=8)], ...], Field(min_length=1)]
+ModelName = Annotated[str, AfterValidator(_pin_path)]
+"""A hub name, or a path, which must mean the same from another working directory."""
 Format = Literal["mp4", "gif", "png", "strip", "sheet"]
 _one_or_more = BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)
 TIMESTEPS = 1000
@@ -57,7 +67,7 @@ class ClipSettings(Settings):
 class ConditionSettings(Settings):
     kind: Literal["captions", "classes", "none"] | None = None
     """captions, through a frozen text encoder; classes; or none. By default classes, or a generator's decoder's."""
-    text_encoder: Adjustable[str | None] = None
+    text_encoder: Adjustable[ModelName | None] = None
     """A CLIP, T5 or BERT-like model, or Stable Diffusion, as a hub name or folder; by default all-MiniLM-L6-v2."""
     tokens: Annotated[int, Field(ge=3)] = 32
     """Captions are padded or cut to this many tokens."""
@@ -84,9 +94,15 @@ class ControlSettings(Settings):
     only_middle: bool = False
     """Control only the UNet's middle block, as ControlNet's only_mid_control does."""
 
+    @model_validator(mode="after")
+    def _check_basis(self) -> Self:
+        if self.kind != "mixture" and self.basis != type(self).model_fields["basis"].default:
+            raise ValueError("basis is for kind=mixture. Leave it out")
+        return self
+
 
 class UNetSettings(Settings):
-    name: str | None = None
+    name: ModelName | None = None
     """Stable Diffusion, or a UNet2DConditionModel alone, as a hub name or folder; by default a new one."""
     widths: Widths = (32, 64)
     """A new one's channels at each level. All levels but the last have attention."""

@@ -146,6 +146,12 @@ def _read_record(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is damaged. Delete it, and its clip will be drawn again.") from None
 
 
+def scores_file(run: Path | None, out: Path | None) -> Path:
+    if out and out.suffix != ".json":
+        raise InputError(f"out={out} must end in .json, as scores.json does.")
+    return out or Path(run or "", "scores.json")
+
+
 def save_scores(path: Path, scores: Mapping[str, Mapping[str, float]], step: int) -> str:
     """Write them as JSON, and return them as a table."""
     with writing_to(path):

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,7 +21,7 @@ from toolkit.training.randomness import Noise, derive_seed
 from toolkit.video.conditions import Conditions
 from toolkit.video.data.cache import cache_path, cached_length, filling, fingerprint
 from toolkit.video.data.frames import read_frames
-from toolkit.video.data.listing import Video, list_videos, some
+from toolkit.video.data.listing import Video, list_videos
 from toolkit.video.models.codec import FrameCodec
 from toolkit.video.settings import ClipSettings, DataSettings
 
@@ -124,14 +125,23 @@ class ClipData:
 
     @property
     def facts(self) -> dict[str, Any]:
-        described = [(e.video.name, e.length, e.video.caption, e.video.label) for e in self.train.entries]
-        return {"training videos": f"{len(described)} ({fingerprint(described)[:8]})"}
+        names = [entry.video.name for entry in self.train.entries]
+        details = [(entry.length, entry.video.caption, entry.video.label) for entry in self.train.entries]
+        return {
+            "training videos": f"{len(names)} ({fingerprint(names)[:8]})",
+            "lengths and texts": fingerprint(details)[:8],
+        }
+
+    def check_held_out(self, trained_on: str) -> None:
+        """Refuse a val split that may hold videos of the run whose fact "training videos" this is."""
+        if self.val is not self.train and self.facts["training videos"] != trained_on:
+            raise InputError("The training videos are not the run's, so the held-out ones may not be. Check data.path.")
 
     def describe(self) -> str:
         counts = ", ".join(
             f"{len(clips.entries):,} {name} with {clips.first_indices[-1]:,} clips"
             for name, clips in (("train", self.train), ("val", self.val))
-            if clips
+            if clips and not (name == "train" and clips is self.val)
         )
         notes = self.notes + ([] if self.val else ["Nothing is held out, so there is no validation."])
         return "\n".join([f"Videos: {counts}", *(f"note: {note}" for note in notes)])
@@ -143,11 +153,17 @@ def load_clips(
     accelerator: Accelerator,
     codec: FrameCodec | None = None,
     conditions: Conditions | None = None,
+    others: Path | None = None,
 ) -> ClipData:
-    """Call it on all processes. They share the work of filling the cache."""
+    """Call it on all processes. They share the work of filling the cache.
+
+    `others` is a video or a folder to use in place of the data, whole, as both splits, and with or without a condition.
+    """
     import_extra("av", "video")  # or each video would be found unreadable
-    videos, notes = list_videos(settings)
-    if conditions:
+    if others:
+        settings = settings.model_copy(update={"path": others, "captions": None})
+    (videos, notes), encoding = list_videos(settings, split=others is None), threading.Lock()
+    if conditions and not others:
         videos = conditions.usable(videos, notes)
     made_from = (
         clip.size,
@@ -161,7 +177,8 @@ def load_clips(
     def convert(frames: list[np.ndarray]) -> np.ndarray:
         pixels = torch.from_numpy(np.stack(frames)).movedim(-1, -3)
         sides = torch.stack([pixels, pixels.flip(-1)] if settings.mirror else [pixels], dim=1)
-        return (codec.encode(sides.to(accelerator.device) / 127.5 - 1).half().cpu() if codec else sides).numpy()
+        with encoding:  # the threads are for decoding, and would each claim the device's memory
+            return (codec.encode(sides.to(accelerator.device) / 127.5 - 1).half().cpu() if codec else sides).numpy()
 
     def scan(video: Video) -> Entry | str:
         try:
@@ -186,7 +203,9 @@ def load_clips(
     if faults := [result for result in results if isinstance(result, str)]:
         notes.append("\n  ".join([f"{len(faults):,} videos cannot be read, and are left out:", *faults]))
     if short := [entry.video.name for entry in readable if entry.length < span]:
-        notes.append(f"{len(short):,} videos are too short for {clip.frames} frames at {clip.fps:g} fps: {some(short)}")
+        notes.append(
+            f"{len(short):,} videos are too short for {clip.frames} frames at {clip.fps:g} fps: {', '.join(short)}"
+        )
     entries = [entry for entry in readable if entry.length >= span]
 
     def split(name: str) -> Clips | None:
@@ -202,7 +221,7 @@ def load_clips(
     if not (train := split("train")):
         advice = "Lower clip.frames, or raise clip.fps." if short else "Check data.path and the splits."
         raise InputError("\n".join([f"No video is left for training. {advice}", *notes]))
-    return ClipData(train, split("val"), notes)
+    return ClipData(train, train if others else split("val"), notes)
 
 
 def _fill(file: Path, frames: Iterator[np.ndarray], convert: Callable[[list[np.ndarray]], np.ndarray]) -> int | str:

@@ -36,8 +36,8 @@ class Video:
     split: str = ""
 
 
-def list_videos(settings: DataSettings) -> tuple[list[Video], list[str]]:
-    """The videos, each in the split train or val, and notes on what was found amiss."""
+def list_videos(settings: DataSettings, split: bool = True) -> tuple[list[Video], list[str]]:
+    """The videos, each in train or val (all in train without `split`), and notes on what was found amiss."""
     path = settings.path or generated_folder(user_cache() / "shapes-1", write_shapes)
     root, videos = (path.parent, [Video(path.name, path)]) if path.is_file() else (path, _find(path))
     names, notes = _Names(videos, root), []
@@ -47,8 +47,11 @@ def list_videos(settings: DataSettings) -> tuple[list[Video], list[str]]:
         for row in read_table(table):
             if not (name := names.match(prefix + row.name, row.place) or names.match(row.name, row.place)):
                 unmatched.append(row.name)
-            elif rows.setdefault(name, row)[2:] != row[2:]:
+                continue
+            cells = list(zip(rows.get(name, row)[2:], row[2:], strict=True))
+            if any(earlier and later and earlier != later for earlier, later in cells):
                 raise InputError(f"{row.place} and {rows[name].place} both describe {name}. Keep one.")
+            rows[name] = Row(row.place, row.name, *(earlier or later for earlier, later in cells))
     if unmatched and not rows and path.is_dir():
         raise InputError(f"No row of {table} names a video in {root}: {some(unmatched)}. Correct the names.")
     if unmatched and path.is_dir():
@@ -58,7 +61,7 @@ def list_videos(settings: DataSettings) -> tuple[list[Video], list[str]]:
     if (plain := [video.name for video in videos if not video.caption and video.label]) and len(plain) < len(videos):
         notes.append(f"{len(plain):,} videos have no caption, so their class stands in: {some(plain)}")
     videos = [replace(video, caption=video.caption or _in_words(video.label)) for video in videos]
-    return _split(videos, names, settings, notes), notes
+    return _split(videos, names, settings, notes) if split else [replace(v, split="train") for v in videos], notes
 
 
 def some(names: Iterable[str]) -> str:

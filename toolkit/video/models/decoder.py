@@ -151,11 +151,19 @@ def key_frames(settings: EncoderSettings, frames: int) -> list[int]:
     return indices
 
 
-def read_decoder(path: Path, setting: str) -> VideoDecoder:
-    """The frozen decoder in a run, a checkpoint or a weights file of video_decoder.py."""
+def read_trained(path: Path, setting: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and the description in a run, a checkpoint or a weights file of a decoder whose UNet has learnt."""
     tensors, about = read_weights(path)
     if "video decoder" not in about.get("facts", {}):
         raise InputError(f"video_decoder.py did not write {path}. Check {setting}.")
+    if about["step"] <= about["facts"]["warm-up steps"]:
+        raise InputError(f"{setting}: {path} stopped in its warm-up, before its UNet was trained. Finish that run.")
+    return tensors, about
+
+
+def read_decoder(path: Path) -> tuple[VideoDecoder, dict[str, Any]]:
+    """The frozen decoder, and its run's `config` and `facts`."""
+    tensors, about = read_trained(path, "decoder")
     decoder = VideoDecoder.from_spec(DecoderSpec.model_validate(about["facts"]["video decoder"]))
     decoder.load_state_dict(tensors)
-    return decoder.requires_grad_(False).eval()
+    return decoder.requires_grad_(False).eval(), about

@@ -40,6 +40,17 @@ def load_diffusers_model(class_name: str, name: str, part: str, setting: str) ->
     return model.float()
 
 
+def check_prediction(name: str, prediction: str) -> None:
+    """Refuse a target other than the one that a pipeline's UNet was trained for, if its scheduler tells."""
+    try:
+        config = diffusers_class("DDPMScheduler").load_config(name, subfolder="scheduler")
+    except OSError:
+        return
+    theirs = {"epsilon": "noise", "v_prediction": "velocity"}.get(config.get("prediction_type", "epsilon"), prediction)
+    if theirs != prediction:
+        raise InputError(f"The UNet of {name} predicts {theirs}. Set diffusion.prediction={theirs}.")
+
+
 def load_text_encoder(name: str, tokens: int) -> tuple[Any, Any]:
     """Its tokenizer and its frozen model."""
     setting, transformers = "condition.text_encoder", import_extra("transformers", "video")
