@@ -124,9 +124,9 @@ def train(cfg: Config) -> Autoencoder:
             run.log(skipped_updates=~applied, lr=optimizer.param_groups[0]["lr"])
 
             if run.every(cfg.monitor.every):
-                run.report(
-                    **validate(network, data, cfg, accelerator, run.folder / f"previews/step-{step + 1:08d}.png")
-                )
+                picture = run.folder / f"previews/step-{step + 1:08d}.png"
+                run.report(**validate(network, data, cfg, accelerator, picture))
+                run.show(picture)
     return network
 
 

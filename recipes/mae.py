@@ -130,6 +130,7 @@ def train(cfg: Config) -> MaskedAutoencoder:
             if run.every(cfg.monitor.every):
                 picture = run.folder / f"previews/step-{step + 1:08d}.png"
                 results = validate(network, data, cfg, accelerator, picture) | monitor.measure()
+                run.show(picture)
                 run.report(**results)
                 if warning := monitor.warning(results):
                     run.say(warning)

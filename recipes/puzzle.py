@@ -149,6 +149,7 @@ def train(cfg: Config) -> ShuffledAutoencoder:
             if run.every(cfg.monitor.every):
                 picture = run.folder / f"previews/step-{step + 1:08d}.png"
                 results = validate(network, data, curriculum.fixed_tile, cfg, accelerator, picture) | monitor.measure()
+                run.show(picture)
                 run.report(**results)
                 if warning := monitor.warning(results):
                     run.say(warning)

@@ -256,6 +256,7 @@ def train(cfg: Config) -> VideoDecoder:
                     video.preview_reconstructions(
                         picture, exported, shown, cfg.monitor.previews, cfg.decoding, accelerator
                     )
+                run.show(picture)
                 run.report(**validate(network, exported, data, cfg, accelerator))
     return exported
 

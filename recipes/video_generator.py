@@ -159,9 +159,10 @@ def train(cfg: Config) -> VideoGenerator:
             run.log(skipped_updates=~applied, lr=optimizer.param_groups[0]["lr"])
 
             if run.every(cfg.monitor.every):
+                picture = run.folder / f"previews/step-{step + 1:08d}.png"
                 with run.interruptible():
-                    picture = run.folder / f"previews/step-{step + 1:08d}.png"
                     preview(exported, prompter, examples, cfg, accelerator, picture)
+                run.show(picture)
                 judged = {"val_loss": exported} | ({"val_loss_raw": network} if ema else {})
                 for name, each in judged.items() if data.val else ():
                     run.report(

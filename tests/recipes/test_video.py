@@ -17,6 +17,7 @@ from toolkit import InputError, Noise, video
 from toolkit.images import read_rgb, read_video
 from toolkit.training.config_files import load_config, read_settings_file
 from toolkit.training.settings import flatten
+from toolkit.video.models.decoder import key_frames
 
 RECIPES = {recipe.__name__.rpartition(".")[2]: recipe for recipe in (frame_vae, video_decoder, video_generator)}
 ADVERSARIAL = "adversarial.weight=0.1 adversarial.widths=[8,8]"
@@ -329,6 +330,23 @@ def test_a_decoder_knows_its_data_and_whether_its_unet_has_learnt():
     with pytest.raises(InputError, match="not the run's"):
         verb(video_decoder, "evaluate", "run.dir=decoder")
     assert verb(video_decoder, "evaluate", "run.dir=decoder videos=data/val")["real"]["change"] > 10
+
+
+def test_the_reference_presets_have_globers_shapes():
+    preset = f"{ROOT}/configs/video_decoder/reference.yaml"
+    cfg = configure(video_decoder, "vae=null clip.size=128 unet.name=null unet.widths=[320,640,1280,1280]", preset)
+    with torch.device("meta"):
+        decoder, _ = video_decoder.build_model(cfg, video.Conditions(cfg.condition, []))
+        coded = decoder.coder(torch.zeros(1, 8, 12, 32, 32), torch.zeros(1, 2, dtype=torch.long))
+        steering = decoder.denoiser.steer(coded.features, coded.code, torch.zeros(1, 1, 1))
+    assert key_frames(cfg.encoder, 16) == list(range(0, 16, 2)) and key_frames(video.EncoderSettings(), 16) == [
+        0,
+        5,
+        10,
+        15,
+    ]
+    assert coded.code.shape == (1, 16, 16, 16) and steering.context.shape[1] == 1 + 64
+    assert [maps.shape[1:3] for maps in steering.residuals] == [(320, 32), (640, 16), (1280, 8), (1280, 4)]
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
@@ -234,6 +235,24 @@ def test_a_signal_abandons_an_interruptible_block_and_the_step_is_saved():
     with pytest.raises(SystemExit):
         train(during=at(4, preview))
     assert (summary("a")["status"], saved_steps()) == ("stopped", [5])
+
+
+def test_user_signals_save_and_print_stacks_and_the_run_goes_on(capfd):
+    def send(run, step):
+        if step in (2, 4):
+            os.kill(os.getpid(), signal.SIGUSR1 if step == 2 else signal.SIGUSR2)
+
+    before = signal.getsignal(signal.SIGUSR1)
+    train("run.keep_last=9", during=send)
+    assert [path.name for path in sorted(Path("a/checkpoints").glob("step-*"))] == ["step-00000003", "step-00000012"]
+    assert "in send" in capfd.readouterr().err and signal.getsignal(signal.SIGUSR1) == before
+
+
+def test_a_preview_reaches_tensorboard():
+    Image.new("RGB", (7, 5)).save("p.png")
+    train("run.trackers=[tensorboard]", during=lambda run, step: run.show(Path("p.png" if step == 3 else "absent.png")))
+    events = EventAccumulator(str(next(Path("a/trackers").iterdir()))).Reload()
+    assert [(image.step, image.width, image.height) for image in events.Images("preview")] == [(4, 7, 5)]
 
 
 def test_a_signal_after_the_loop_ends_the_run_at_once_as_stopped():

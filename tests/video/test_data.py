@@ -45,7 +45,7 @@ def greys(frames):
         ("metadata.csv", TABLE.encode()),
         ("metadata.csv", ("\n" + TABLE + ",\n\n").replace("\n", "\r\n").encode("utf-8-sig")),
         ("metadata.csv", TABLE.encode("utf-16")),
-        ("metadata.csv", 'sep=;\nText; Video\n"a dog, ""running""";a\\cafe\u0301 1.mp4\n007;./b/2.mp4;\n'.encode()),
+        ("metadata.csv", 'sep=;\nText; File name\n"a dog, ""running""";a\\cafe\u0301 1.mp4\n007;./b/2.mp4;\n'.encode()),
         ("metadata.jsonl", "\n\n".join(json.dumps({"file_name": k, "text": v}) for k, v in CAPTIONS.items()).encode()),
         ("captions.json", json.dumps({Path(k).stem: v for k, v in CAPTIONS.items()}).encode("utf-8-sig")),
     ],

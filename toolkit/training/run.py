@@ -88,7 +88,7 @@ class Run:
         A `break`, taken on all processes, finishes the run early and counts its step as done.
         """
         cfg, accelerator = self._cfg.run, self._accelerator
-        agreement = Agreement(accelerator.num_processes)
+        agreement, save_requested = Agreement(accelerator.num_processes), False
         self._saved_at_time = started = time.monotonic()
         self._timed_steps, self._timed_seconds = 0, 0.0
         if self._recorder:
@@ -115,12 +115,14 @@ class Run:
             out_of_time = now - started > 60 * (cfg.max_minutes or math.inf)
             overdue = now - self._saved_at_time > _SECONDS_BETWEEN_CHECKPOINTS
             scored = cfg.keep_best > 0 and self._score_name in self._reported
-            requests = [self._signals.received, out_of_time, overdue or scored]
+            save_requested |= self._signals.take_save_request()  # it stands until the processes next agree
+            requests = [self._signals.received, out_of_time, overdue or scored or save_requested]
             self._stop_signal, timed_out, save = agreement.poll(requests, now=paused or last)
             if self._stop_signal or (timed_out and not last):
                 self._stop()
             if save or last or (cfg.checkpoint_every and self._done % cfg.checkpoint_every == 0):
                 self._save()
+                save_requested = False
             elif paused or self._done % cfg.log_every == 0:
                 self._write_row()
         self._export_weights()
@@ -168,6 +170,11 @@ class Run:
             values = {name: float(value) for name, value in metrics.items()}
             self._reported |= values
             self.say(f"step {min(self._done + 1, self._steps)}: {format_values(values)}")
+
+    def show(self, picture: Path) -> None:
+        """Send a preview to the trackers, if it was written."""
+        if self._recorder and picture.is_file():
+            self._recorder.show(min(self._done + 1, self._steps), picture)
 
     def say(self, text: str) -> None:
         """Print once, clear of the progress bar, and keep the text in train.log."""

@@ -1,5 +1,6 @@
 """Requests to stop, and all processes agreeing on the step at which to act."""
 
+import faulthandler
 import signal
 import threading
 import time
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 _SECONDS_BETWEEN_POLLS = 0.5
+_STANDARD_ERROR = 2  # a notebook's sys.stderr need not have a descriptor
 
 
 class Stopped(BaseException):
@@ -17,10 +19,13 @@ class Stopped(BaseException):
 
 
 class StopSignals:
-    """Turns SIGTERM and Ctrl-C into a flag, so that the step in progress ends before the run saves."""
+    """Turns SIGTERM and Ctrl-C into a flag, so that the step in progress ends before the run saves.
+
+    SIGUSR1 asks for a checkpoint alone. SIGUSR2 prints all threads' stacks, even from inside a call that hangs.
+    """
 
     def __init__(self) -> None:
-        self.received = 0
+        self.received, self._save_requested = 0, False
         self.immediate = False  # raise `Stopped` at once, because nothing in progress needs to be saved
         self._previous: dict[signal.Signals, Any] = {}
 
@@ -28,11 +33,24 @@ class StopSignals:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 self._previous[number] = signal.signal(number, self._note)
+            self._previous[signal.SIGUSR1] = signal.signal(signal.SIGUSR1, self._note_save)
+            faulthandler.register(signal.SIGUSR2, _STANDARD_ERROR)
 
     def remove(self) -> None:
+        if self._previous:
+            faulthandler.unregister(signal.SIGUSR2)
         while self._previous:
             number, handler = self._previous.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def take_save_request(self) -> bool:
+        if not self._save_requested:
+            return False
+        self._save_requested = False
+        return True
+
+    def _note_save(self, number: int, frame: FrameType | None) -> None:
+        self._save_requested = True
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         # A launcher passes one Ctrl-C on at once, as a second SIGINT or SIGTERM. Only a later one is the user's.

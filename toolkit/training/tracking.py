@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from accelerate import Accelerator
 from accelerate.tracking import filter_trackers, get_available_trackers
+from PIL import Image
 from tqdm.auto import tqdm
 
 from toolkit.training.errors import InputError, did_you_mean
@@ -102,6 +104,14 @@ class Recorder:
         elif self._bar is None and time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES:
             self.say(f"step {step}/{self._steps}: {format_values(shown)}")
             self._printed_at = time.monotonic()
+
+    def show(self, step: int, picture: Path) -> None:
+        options: dict[str, dict[str, str]] = {"tensorboard": {"dataformats": "NHWC"}, "wandb": {}}
+        for tracker in self._accelerator.trackers:
+            if tracker.name in options:
+                with Image.open(picture) as image:
+                    pixels = np.array(image.convert("RGB"))[None]
+                tracker.log_images({"preview": pixels}, step=step, **options[tracker.name])
 
     def amend(self, step: int, values: dict[str, float]) -> None:
         """Add values to a step's row, so that no step appears twice."""

@@ -41,6 +41,8 @@ class Prompter:
         if prompt is not None and not prompt.strip():
             raise InputError("prompt is blank. Write what the clip should show.")
         prompts = read_lines(file) if file else [prompt.strip()] if prompt else list(examples)
+        if self.conditions.spec.kind == "captions":
+            prompts = [" ".join(text.split()) for text in prompts]  # as in training
         if self.conditions.spec.kind == "classes":
             self.conditions.encode(sorted(set(prompts)), torch.device("cpu"))
         if note := self.conditions.too_long(prompts):

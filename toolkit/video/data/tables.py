@@ -57,7 +57,7 @@ def read_names(path: Path) -> list[str]:
 def _row(place: str, record: Any) -> Row:
     if not isinstance(record, dict):
         raise InputError(f'{place} is not a record. Write it as {{"file_name": "a.mp4", "caption": "a dog"}}.')
-    cells = {key.strip().lower(): value for key, value in record.items() if value is not None}
+    cells = {"_".join(key.lower().split()): value for key, value in record.items() if value is not None}
     found = {}
     for field, titles in _COLUMNS.items():
         value = next((cells[title] for title in titles if title in cells), "")
