@@ -1,4 +1,4 @@
-"""The three video stages from launch to scores, on the Weizmann actions or, without DATA, on the built-in shapes.
+"""The three video stages from launch to scores, on the Weizmann actions or, without DATA, on the built-in discs.
 
 python benchmarks/video.py OUT [DATA]
 """

@@ -1,6 +1,6 @@
 """An autoencoder of single frames, for video_decoder.py where no pretrained one suits.
 
-With no arguments it learns generated clips of moving shapes.
+With no arguments it learns generated clips of moving discs.
 """
 
 from pathlib import Path

@@ -1,6 +1,6 @@
 """GLOBER's first stage (Sun et al. 2023): squeeze a clip into one global code, and draw any frame from that code.
 
-With no arguments it learns generated clips of moving shapes, without a VAE. B clips of L frames.
+With no arguments it learns generated clips of moving discs, without a VAE. B clips of L frames.
 """
 
 import math

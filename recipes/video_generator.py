@@ -1,6 +1,6 @@
 """GLOBER's second stage (Sun et al. 2023): a diffusion transformer makes the global codes that a decoder draws.
 
-It needs a run of video_decoder.py. With no arguments it takes the newest one, and learns the generated moving shapes.
+It needs a run of video_decoder.py. With no arguments it takes the newest one, and learns the generated moving discs.
 """
 
 from pathlib import Path

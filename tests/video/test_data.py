@@ -11,6 +11,7 @@ import torch
 from tests.video.folders import ramp, write_frames
 from toolkit import InputError
 from toolkit.images import write_video
+from toolkit.images.generated import user_cache
 from toolkit.video import ClipSettings, Conditions, ConditionSettings, DataSettings, load_clips
 from toolkit.video.data.listing import list_videos
 from toolkit.video.data.tables import read_lines
@@ -163,3 +164,10 @@ def test_the_cache_is_reused_until_a_source_changes_or_an_entry_is_cut(accelerat
     write_video(Path("data/a.mp4"), ramp(4)[::-1], 8)
     assert greys(load(accelerator).train[0].frames) == [3, 2, 1, 0]
     assert load(accelerator, codec=FrameCodec()).train[0].frames.shape == (4, 12, 2, 2)
+
+
+def test_the_built_in_clips_share_no_folder_with_another_recipes_data():
+    for taken in ("shapes-1", "textures-2"):
+        (user_cache() / taken).mkdir(parents=True)
+    videos, notes = list_videos(DataSettings())
+    assert len(videos) == 112 and not notes and len({(video.label, video.caption) for video in videos}) == 4

@@ -34,7 +34,7 @@ TIMESTEPS = 1000
 
 class DataSettings(Settings):
     path: Adjustable[AbsolutePath | None] = None
-    """A folder of video files or of frame folders, at any depth; by default generated clips of moving shapes."""
+    """A folder of video files or of frame folders, at any depth; by default generated clips of moving discs."""
     captions: Adjustable[AbsolutePath | None] = None
     """A CSV, JSON Lines or JSON table of captions; by default metadata.csv, metadata.jsonl or captions.json."""
     folder_fps: PositiveFloat | None = None

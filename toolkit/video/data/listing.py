@@ -13,7 +13,7 @@ from toolkit.images.video import VIDEO_SUFFIXES
 from toolkit.training.errors import InputError
 from toolkit.training.files import read_text
 from toolkit.training.randomness import derive_seed
-from toolkit.video.data.shapes import write_shapes
+from toolkit.video.data.discs import write_discs
 from toolkit.video.data.tables import Row, read_names, read_table
 from toolkit.video.settings import DataSettings
 
@@ -38,7 +38,7 @@ class Video:
 
 def list_videos(settings: DataSettings, split: bool = True) -> tuple[list[Video], list[str]]:
     """The videos, each in train or val (all in train without `split`), and notes on what was found amiss."""
-    path = settings.path or generated_folder(user_cache() / "shapes-1", write_shapes)
+    path = settings.path or generated_folder(user_cache() / "discs-1", write_discs)
     root, videos = (path.parent, [Video(path.name, path)]) if path.is_file() else (path, _find(path))
     names, notes = _Names(videos, root), []
     rows: dict[str, Row] = {}

@@ -18,7 +18,7 @@ _COUNTS = {"train": 24, "val": 4}  # of each motion
 _SIDE, _FRAMES, _FPS, _PERIOD = 64, 32, 8, 20
 
 
-def write_shapes(folder: Path) -> None:
+def write_discs(folder: Path) -> None:
     generator, rows = np.random.default_rng(0), []
     for motion, caption in _CAPTIONS.items():
         for split, count in _COUNTS.items():
