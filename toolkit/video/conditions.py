@@ -76,7 +76,7 @@ class Conditions:
         """Those of a trained run. `settings` may name the place to which its text encoder has moved."""
         saved: dict[str, Any] = {"text_encoder": spec.source, "tokens": spec.tokens} if spec.kind == "captions" else {}
         given = settings.model_dump(exclude_defaults=True)
-        conditions = Conditions(ConditionSettings(**saved | given | {"kind": spec.kind}), spec.classes)
+        conditions = Conditions(ConditionSettings.model_validate(saved | given | {"kind": spec.kind}), spec.classes)
         if not conditions.spec.matches(spec):
             raise InputError(
                 f"The run was trained on {spec.tokens} tokens of {spec.source}, which is not what "
