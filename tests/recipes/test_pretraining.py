@@ -16,8 +16,7 @@ from tests.helpers import ROOT, assert_identical, launch, metric_rows, summary, 
 from tests.pretraining.folders import TINY, train, verb, write_images
 from toolkit import InputError, Noise, pretraining
 from toolkit.pretraining.restoration import restoration_panels
-from toolkit.training.config_files import load_config, read_settings_file
-from toolkit.training.settings import flatten
+from toolkit.training.config_files import load_config
 
 RECIPES = {recipe.__name__.rpartition(".")[2]: recipe for recipe in (mae, puzzle, byol, classify)}
 FROM_A_RUN = "data.path=data batch_size=4 run.threads=1 run.trackers=[]"
@@ -282,15 +281,6 @@ def test_the_later_of_steps_and_epochs_counts():
     assert load_config(byol.Config, ["epochs=0.5", "batch_size=8"]).total_steps(100) == 7
     with pytest.raises(InputError, match="Both steps and epochs"):
         load_config(byol.Config, ["steps=3", "epochs=1"])
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_presets_hold_only_what_differs_from_the_defaults(name):
-    config, presets = RECIPES[name].Config, list((ROOT / "configs" / name).iterdir())
-    for preset in presets:
-        cfg, defaults = (flatten(each.model_dump()) for each in (load_config(config, [str(preset)]), config()))
-        assert [key for key in read_settings_file(preset) if cfg[key] == defaults[key]] == []
-    assert presets
 
 
 @pytest.mark.parametrize(

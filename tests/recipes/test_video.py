@@ -15,11 +15,8 @@ from tests.helpers import ROOT, assert_identical, launch, metric_rows, summary, 
 from tests.video.folders import COMMON, TINY, configure, train, verb, write_clips, write_stable_diffusion
 from toolkit import InputError, Noise, video
 from toolkit.images import read_rgb, read_video
-from toolkit.training.config_files import load_config, read_settings_file
-from toolkit.training.settings import flatten
 from toolkit.video.models.decoder import key_frames
 
-RECIPES = {recipe.__name__.rpartition(".")[2]: recipe for recipe in (frame_vae, video_decoder, video_generator)}
 ADVERSARIAL = "adversarial.weight=0.1 adversarial.widths=[8,8]"
 REFERENCE = "encoder.kind=query encoder.widths=[8,8] control.kind=stages auxiliary_weight=0 auxiliary_warmup=0"
 FROM_SD = (
@@ -347,15 +344,6 @@ def test_the_reference_presets_have_globers_shapes():
     ]
     assert coded.code.shape == (1, 16, 16, 16) and steering.context.shape[1] == 1 + 64
     assert [maps.shape[1:3] for maps in steering.residuals] == [(320, 32), (640, 16), (1280, 8), (1280, 4)]
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_presets_hold_only_what_differs_from_the_defaults(name):
-    config, presets = RECIPES[name].Config, list((ROOT / "configs" / name).iterdir())
-    for preset in presets:
-        cfg, defaults = (flatten(each.model_dump()) for each in (load_config(config, [str(preset)]), config()))
-        assert [key for key in read_settings_file(preset) if cfg[key] == defaults[key]] == []
-    assert presets
 
 
 @pytest.mark.gpu

@@ -1,0 +1,16 @@
+import importlib
+
+import pytest
+
+from tests.helpers import ROOT
+from toolkit.training.config_files import load_config, read_settings_file
+from toolkit.training.settings import flatten
+
+
+@pytest.mark.parametrize("name", ["mae", "puzzle", "byol", "classify", "frame_vae", "video_decoder", "video_generator"])
+def test_presets_hold_only_what_differs_from_the_defaults(name):
+    config, presets = importlib.import_module(f"recipes.{name}").Config, list((ROOT / "configs" / name).iterdir())
+    for preset in presets:
+        cfg, defaults = (flatten(each.model_dump()) for each in (load_config(config, [str(preset)]), config()))
+        assert [key for key in read_settings_file(preset) if cfg[key] == defaults[key]] == []
+    assert presets
