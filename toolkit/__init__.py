@@ -19,6 +19,7 @@ from toolkit.training.settings import (
     Settings,
     Size,
 )
+from toolkit.training.sharing import share_work
 from toolkit.training.update import guarded_step, masked_mean
 from toolkit.training.weights import load_trained, trained_facts
 
@@ -47,6 +48,7 @@ __all__ = [
     "masked_mean",
     "ramp",
     "scale_lr",
+    "share_work",
     "stepped_decay",
     "trained_facts",
     "warmup_cosine",

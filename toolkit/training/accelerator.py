@@ -4,20 +4,16 @@ import ctypes
 import os
 import platform
 import warnings
-from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import broadcast_object_list, set_seed
+from accelerate.utils import set_seed
 
 from toolkit.training.errors import InputError
 from toolkit.training.randomness import derive_seed
 from toolkit.training.settings import RunSettings
-
-T = TypeVar("T")
 
 
 def make_accelerator(run: RunSettings) -> Accelerator:
@@ -59,22 +55,6 @@ def make_accelerator(run: RunSettings) -> Accelerator:
         _keep_freed_memory()
     set_seed(derive_seed(run.seed, "initial weights") % 2**32)
     return accelerator
-
-
-def on_main_process(accelerator: Accelerator, action: Callable[[], T]) -> T:
-    """Run `action` once. All processes get its result, or all raise its `InputError`."""
-    if accelerator.num_processes == 1:
-        return action()
-    outcome: list[Any] = [None]
-    if accelerator.is_main_process:
-        try:
-            outcome[0] = action()
-        except InputError as error:
-            outcome[0] = error
-    broadcast_object_list(outcome)
-    if isinstance(outcome[0], InputError):
-        raise outcome[0]
-    return outcome[0]
 
 
 def _is_set(variable: str) -> bool:

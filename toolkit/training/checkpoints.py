@@ -47,10 +47,24 @@ def seal(run_folder: Path, manifest: dict[str, Any]) -> None:
         path.chmod(usual_mode)  # Accelerate's weights come out private, whatever the umask
         sync(path)
         checksums[path.name] = _checksum(path)
-    write_json(partial / "manifest.json", {"format_version": FORMAT_VERSION, **manifest, "sha256": checksums})
+    _write_manifest(partial, {"format_version": FORMAT_VERSION, **manifest, "sha256": checksums})
     sync(partial)
     partial.rename(checkpoint_path(run_folder, manifest["step"]))
     sync(partial.parent)
+
+
+def set_score(checkpoint: Path, score: float) -> None:
+    """For a score that was measured after the checkpoint was written."""
+    _write_manifest(checkpoint, read_manifest(checkpoint) | {"score": score})
+
+
+def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    write_json(folder / "manifest.json", manifest | {"own_sha256": _own_checksum(manifest)})
+
+
+def _own_checksum(manifest: dict[str, Any]) -> str:
+    content = json.loads(json.dumps({key: value for key, value in manifest.items() if key != "own_sha256"}))
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def find_damage(checkpoint: Path) -> str | None:
@@ -58,16 +72,18 @@ def find_damage(checkpoint: Path) -> str | None:
     try:
         manifest = read_manifest(checkpoint)
         check_format_version(checkpoint, manifest["format_version"])
-        checksums = dict(manifest["sha256"])
+        if manifest["own_sha256"] != _own_checksum(manifest):
+            return "manifest.json does not match its checksum"
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError):
         return "manifest.json is missing or unreadable"
-    for name, checksum in checksums.items():
-        if not (checkpoint / name).is_file():
-            return f"{name} is missing"
-        if _checksum(checkpoint / name) != checksum:
-            return f"{name} does not match its checksum"
+    for name, checksum in manifest["sha256"].items():
+        try:
+            if _checksum(checkpoint / name) != checksum:
+                return f"{name} does not match its checksum"
+        except OSError as error:
+            return f"{name} cannot be read ({error.strerror})"
     return None
 
 
@@ -126,8 +142,8 @@ def _best_first(checkpoints: list[Path]) -> list[Path]:
 
 def _score(checkpoint: Path) -> float | None:
     try:
-        return read_manifest(checkpoint).get("score")
-    except (OSError, ValueError):
+        return float(read_manifest(checkpoint)["score"])
+    except (OSError, ValueError, KeyError, TypeError):
         return None
 
 

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, get_type_hints
 
@@ -23,7 +23,7 @@ def main(train: Verb, *other_verbs: Verb) -> None:
 
     The type of `train`'s argument is the config class. An `InputError` ends the process with status 2.
     """
-    config = get_type_hints(train)[next(iter(inspect.signature(train).parameters))]
+    config = config_of(train)
     verbs = {verb.__name__: verb for verb in (train, *other_verbs)}
     words = sys.argv[1:]
     if "--help" in words or "-h" in words:
@@ -31,7 +31,7 @@ def main(train: Verb, *other_verbs: Verb) -> None:
         return
     try:
         verb = verbs[words.pop(0)] if words and words[0] in verbs else train
-        _check_words(words, verbs)
+        check_words(words, verbs)
         cfg = load_config(config, words, trained=verb is not train)
         if verb is train:
             _mention_presets(config, words)
@@ -49,7 +49,14 @@ def main(train: Verb, *other_verbs: Verb) -> None:
         torch.distributed.destroy_process_group()
 
 
-def _check_words(words: list[str], verbs: dict[str, Verb]) -> None:
+def config_of(train: Verb) -> type[RecipeConfig]:
+    config = get_type_hints(train).get(next(iter(inspect.signature(train).parameters), ""))
+    if not (isinstance(config, type) and issubclass(config, RecipeConfig)):
+        raise InputError(f"{train.__name__} must take a RecipeConfig. Annotate it, as in def train(cfg: Config).")
+    return config
+
+
+def check_words(words: Sequence[str], verbs: dict[str, Verb]) -> None:
     for word in words:
         if word.startswith("-"):
             name, _, value = word.lstrip("-").partition("=")
@@ -59,7 +66,8 @@ def _check_words(words: list[str], verbs: dict[str, Verb]) -> None:
         if is_override(word) or Path(word).is_file() or word.endswith((".yaml", ".yml")):
             continue
         hint = f" For data, write data.path={word}." if Path(word).is_dir() else did_you_mean(word, verbs)
-        raise InputError(f"{word} is not a verb ({', '.join(verbs)}), a YAML file or key=value.{hint}")
+        a_verb = f"a verb ({', '.join(verbs)}), " if verbs else ""
+        raise InputError(f"{word} is not {a_verb}a YAML file or key=value.{hint}")
 
 
 def _presets(config: type[RecipeConfig]) -> list[Path]:

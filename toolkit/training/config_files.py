@@ -11,7 +11,7 @@ import yaml
 
 from toolkit.training.checkpoints import newest_checkpoint
 from toolkit.training.errors import InputError
-from toolkit.training.files import read_text
+from toolkit.training.reading import MOST_SETTINGS_BYTES, check_yaml_size, read_text
 from toolkit.training.run_folder import find_resume_source
 from toolkit.training.settings import (
     EpochConfig,
@@ -46,10 +46,15 @@ class _TextLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _parse(text: str, source: Path | str) -> Any:
+    check_yaml_size(text, source)
+    return yaml.load(text, _TextLoader)
+
+
 def read_settings_file(path: Path) -> dict[str, Any]:
     """The file's settings under dotted keys."""
     try:
-        content = yaml.load(read_text(path), _TextLoader)
+        content = _parse(read_text(path, MOST_SETTINGS_BYTES), path)
         if not isinstance(content, dict | None):
             raise InputError(f"{path} does not hold settings. Write lines such as `steps: 1000`.")
         return flatten(content or {})
@@ -68,7 +73,7 @@ def _parse_override(key: str, text: str, takes_list: bool) -> Any:
     if not (takes_list and text.startswith("[")):
         return text
     try:
-        return yaml.load(text, _TextLoader)
+        return _parse(text, key)
     except yaml.YAMLError:
         raise InputError(f"{key}={text} is not a list. Write it as {key}='[a, b]'.") from None
 

@@ -1,6 +1,5 @@
-"""Reading text as editors save it, and writing files that are either whole or absent."""
+"""Writing files that are either whole or absent."""
 
-import codecs
 import json
 import os
 from collections.abc import Iterator
@@ -9,26 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.training.errors import InputError
-
-
-def read_text(path: Path) -> str:
-    """Decode UTF-8 or UTF-16, with or without a byte-order mark, and unify the line ends."""
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in raw[:2]:  # our formats all start with an ASCII character
-        encoding = "utf-16-le" if raw[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def sync(path: Path) -> None:

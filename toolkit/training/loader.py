@@ -1,9 +1,11 @@
 """Batches as a function of the step, on any number of processes."""
 
+import functools
 import itertools
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,10 +19,12 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from toolkit.training.errors import InputError
-from toolkit.training.randomness import Noise, derive_seed, host_generators_preserved, seed_host_generators
+from toolkit.training.metrics import pending_of
+from toolkit.training.randomness import Noise, host_generators_preserved, seed_host_generators
+from toolkit.training.sample_order import Draw, SampleOrder
 from toolkit.training.settings import RecipeConfig
 
-Draw = tuple[list[int], list[int]]  # sample indices, and a random key for each
+_STEPS_AT_ONCE, _BYTES_AT_ONCE = 64, 2**20
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class StepLoader:
     ) -> None:
         self._dataset, self._accelerator = dataset, accelerator
         self._microbatch_size, self._workers = cfg.microbatch_size, cfg.run.workers
-        self._order = _SampleOrder(
+        self._order = SampleOrder(
             len(dataset),  # type: ignore[arg-type]
             batch_size_at or cfg.batch_size,
             cfg.run.seed,
@@ -68,28 +72,34 @@ class StepLoader:
 
     def batch(self, step: int) -> Batch:
         """This process's samples for a step. Consecutive steps are prefetched."""
+        started = time.perf_counter()
         if step != self._next_step:
             self._batches = self._start(step)
         self._next_step = step + 1
-        data, keys = send_to_device(next(self._batches), self._accelerator.device, non_blocking=True)
+        data, keys = next(self._batches)
+        if pending := pending_of.get(self._accelerator):
+            pending.seconds_waiting_for_data += time.perf_counter() - started
         return Batch(data, Noise(keys), slice(0, len(keys)))
 
     def microbatches(self, batch: Batch, *models: nn.Module) -> Iterator[Batch]:
         """Split a batch evenly. The prepared `models` exchange gradients only in the last part's backward."""
         size = len(batch.noise.keys)
         count = -(-size // (self._microbatch_size or size))
+        if count == 1:
+            yield batch
+            return
         for start, stop in itertools.pairwise(size * index // count for index in range(count + 1)):
             rows = slice(start, stop)
             with ExitStack() as stack:
                 for model in models if stop < size else ():
                     stack.enter_context(self._accelerator.no_sync(model))
-                yield Batch(_take_rows(batch.data, rows), batch.noise[rows], rows, (stop - start) / size)
+                yield Batch(take_rows(batch.data, rows), batch.noise[rows], rows, (stop - start) / size)
 
     def _start(self, step: int) -> Iterator[tuple[Any, Tensor]]:
-        draws = self._order.draws_from(step)
+        draws, device = self._order.draws_from(step), self._accelerator.device
         if self._in_memory:
-            dataset = self._dataset
-            return ((dataset[torch.tensor(indices)], torch.tensor(keys)) for indices, keys in draws)
+            size = self._order.batch_size
+            return _index(self._dataset, draws, None if callable(size) else size, device)
         loader = DataLoader(
             _SeededBatches(self._dataset),
             sampler=draws,
@@ -97,57 +107,30 @@ class StepLoader:
             collate_fn=_unchanged,
             num_workers=self._workers,
             worker_init_fn=_outlive_launcher_signals,
-            pin_memory=self._accelerator.device.type == "cuda",
+            pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # or starting the iterator would draw from the global one
         )
         # Workers inherit the block. Set later, it would miss the threads that they start before their init function.
         previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         try:
-            return iter(loader)
+            return map(functools.partial(send_to_device, device=device, non_blocking=True), iter(loader))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
-@dataclass(frozen=True)
-class _SampleOrder:
-    samples: int
-    batch_size: int | Callable[[int], int]
-    seed: int
-    rank: int
-    processes: int
-
-    def __post_init__(self) -> None:
-        if not self.samples:
-            raise InputError("The training data is empty. Check data.path.")
-        self._size_at(0)
-
-    def _size_at(self, step: int) -> int:
-        size = self.batch_size(step) if callable(self.batch_size) else self.batch_size
-        if size < 1 or size % self.processes:
-            lower = size - size % self.processes
-            nearest = " or ".join(str(n) for n in (lower, lower + self.processes) if n > 0)
-            raise InputError(f"{self.processes} processes cannot share batch_size={size}. Use {nearest}.")
-        return size
-
-    def draws_from(self, first_step: int) -> Iterator[Draw]:
-        if callable(self.batch_size):
-            position = sum(map(self.batch_size, range(first_step)))
-        else:
-            position = first_step * self.batch_size
-        stream = self._stream_from(position)
-        for step in itertools.count(first_step):
-            size = self._size_at(step)
-            indices = list(itertools.islice(stream, size))
-            keys = np.random.default_rng(derive_seed(self.seed, "samples", step)).integers(2**63, size=size)
-            mine = slice(size // self.processes * self.rank, size // self.processes * (self.rank + 1))
-            yield indices[mine], keys[mine].tolist()
-
-    def _stream_from(self, position: int) -> Iterator[int]:
-        first_epoch, offset = divmod(position, self.samples)
-        for epoch in itertools.count(first_epoch):
-            order = np.random.default_rng(derive_seed(self.seed, "order", epoch)).permutation(self.samples)
-            yield from map(int, order[offset:])
-            offset = 0
+def _index(dataset: Any, draws: Iterator[Draw], size: int | None, device: torch.device) -> Iterator[tuple[Any, Tensor]]:
+    """Small batches of a fixed `size` are taken many at a time, as the calls cost more than the copying."""
+    tensors = (dataset,) if isinstance(dataset, Tensor) else dataset.tensors
+    steps = min(max(_BYTES_AT_ONCE // (size * sum(t[0].nbytes for t in tensors) + 1), 1), _STEPS_AT_ONCE) if size else 1
+    while True:
+        indices, keys = (torch.from_numpy(np.stack(part)) for part in zip(*itertools.islice(draws, steps), strict=True))
+        columns = [
+            *(tensor[indices.to(tensor.device, non_blocking=True)] for tensor in tensors),
+            keys,
+        ]  # (steps, B, ...)
+        for *data, own_keys in zip(*(each.to(device, non_blocking=True).unbind() for each in columns), strict=True):
+            data = [rows.detach() for rows in data]  # autograd restricts what is done in place to unbind's views
+            yield data[0] if isinstance(dataset, Tensor) else tuple(data), own_keys
 
 
 @dataclass
@@ -157,37 +140,40 @@ class _SeededBatches(Dataset):
     def __getitem__(self, draw: Draw) -> tuple[Any, Tensor]:
         samples = []
         with host_generators_preserved():  # without workers, this runs in the training process
-            for index, key in zip(*draw, strict=True):
+            for index, key in zip(draw[0].tolist(), draw[1].tolist(), strict=True):
                 seed_host_generators(key)
                 samples.append(self.dataset[index])
-        return default_collate(samples), torch.tensor(draw[1])
+        return default_collate(samples), torch.from_numpy(draw[1])
 
 
 def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _take_rows(data: Any, rows: slice) -> Any:
+def take_rows(data: Any, rows: slice) -> Any:
     if isinstance(data, Mapping):
-        return {name: _take_rows(value, rows) for name, value in data.items()}
+        return {name: take_rows(value, rows) for name, value in data.items()}
     if isinstance(data, Tensor) or isinstance(data[0], str | bytes):  # text collates to a plain list
         return data[rows]
-    parts = [_take_rows(value, rows) for value in data]
+    parts = [take_rows(value, rows) for value in data]
     return type(data)(*parts) if hasattr(data, "_fields") else type(data)(parts)
 
 
 def _outlive_launcher_signals(worker_id: int) -> None:
     """Launchers signal the whole process tree, and a dead worker would fail the rank before it has saved."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if not hasattr(signal, "sigwaitinfo"):  # macOS cannot tell who sent a signal
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+    if not hasattr(signal, "sigtimedwait"):  # macOS cannot tell who sent a signal
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
         return
     parent = os.getppid()
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 
-    def exit_when_the_parent_asks() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
-            pass
+    def exit_with_the_parent_or_when_it_asks() -> None:
+        while os.getppid() == parent:  # an orphan could hold the run's lock, which it has inherited
+            if (received := signal.sigtimedwait({signal.SIGTERM}, 0.5)) and received.si_pid == parent:
+                break
         os._exit(0)
 
-    threading.Thread(target=exit_when_the_parent_asks, daemon=True).start()
+    threading.Thread(target=exit_with_the_parent_or_when_it_asks, daemon=True).start()

@@ -61,6 +61,17 @@ def check_resumable(checkpoint: Path, cfg: RecipeConfig, facts: Mapping[str, Any
     return changes
 
 
+def describe_resume(checkpoint: Path, cfg: RecipeConfig, changes: list[str], layout: Mapping[str, Any]) -> list[str]:
+    lines = [f"Resuming from {checkpoint}", *(f"  changed {change}" for change in changes)]
+    asked = cfg.run.resume
+    if asked and asked != "latest" and not checkpoint.resolve().is_relative_to(Path(asked).expanduser().resolve()):
+        lines.append(f"run.dir has a checkpoint of its own, so run.resume={asked} is not used.")
+    before = read_manifest(checkpoint)["layout"]
+    if moved := [f"{key} {before[key]} -> {now}" for key, now in layout.items() if before[key] != now]:
+        lines.append(f"The layout changed ({', '.join(moved)}): same samples, but not the same rounding.")
+    return lines
+
+
 def restore(checkpoint: Path, accelerator: Accelerator, state: Mapping[str, Stateful]) -> None:
     saved = load_state(checkpoint)
     if saved.keys() != state.keys():

@@ -2,6 +2,7 @@
 
 import math
 import signal
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,27 +12,29 @@ from typing import Any, Self
 
 import torch
 from accelerate import Accelerator
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from torch import Tensor, nn
 
 from toolkit.training import checkpoints
-from toolkit.training.accelerator import on_main_process
-from toolkit.training.config_files import recipe_file, recipe_name
+from toolkit.training.config_files import recipe_name
 from toolkit.training.ema import EMA
 from toolkit.training.errors import InputError
-from toolkit.training.files import write_json, write_text, written_atomically
-from toolkit.training.metrics import PendingMeans, peak_memory
+from toolkit.training.failures import ErrorFile, cannot_write, why_full
+from toolkit.training.journal import Journal, Progress
+from toolkit.training.metrics import PendingMeans, peak_memory, pending_of
 from toolkit.training.randomness import derive_seed, seed_host_generators
-from toolkit.training.resume import check_resumable, check_saveable, restore
-from toolkit.training.run_folder import choose_folder, describe_environment, keep_source, resume_command
-from toolkit.training.saving import config_text, describe_layout, write_checkpoint
-from toolkit.training.settings import RecipeConfig, flatten
+from toolkit.training.resume import check_resumable, check_saveable, describe_resume, restore
+from toolkit.training.run_folder import choose_folder, lock_folder
+from toolkit.training.saving import describe_layout, first_unequal, prepared_models, write_checkpoint
+from toolkit.training.settings import RecipeConfig
+from toolkit.training.sharing import Agreement, Interruptions, on_main_process
 from toolkit.training.state_files import Stateful
-from toolkit.training.stopping import Agreement, Stopped, StopSignals
-from toolkit.training.tracking import Recorder, check_trackers, finite_or_none, format_values, read_rows
-from toolkit.training.weights import load_matching, read_weights, save_weights
+from toolkit.training.stopping import Stopped, StopSignals
+from toolkit.training.tracking import check_trackers, finite_or_none, format_values
+from toolkit.training.weights import load_matching, read_weights
 
 _SECONDS_BETWEEN_CHECKPOINTS = 600
+_STOP_NOTE = ".stopping"
 
 
 class Run:
@@ -68,78 +71,70 @@ class Run:
         self._cfg, self._accelerator, self._model = cfg, accelerator, model
         self._state, self._facts = state or {}, facts or {}
         check_saveable(model, accelerator, self._state, self._facts)
-        self._in_step = False
         self._export = model if export is None else export
         self._steps = steps or cfg.steps
         self._score_name, self._score_sign = minimize or maximize, -1 if minimize else 1
-        self._done = self._saved_at_step = 0  # steps completed
-        self._earlier_seconds = 0.0
-        self._pending = PendingMeans(accelerator)
+        self._progress, self._in_step = Progress(), False
+        models = (*prepared_models(accelerator), model)
+        names: dict[Tensor, str] = {p: name for each in models for name, p in each.named_parameters()}
+        self._pending = PendingMeans(accelerator, names, cfg.run.skips_in_a_row)
         self._reported: dict[str, float] = {}  # since the last row of metrics
-        self._latest: dict[str, float] = {}
         self._paused_at: float | None = None
-        self._signals, self._stop_signal = StopSignals(), 0
+        self._timed_steps, self._timed_seconds = 0, 0.0
+        self._signals = StopSignals()
         self._lock: FileLock | None = None
-        self._recorder: Recorder | None = None  # on the main process only
+        self._journal: Journal | None = None  # on the main process only
 
     def steps(self) -> Iterator[int]:
         """The steps still to do, counted from 0. After a stop, the rest of the `with` block is skipped.
 
         A `break`, taken on all processes, finishes the run early and counts its step as done.
         """
-        cfg, accelerator = self._cfg.run, self._accelerator
-        agreement, save_requested = Agreement(accelerator.num_processes), False
+        cfg, accelerator, progress, signals = self._cfg.run, self._accelerator, self._progress, self._signals
+        self._interruptions.end()
+        agreement, save_requested = Agreement(accelerator), False
+        rank, on_gpu = accelerator.process_index, accelerator.device.type == "cuda"
         self._saved_at_time = started = time.monotonic()
-        self._timed_steps, self._timed_seconds = 0, 0.0
-        if self._recorder:
-            self._recorder.start_bar(self._done, self._steps)
-        while self._done < self._steps:
-            if self._done >= (cfg.stop_at_step or math.inf):
+        if self._journal:
+            self._journal.start_bar(progress.done, self._steps)
+        while progress.done < self._steps:
+            if progress.done >= (cfg.stop_at_step or math.inf):
                 self._stop()
             # Dropout and the like then depend on the step, not on what ran before it.
-            seed = derive_seed(cfg.seed, "step", self._done, accelerator.process_index)
+            seed = derive_seed(cfg.seed, "step", progress.done, rank)
             seed_host_generators(seed)
-            if accelerator.device.type == "cuda":
+            if on_gpu:
                 torch.cuda.manual_seed(seed)
             self._paused_at, step_started = None, time.monotonic()
-            self._in_step = True
-            yield self._done
-            self._in_step, now = False, time.monotonic()
-            self._done += 1
-            self._timed_steps += 1
-            self._timed_seconds += (self._paused_at or now) - step_started
-            if self._recorder:
-                self._recorder.advance()
+            self._in_step, self._pending.step = True, progress.done
+            yield progress.done
+            now = time.monotonic()
+            self._count_step((self._paused_at or now) - step_started)
 
-            paused, last = self._paused_at is not None, self._done == self._steps
+            paused, last = self._paused_at is not None, progress.done == self._steps
             out_of_time = now - started > 60 * (cfg.max_minutes or math.inf)
             overdue = now - self._saved_at_time > _SECONDS_BETWEEN_CHECKPOINTS
             scored = cfg.keep_best > 0 and self._score_name in self._reported
-            save_requested |= self._signals.take_save_request()  # it stands until the processes next agree
-            requests = [self._signals.received, out_of_time, overdue or scored or save_requested]
-            self._stop_signal, timed_out, save = agreement.poll(requests, now=paused or last)
-            if self._stop_signal or (timed_out and not last):
+            save_requested |= signals.take_save_request()  # it stands until the processes next agree
+            requests = [signals.received, out_of_time, overdue or scored or save_requested]
+            stop_signal, timed_out, save = agreement.poll(requests, now=paused or last)
+            if stop_signal or (timed_out and not last):
+                signals.received = signals.received or stop_signal
                 self._stop()
-            if save or last or (cfg.checkpoint_every and self._done % cfg.checkpoint_every == 0):
+            if save or last or (cfg.checkpoint_every and progress.done % cfg.checkpoint_every == 0):
                 self._save()
                 save_requested = False
-            elif paused or self._done % cfg.log_every == 0:
+            elif paused or progress.done % cfg.log_every == 0:
                 self._write_row()
         self._export_weights()
-        self._signals.immediate = True
-
-    def _export_weights(self) -> None:
-        if self._recorder:
-            self._recorder.close_bar()
-            with written_atomically(self.folder / "model.safetensors") as partial:
-                save_weights(partial, self._export, self._cfg, self._done, self._facts)
+        self._interruptions.begin()
 
     def every(self, interval: int | None, last: bool = True) -> bool:
-        """Whether this step completes a multiple of `interval`; on the final step, `last`.
+        """Whether to evaluate or preview: if this step completes a multiple of `interval`; on the final step, `last`.
 
         Call it on all processes. What follows a true answer in the step does not count against throughput.
         """
-        done = self._done + 1
+        done = self._progress.done + 1
         due = last if done == self._steps else bool(interval and done % interval == 0)
         if due and self._paused_at is None:
             self._paused_at = time.monotonic()
@@ -149,87 +144,97 @@ class Run:
     def interruptible(self) -> Iterator[None]:
         """A block that a stop signal abandons, so that the save comes before the launcher's kill.
 
-        It suits long previews and exports. It must change no training state and wait for no other process.
+        It suits long evaluations and exports. It must change no training state, and may wait for other processes
+        only through `share_work`. Before and after the loop, all of the run's `with` block is like this.
         """
-        try:
-            self._signals.immediate = True
+        if Interruptions.current is not None:
             yield
+            return
+        try:
+            self._interruptions.begin()
+            yield
+            self._interruptions.cancel()
         except Stopped:
-            pass
+            self._interruptions.leave()
         finally:
-            self._signals.immediate = False
+            self._interruptions.cancel()
 
     def log(self, **values: Tensor | float) -> None:
         """Average scalars into the next row of metrics, with no wait for the device. Call on all processes."""
         for name, value in values.items():
-            self._pending.add(self._done, name, value)
+            self._pending.add(name, value)
 
     def report(self, **metrics: Tensor | float) -> None:
         """Print and record results as they are, such as an evaluation's. The main process's values count."""
-        if self._recorder and metrics:
+        if self._journal and metrics:
             values = {name: float(value) for name, value in metrics.items()}
             self._reported |= values
-            self.say(f"step {min(self._done + 1, self._steps)}: {format_values(values)}")
+            self.say(f"step {self._current_step}: {format_values(values)}")
 
     def show(self, picture: Path) -> None:
         """Send a preview to the trackers, if it was written."""
-        if self._recorder and picture.is_file():
-            self._recorder.show(min(self._done + 1, self._steps), picture)
+        if self._journal and picture.is_file():
+            self._journal.show(self._current_step, picture)
 
     def say(self, text: str) -> None:
         """Print once, clear of the progress bar, and keep the text in train.log."""
-        if self._recorder:
-            self._recorder.say(text)
+        if self._journal:
+            self._journal.say(text)
+
+    @property
+    def preview_path(self) -> Path:
+        """previews/step-N.png in the run folder, for the step in progress or, after the loop, the last."""
+        return self.folder / f"previews/step-{self._current_step:08d}.png"
+
+    @property
+    def _current_step(self) -> int:
+        """Counted from 1."""
+        return self._progress.done + self._in_step
 
     def __enter__(self) -> Self:
-        self._started = time.monotonic()
+        accelerator, self._progress.started = self._accelerator, time.monotonic()
         try:
-            self.folder, checkpoint = on_main_process(self._accelerator, self._claim_folder)
-            opening = self._resume(checkpoint) if checkpoint else self._initialize()
-            if self._accelerator.is_main_process:
-                self._open_records(checkpoint, opening)
+            self.folder, checkpoint = on_main_process(accelerator, self._claim_folder)
+            self._error_file, self._interruptions = ErrorFile(self.folder), Interruptions(self._signals, accelerator)
+            remarks = self._resume(checkpoint) if checkpoint else self._initialize()
+            on_main_process(accelerator, lambda: self._open_journal(checkpoint, remarks))
         except BaseException:
             self._release()
             raise
-        self._signals.install()
+        pending_of[accelerator] = self._pending
+        self._signals.install(self._look_at_the_others)
+        self._interruptions.begin()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
-        self._signals.immediate = False
-        stopped = isinstance(error, Stopped | KeyboardInterrupt)
-        number = self._stop_signal or self._signals.received
+        self._interruptions.cancel()
         try:
-            if error is None and self._in_step:
-                self._done, self._timed_steps = self._done + 1, self._timed_steps + 1
-                self._save()
-                self._export_weights()
-            if self._recorder:
-                self._close_records("stopped" if stopped else "failed" if error else "finished", error)
+            if error is not None:
+                return self._end_early(error)
+            try:
+                self._finish()
+            except Exception as late_error:
+                self._end_early(late_error)
+                raise
+            return False
         finally:
             self._release()
-        if isinstance(error, Stopped) and number == signal.SIGINT:
-            raise KeyboardInterrupt from None
-        if isinstance(error, Stopped) and number:
-            raise SystemExit(128 + number) from None
-        return isinstance(error, Stopped)
 
     def _claim_folder(self) -> tuple[Path, Path | None]:
         folder, checkpoint = choose_folder(self._cfg.run, recipe_name(type(self._cfg)))
-        self._lock = FileLock(folder / ".lock")  # the system frees it when a process dies
-        try:
-            self._lock.acquire(blocking=False)
-        except Timeout:
-            raise InputError(f"Another run is writing to {folder}. Stop it, or use another run.dir.") from None
+        self._lock = lock_folder(folder)
         return folder, checkpoint
 
     def _release(self) -> None:
-        self._signals.remove()
-        if self._recorder:
-            self._recorder.close()
+        self._signals.stop_watching()
+        pending_of.pop(self._accelerator, None)
+        if self._journal:
+            self._journal.close()
         if self._lock:
             self._lock.release()
+        self._signals.remove()
 
     def _initialize(self) -> list[str]:
         cfg = self._cfg.run
@@ -248,103 +253,124 @@ class Run:
         if manifest["step"] > self._steps:
             raise InputError(f"{checkpoint} is past steps={self._steps}. Raise steps, or use a new run.dir.")
         restore(checkpoint, self._accelerator, self._state)
-        self._done = self._saved_at_step = manifest["step"]
-        self._earlier_seconds = manifest["seconds"]
-        self._latest = {name: math.nan if v is None else v for name, v in manifest["metrics"].items()}
-        lines = [f"Resuming from {checkpoint}", *(f"  changed {change}" for change in changes)]
-        if (
-            (asked := self._cfg.run.resume)
-            and asked != "latest"
-            and not checkpoint.resolve().is_relative_to(Path(asked).expanduser().resolve())
-        ):
-            lines.append(f"run.dir has a checkpoint of its own, so run.resume={asked} is not used.")
-        before, now = manifest["layout"], describe_layout(self._cfg, self._accelerator)
-        if moved := [f"{key} {before[key]} -> {now[key]}" for key in now if before[key] != now[key]]:
-            lines.append(f"The layout changed ({', '.join(moved)}): same samples, but not the same rounding.")
-        return lines
+        self._progress.resume(manifest)
+        return describe_resume(checkpoint, self._cfg, changes, describe_layout(self._cfg, self._accelerator))
 
-    def _open_records(self, checkpoint: Path | None, opening: list[str]) -> None:
-        config = type(self._cfg)
-        self._write_summary("running")  # first, as it marks the folder as a run's
-        write_text(self.folder / "config.yaml", config_text(self._cfg))
-        environment = describe_environment(self._accelerator)
-        write_json(self.folder / "environment.json", environment)
-        if source := recipe_file(config):
-            keep_source(source, self.folder, self._done)
-        checkpoints.set_aside_later_checkpoints(self.folder, self._done)
-        self._recorder = Recorder(self.folder, self._accelerator)
-        self._recorder.start_metrics(
-            read_rows(checkpoint.parents[1], self._done)
-            if checkpoint and checkpoint.parent.name == "checkpoints"
-            else [],
-            self._done,
-        )
-        settings = flatten(self._cfg.model_dump(mode="json"))
-        self._recorder.start_trackers(self._cfg.run.trackers, recipe_name(config), settings)
-        parameters = sum(p.numel() for p in self._model.parameters() if p.requires_grad)
-        layout = "{device}, processes {processes}, threads {threads}, mixed precision {precision}"
-        for line in (
-            f"Run folder: {self.folder}",
-            f"{parameters:,} parameters on {layout.format(**environment)}",
-            *opening,
-        ):
-            self.say(line)
+    def _open_journal(self, checkpoint: Path | None, remarks: list[str]) -> None:
+        self._journal = Journal(self.folder, self._cfg, self._accelerator, self._progress, self._export, self._facts)
+        try:
+            self._error_file.clear()
+            (self.folder / _STOP_NOTE).unlink(missing_ok=True)
+            self._journal.open(checkpoint, self._model, remarks)
+        except OSError as error:
+            raise cannot_write(self.folder, error.strerror or str(error)) from None
 
-    def _close_records(self, status: str, error: BaseException | None) -> None:
-        assert self._recorder
-        self._recorder.close_bar()
-        if status == "finished" and self._reported:  # results from after the loop join the last step's row
-            self._recorder.amend(self._done, self._reported)
-            self._latest |= self._reported
-        self._latest |= peak_memory(self._accelerator.device)
-        self._write_summary(status)
-        if status == "finished":
-            self.say(f"Finished {self._done} steps in {self._seconds():.0f} s. Results are in {self.folder}")
-            return
-        self.say(f"Stopped after step {self._done}." if status == "stopped" else f"Failed: {error!r}")
-        would_recur = isinstance(error, InputError) and self._done == self._steps
-        if checkpoints.list_checkpoints(self.folder) and not would_recur:
-            command = resume_command(recipe_file(type(self._cfg)), self.folder, self._accelerator.num_processes)
-            self.say(f"Continue from step {self._saved_at_step} with: {command}")
-
-    def _seconds(self) -> float:
-        return self._earlier_seconds + time.monotonic() - self._started
-
-    def _write_summary(self, status: str) -> None:
-        summary = {"status": status, "step": self._done, "processes": self._accelerator.num_processes}
-        metrics = finite_or_none(self._latest)
-        write_json(self.folder / "summary.json", summary | {"seconds": self._seconds(), "metrics": metrics})
+    def _count_step(self, seconds: float) -> None:
+        self._in_step = False
+        self._progress.done += 1
+        self._timed_steps += 1
+        self._timed_seconds += seconds
+        if self._journal:
+            self._journal.advance()
 
     def _write_row(self) -> None:
         if not self._timed_steps:
             return
         read_started = time.monotonic()
         row = self._pending.read()  # waits for the device, which is part of the steps' time
-        row["steps_per_second"] = self._timed_steps / (self._timed_seconds + time.monotonic() - read_started)
+        seconds = self._timed_seconds + time.monotonic() - read_started
+        row["steps_per_second"] = self._timed_steps / seconds
         row["samples_per_second"] = row["steps_per_second"] * self._cfg.batch_size
+        row["data_wait_share"] = min(self._pending.seconds_waiting_for_data / seconds, 1)
         row |= peak_memory(self._accelerator.device) | self._reported
-        self._latest |= row
+        self._progress.latest |= row
         self._reported, self._timed_steps, self._timed_seconds = {}, 0, 0.0
-        if self._recorder:
-            self._recorder.record(self._done, row)
+        self._pending.seconds_waiting_for_data = 0
+        if self._journal:
+            self._journal.record(self._progress.done, row)
+
+    def _score(self) -> float | None:
+        score = self._score_sign * self._reported.get(self._score_name or "", math.nan)
+        return score if math.isfinite(score) else None
+
+    def _save(self) -> None:
+        progress, score = self._progress, self._score()
+        self._write_row()  # raises on a value that is not finite, before it can reach a checkpoint
+        manifest = {"step": progress.done, "seconds": progress.seconds, "facts": self._facts, "score": score}
+        manifest["metrics"] = finite_or_none(progress.latest)
+        if name := first_unequal(self._accelerator):
+            self.say(f"warning: the processes hold different values of {name}. `toolkit check` finds the cause.")
+        write_checkpoint(self.folder, self._cfg, self._accelerator, self._state, self._export, manifest)
+        progress.saved, self._saved_at_time = progress.done, time.monotonic()
+        if self._journal:
+            self._journal.write_summary("running")
+
+    def _export_weights(self) -> None:
+        if self._journal:
+            self._journal.close_bar()
+        on_main_process(self._accelerator, self._write_final_weights)
+
+    def _write_final_weights(self) -> None:
+        assert self._journal
+        self._journal.write_weights(self.folder / "model.safetensors")
 
     def _stop(self) -> None:
-        if self._done > self._saved_at_step:
+        if self._progress.done > self._progress.saved:
             self._save()
         raise Stopped
 
-    def _save(self) -> None:
-        score = self._score_sign * self._reported.get(self._score_name or "", math.nan)
-        self._write_row()  # raises on a value that is not finite, before it can reach a checkpoint
-        manifest = {
-            "step": self._done,
-            "seconds": self._seconds(),
-            "facts": self._facts,
-            "metrics": finite_or_none(self._latest),
-            "score": score if math.isfinite(score) else None,
-        }
-        write_checkpoint(self.folder, self._cfg, self._accelerator, self._state, self._export, manifest)
-        if self._recorder:
-            self._write_summary("running")
-        self._accelerator.wait_for_everyone()  # a rank that exits early makes the launcher end the others
-        self._saved_at_step, self._saved_at_time = self._done, time.monotonic()
+    def _finish(self) -> None:
+        if self._in_step:  # the loop was left by a break
+            self._count_step(0)
+            self._save()
+            self._export_weights()
+        if not self._journal:
+            return
+        done = self._progress.done
+        if self._reported:  # results from after the loop join the last step's row
+            self._journal.amend(done, self._reported)
+            last = checkpoints.checkpoint_path(self.folder, done)
+            if (score := self._score()) is not None and last.is_dir():
+                checkpoints.set_score(last, score)
+                checkpoints.prune(self.folder, self._cfg.run.keep_last, self._cfg.run.keep_best)
+        self._progress.latest |= self._reported | peak_memory(self._accelerator.device)
+        self._journal.finished()
+
+    def _end_early(self, error: BaseException) -> bool:
+        """Record a stop or a failure. Returns whether the program goes on after the `with` block."""
+        self._signals.stop_watching()
+        if not isinstance(error, Stopped | KeyboardInterrupt) or self._error_file.exists():
+            return self._fail(error)
+        if self._journal:
+            self._progress.latest |= peak_memory(self._accelerator.device)
+            self._journal.stopped()
+        if isinstance(error, KeyboardInterrupt):
+            return False
+        self._interruptions.close()  # a rank that exits early makes the launcher end the others
+        if self._signals.received == signal.SIGINT:
+            raise KeyboardInterrupt from None
+        if self._signals.received:
+            raise SystemExit(128 + self._signals.received) from None
+        return True
+
+    def _fail(self, error: BaseException) -> bool:
+        cause = cannot_write(self.folder, why) if (why := why_full(error)) else error
+        first = self._error_file.claim(cause, self._accelerator.process_index, self._progress.done)
+        if not (first or isinstance(cause, InputError | FloatingPointError)):  # those come on all processes
+            self._tell_of_anothers_failure()
+            raise SystemExit(1) from None
+        if self._journal:
+            would_recur = isinstance(error, InputError) and self._progress.saved == self._steps
+            self._journal.failed(f"Failed: {type(cause).__name__}: {cause}", resumable=not would_recur)
+        if cause is not error:
+            raise cause from None
+        return False
+
+    def _look_at_the_others(self, left: threading.Event) -> None:
+        if self._accelerator.num_processes > 1:
+            self._error_file.exit_if_written(left, self._tell_of_anothers_failure)
+            self._signals.pass_on(self.folder / _STOP_NOTE)
+
+    def _tell_of_anothers_failure(self) -> None:
+        if self._journal:
+            self._journal.failed(self._error_file.read())

@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from filelock import FileLock, Timeout
 
 from toolkit.training.checkpoints import find_damage, list_checkpoints, newest_checkpoint
 from toolkit.training.errors import InputError
 from toolkit.training.files import write_text
 from toolkit.training.settings import RunSettings
 
-_OWN_FILES = ("config.yaml", "recipe.py", "environment.json", "train.log", "metrics.jsonl", "summary.json")
+_OWN_FILES = ("config.yaml", "recipe.py", "environment.json", "train.log", "metrics.jsonl", "summary.json", "error.txt")
 
 
 def find_resume_source(resume: str | Path, recipe: str) -> Path:
@@ -63,6 +64,18 @@ def choose_folder(run: RunSettings, recipe: str) -> tuple[Path, Path | None]:
     return folder, own or source
 
 
+def lock_folder(folder: Path) -> FileLock:
+    """The system frees the lock when its process dies. A killed run's loader workers may take a moment longer."""
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=1.5)
+    except Timeout:
+        raise InputError(f"Another run is writing to {folder}. Stop it, or use another run.dir.") from None
+    except OSError as error:
+        raise InputError(f"run.dir: cannot write into {folder}: {error.strerror}. Use another.") from None
+    return lock
+
+
 def _is_run_folder(folder: Path) -> bool:
     try:
         return {"status", "step", "processes"} <= set(json.loads((folder / "summary.json").read_text()))
@@ -97,6 +110,8 @@ def _new_folder(recipe: str) -> Path:
 def resume_command(recipe: Path | None, folder: Path, processes: int) -> str:
     if recipe is None or Path(sys.argv[0]).resolve() != recipe.resolve():
         return f"the same call, with run={{'dir': {str(folder)!r}}} in its config"
+    if int(os.environ.get("LOCAL_WORLD_SIZE", processes)) < processes:
+        return f"the same launch on each machine, and {shlex.quote(f'run.resume={folder}')}"
     launcher = ["accelerate", "launch"]
     if processes > 1:
         launcher += ["--multi_gpu", "--num_processes", str(processes)]

@@ -96,7 +96,9 @@ class RunSettings(Settings):
     workers: Adjustable[NonNegativeInt] = 0
     """Processes that load samples, per training process."""
     timeout_minutes: Adjustable[PositiveFloat] = 60
-    """How long a process waits for the others, as while the first one exports."""
+    """How long a process waits for the others within a step. Evaluations and exports have no limit."""
+    skips_in_a_row: Adjustable[NonNegativeInt] = 0
+    """How many steps in a row may skip an update whose gradient is not finite. One more ends the run."""
     trackers: Adjustable[tuple[str, ...]] = ("tensorboard",)
     """Accelerate trackers that receive the metrics. metrics.jsonl is always written."""
     log_every: Adjustable[PositiveInt] = 50

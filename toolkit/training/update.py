@@ -1,10 +1,14 @@
 """From per-element losses to an optimizer update, without waiting for the device."""
 
+import math
+
 import torch
 from accelerate import Accelerator
 from torch import Tensor
-from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch.nn.utils import clip_grads_with_norm_
 from torch.optim import Optimizer
+
+from toolkit.training.metrics import pending_of
 
 
 def masked_mean(values: Tensor, mask: Tensor, coverage: Tensor | None = None) -> Tensor:
@@ -22,28 +26,38 @@ def masked_mean(values: Tensor, mask: Tensor, coverage: Tensor | None = None) ->
 def guarded_step(optimizer: Optimizer, accelerator: Accelerator, max_grad_norm: float | None = None) -> Tensor:
     """Update the weights unless a gradient is not finite. Returns whether it did, as a flag on the device.
 
-    A fused optimizer skips on the device. Any other makes the host wait for the flag.
+    A fused optimizer skips on the device. Any other makes the host wait for the flag. An open `Run` logs the
+    gradient's length, and ends on too many skips.
     """
     if accelerator.scaler is not None:
         accelerator.unscale_gradients(optimizer)
     parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    norm = get_total_norm([p.grad for p in parameters])
-    applied = norm.isfinite()
+    gradients = [p.grad for p in parameters]
+    norms = torch.stack(torch._foreach_norm(gradients)) if gradients else torch.zeros(1, device=accelerator.device)
+    norm = torch.linalg.vector_norm(norms)
+    applied = norm < math.inf
+    if pending := pending_of.get(accelerator):
+        pending.add_update(norm, parameters, norms)
     if max_grad_norm is not None:
         clip_grads_with_norm_(parameters, max_grad_norm, norm)
 
+    # Without a scaler the prepared optimizer would only add a search for an optional package, on every call.
     inner = getattr(optimizer, "optimizer", optimizer)
     if isinstance(inner, torch.optim.SGD) and not inner.state:
         _start_momentum_at_zero(inner)
     if accelerator.scaler is not None:
         optimizer.step()  # the scaler skips, and lowers the loss scale
-    elif inner.defaults.get("fused"):
+    elif inner.defaults.get("fused") and _reading_waits(applied):
         inner.found_inf = (~applied).float()  # type: ignore[union-attr]
-        optimizer.step()
+        inner.step()
         del inner.found_inf  # type: ignore[union-attr]
     elif applied:
-        optimizer.step()
+        inner.step()
     return applied
+
+
+def _reading_waits(flag: Tensor) -> bool:
+    return not flag.is_cpu
 
 
 def _start_momentum_at_zero(sgd: torch.optim.SGD) -> None:

@@ -9,7 +9,13 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from toolkit.training.checkpoints import FORMAT_VERSION, best_checkpoint, check_format_version, newest_checkpoint
+from toolkit.training.checkpoints import (
+    FORMAT_VERSION,
+    best_checkpoint,
+    check_format_version,
+    find_damage,
+    newest_checkpoint,
+)
 from toolkit.training.errors import InputError
 from toolkit.training.resume import changed_facts, changed_settings
 from toolkit.training.settings import RecipeConfig
@@ -26,6 +32,8 @@ def save_weights(path: Path, model: nn.Module, cfg: RecipeConfig, step: int, fac
 def read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors and the description in a weights file, a checkpoint, or a run's newest checkpoint."""
     if (path / CHECKPOINT_WEIGHTS).is_file():
+        if damage := find_damage(path):
+            raise InputError(f"{path} is damaged: {damage}. Name its run folder to use the newest whole one.")
         path = path / CHECKPOINT_WEIGHTS
     elif path.is_dir():
         checkpoint = newest_checkpoint(path)

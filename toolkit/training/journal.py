@@ -1,0 +1,120 @@
+"""What the main process writes as a run opens and as it ends."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+from safetensors import SafetensorError
+from torch import nn
+
+from toolkit.training import checkpoints
+from toolkit.training.config_files import recipe_file, recipe_name
+from toolkit.training.files import write_json, write_text, written_atomically
+from toolkit.training.run_folder import describe_environment, keep_source, resume_command
+from toolkit.training.saving import config_text, first_not_finite
+from toolkit.training.settings import RecipeConfig, flatten
+from toolkit.training.tracking import Recorder, finite_or_none, read_rows
+from toolkit.training.weights import save_weights
+
+
+@dataclass
+class Progress:
+    done: int = 0  # steps
+    saved: int = 0  # the step of the newest checkpoint
+    latest: dict[str, float] = field(default_factory=dict)  # each metric's last value
+    started: float = field(default_factory=time.monotonic)  # moved back by the time of earlier starts
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+    def resume(self, manifest: Mapping[str, Any]) -> None:
+        self.done = self.saved = manifest["step"]
+        self.started -= manifest["seconds"]
+        self.latest = {name: math.nan if value is None else value for name, value in manifest["metrics"].items()}
+
+
+class Journal(Recorder):
+    def __init__(
+        self,
+        folder: Path,
+        cfg: RecipeConfig,
+        accelerator: Accelerator,
+        progress: Progress,
+        export: nn.Module,
+        facts: Mapping[str, Any],
+    ) -> None:
+        super().__init__(folder, accelerator)
+        self._cfg, self._progress, self._export, self._facts = cfg, progress, export, facts
+        self._checkpoint: Path | None = None
+
+    def open(self, checkpoint: Path | None, model: nn.Module, remarks: Sequence[str]) -> None:
+        config, folder, done = type(self._cfg), self._folder, self._progress.done
+        self._checkpoint = checkpoint
+        self.write_summary("running")  # first, as it marks the folder as a run's
+        write_text(folder / "config.yaml", config_text(self._cfg))
+        environment = describe_environment(self._accelerator)
+        write_json(folder / "environment.json", environment)
+        if source := recipe_file(config):
+            keep_source(source, folder, done)
+        checkpoints.set_aside_later_checkpoints(folder, done)
+        in_a_run = checkpoint is not None and checkpoint.parent.name == "checkpoints"
+        self.start_metrics(read_rows(checkpoint.parents[1], done) if checkpoint and in_a_run else [], done)
+        self.start_trackers(self._cfg.run.trackers, recipe_name(config), flatten(self._cfg.model_dump(mode="json")))
+        parameters = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        layout = "{device}, processes {processes}, threads {threads}, mixed precision {precision}"
+        for line in (f"Run folder: {folder}", f"{parameters:,} parameters on {layout.format(**environment)}", *remarks):
+            self.say(line)
+
+    def write_summary(self, status: str) -> None:
+        progress = self._progress
+        summary = {"status": status, "step": progress.done, "processes": self._accelerator.num_processes}
+        summary |= {"seconds": progress.seconds, "metrics": finite_or_none(progress.latest)}
+        write_json(self._folder / "summary.json", summary)
+
+    def write_weights(self, path: Path) -> None:
+        with written_atomically(path) as partial:
+            save_weights(partial, self._export, self._cfg, self._progress.done, self._facts)
+
+    def finished(self) -> None:
+        self.write_summary("finished")
+        self.say(
+            f"Finished {self._progress.done} steps in {self._progress.seconds:.0f} s. Results are in {self._folder}"
+        )
+
+    def stopped(self) -> None:
+        self.close_bar()
+        self.write_summary("stopped")
+        self.say(f"Stopped after step {self._progress.done}.")
+        self._say_how_to_continue()
+
+    def failed(self, cause: str, resumable: bool = True) -> None:
+        """Each part is tried, as the disk or the device may be what failed."""
+        self.close_bar()
+        with suppress(OSError):
+            self.write_summary("failed")
+        self.say(cause)
+        if resumable:
+            self._say_how_to_continue()
+        with suppress(OSError, RuntimeError, SafetensorError):
+            if self._progress.done > self._progress.saved and not first_not_finite([self._export]):
+                self.write_weights(self._folder / "rescue" / "model.safetensors")
+                self.say(
+                    f"The weights as they were then are in {self._folder / 'rescue'}, without the optimizer's state. "
+                    "A new run takes them if run.init_from names that folder."
+                )
+
+    def _say_how_to_continue(self) -> None:
+        source = self._folder if checkpoints.list_checkpoints(self._folder) else self._checkpoint
+        if source is None:
+            self.say("There is no checkpoint yet, so the same command starts anew.")
+        elif source != self._folder:
+            self.say(f"This folder has no checkpoint yet, so the same command starts from {source} again.")
+        else:
+            command = resume_command(recipe_file(type(self._cfg)), self._folder, self._accelerator.num_processes)
+            self.say(f"Continue from step {self._progress.saved} with: {command}")
