@@ -113,9 +113,8 @@ def train(cfg: Config) -> OnlineNetwork:
         maximize="knn",  # never the loss, which is lowest after a collapse
     ) as run:
         run.say(f"{encoder.describe()}\n{data.describe()}")
+        monitor.measure_baselines()
         for step in run.steps():
-            if step == 0:
-                monitor.measure_baselines()
             factor = pretraining.lr_factor(cfg.optimizer, step, steps, steps_per_epoch)
             toolkit.scale_lr(optimizer, factor)
             optimizer.zero_grad()
@@ -133,14 +132,12 @@ def train(cfg: Config) -> OnlineNetwork:
             applied = toolkit.guarded_step(optimizer, accelerator)
             toolkit.average_norm_statistics(network, accelerator)
             target.update(applied, momentum := momentum_at(cfg, step, steps))
-            run.log(skipped_updates=~applied, target_momentum=momentum)
-            run.log(lr=factor * pretraining.peak_lr(cfg.optimizer, cfg.batch_size))
+            run.log(target_momentum=momentum, lr=factor * pretraining.peak_lr(cfg.optimizer, cfg.batch_size))
 
-            if run.every(cfg.monitor.every):
-                results = monitor.measure()
-                run.report(**results)
-                if warning := monitor.warning(results):
-                    run.say(warning)
+            if run.every(cfg.monitor.every, last=False):
+                with run.interruptible():
+                    monitor.report(run)
+        monitor.report(run)
     return network
 
 

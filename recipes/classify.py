@@ -97,18 +97,19 @@ def train(cfg: Config) -> Classifier:
     model, optimizer = accelerator.prepare(network.head if linear else network, optimizer)
 
     @torch.no_grad()
-    def score() -> ClassScores:
+    def validate(run: Run) -> ClassScores:
         assert data.held_out
         found = held_out if linear and held_out else pretraining.extract(encoder, data.held_out, size, accelerator)
         logits = network.head(found.values.to(accelerator.device)).float().cpu()
-        return ClassScores.of(found._replace(values=logits), data.classes)
+        scores, name = ClassScores.of(found._replace(values=logits), data.classes), data.held_out_name
+        run.report(**{f"{name}_accuracy": scores.accuracy, f"{name}_loss": scores.loss})
+        return scores
 
     facts = data.facts | {"encoder": encoder.spec.to_json(), "classifier": cfg.mode}
     if linear:  # its checkpoints hold only the head, so a resume must find the same encoder
         facts["encoder weights"] = f"{pretraining.magnitude(encoder.state_dict()):.9g}"
     with Run(cfg, accelerator, network, facts=facts, steps=steps, maximize="val_accuracy") as run:
         run.say(f"{encoder.describe()}\n{data.describe()}")
-        scores = None
         for step in run.steps():
             factor = pretraining.lr_factor(cfg.optimizer, step, steps, steps_per_epoch)
             toolkit.scale_lr(optimizer, factor)
@@ -126,16 +127,15 @@ def train(cfg: Config) -> Classifier:
                 loss = F.cross_entropy(model(inputs), truth.float(), label_smoothing=cfg.label_smoothing)
                 accelerator.backward(loss * batch.share)
                 run.log(loss=loss)
-            applied = toolkit.guarded_step(optimizer, accelerator)
+            toolkit.guarded_step(optimizer, accelerator)
             toolkit.average_norm_statistics(model, accelerator)
-            run.log(skipped_updates=~applied, lr=factor * pretraining.peak_lr(cfg.optimizer, cfg.batch_size))
+            run.log(lr=factor * pretraining.peak_lr(cfg.optimizer, cfg.batch_size))
 
-            if run.every(cfg.eval_every) and data.held_out:
-                scores, name = score(), data.held_out_name
-                run.report(**{f"{name}_accuracy": scores.accuracy, f"{name}_loss": scores.loss})
+            if run.every(cfg.eval_every, last=False) and data.held_out:
+                with run.interruptible():
+                    validate(run)
         if data.held_out:
-            scores = scores or score()
-            run.say(f"The final weights on the {data.held_out_name} split:\n{scores.table()}")
+            run.say(f"The final weights on the {data.held_out_name} split:\n{validate(run).table()}")
     return network
 
 

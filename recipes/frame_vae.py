@@ -3,7 +3,6 @@
 With no arguments it learns generated clips of moving discs.
 """
 
-from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -82,21 +81,19 @@ def swap_colors(frames: Tensor, noise: Noise, chance: float) -> Tensor:
 
 
 @torch.no_grad()
-def validate(
-    model: Autoencoder, data: ClipData, cfg: Config, accelerator: Accelerator, picture: Path
-) -> dict[str, float]:
+def review(run: Run, model: Autoencoder, data: ClipData, cfg: Config, accelerator: Accelerator) -> None:
     def restore(samples: Samples) -> Tensor:
         return model(samples.frames[:, 0])[0].clamp(-1, 1)
 
     clips = data.val or data.train
     if cfg.monitor.previews and accelerator.is_main_process:
         shown = clips.read(clips.places(cfg.monitor.previews), accelerator.device)
-        video.save_sheet(picture, [("true", shown.frames[:, 0]), ("restored", restore(shown))])
-    if data.val is None:
-        return {}
-    batches = data.val.batches(cfg.monitor.clips, 16, accelerator)
-    errors = ({"error": (restore(each) - each.frames[:, 0]).square().mean((1, 2, 3))} for _, each, _ in batches)
-    return {"val_psnr": video.psnr(video.gather_columns(errors)["error"].mean())}
+        video.save_sheet(run.preview_path, [("true", shown.frames[:, 0]), ("restored", restore(shown))])
+        run.show(run.preview_path)
+    if data.val:
+        batches = data.val.batches(cfg.monitor.clips, 16, accelerator)
+        errors = ({"error": (restore(each) - each.frames[:, 0]).square().mean((1, 2, 3))} for _, each, _ in batches)
+        run.report(val_psnr=video.psnr(video.gather_columns(errors, accelerator)["error"].mean()))
 
 
 def train(cfg: Config) -> Autoencoder:
@@ -120,13 +117,13 @@ def train(cfg: Config) -> Autoencoder:
                 loss = error + cfg.kl_weight * kl
                 accelerator.backward(loss * batch.share)
                 run.log(loss=loss, error=error, kl=kl)
-            applied = toolkit.guarded_step(optimizer, accelerator, cfg.optimizer.max_grad_norm)
-            run.log(skipped_updates=~applied, lr=optimizer.param_groups[0]["lr"])
+            toolkit.guarded_step(optimizer, accelerator, cfg.optimizer.max_grad_norm)
+            run.log(lr=optimizer.param_groups[0]["lr"])
 
-            if run.every(cfg.monitor.every):
-                picture = run.folder / f"previews/step-{step + 1:08d}.png"
-                run.report(**validate(network, data, cfg, accelerator, picture))
-                run.show(picture)
+            if run.every(cfg.monitor.every, last=False):
+                with run.interruptible():
+                    review(run, network, data, cfg, accelerator)
+        review(run, network, data, cfg, accelerator)
     return network
 
 

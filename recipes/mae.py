@@ -105,14 +105,17 @@ def train(cfg: Config) -> MaskedAutoencoder:
     optimizer = pretraining.make_optimizer(network, encoder, cfg.optimizer, cfg.batch_size)
     model, optimizer = accelerator.prepare(network, optimizer)
 
+    def review(run: Run) -> None:
+        monitor.report(run, **validate(network, data, cfg, accelerator, run.preview_path))
+        run.show(run.preview_path)
+
     facts = data.facts | {"encoder": encoder.spec.to_json()}
     with Run(
         cfg, accelerator, network, state={"monitor": monitor}, facts=facts, steps=steps, minimize="val_loss"
     ) as run:
         run.say(f"{encoder.describe()}\n{data.describe()}")
+        monitor.measure_baselines()
         for step in run.steps():
-            if step == 0:
-                monitor.measure_baselines()
             factor = pretraining.lr_factor(cfg.optimizer, step, steps, steps_per_epoch)
             toolkit.scale_lr(optimizer, factor)
             optimizer.zero_grad()
@@ -123,17 +126,14 @@ def train(cfg: Config) -> MaskedAutoencoder:
                 loss = pretraining.restoration_loss(images, predicted, hidden, encoder, cfg.normalize_pixels).mean()
                 accelerator.backward(loss * batch.share)
                 run.log(loss=loss, unreadable=samples.unreadable.float().mean())
-            applied = toolkit.guarded_step(optimizer, accelerator)
+            toolkit.guarded_step(optimizer, accelerator)
             toolkit.average_norm_statistics(network, accelerator)
-            run.log(skipped_updates=~applied, lr=factor * pretraining.peak_lr(cfg.optimizer, cfg.batch_size))
+            run.log(lr=factor * pretraining.peak_lr(cfg.optimizer, cfg.batch_size))
 
-            if run.every(cfg.monitor.every):
-                picture = run.folder / f"previews/step-{step + 1:08d}.png"
-                results = validate(network, data, cfg, accelerator, picture) | monitor.measure()
-                run.show(picture)
-                run.report(**results)
-                if warning := monitor.warning(results):
-                    run.say(warning)
+            if run.every(cfg.monitor.every, last=False):
+                with run.interruptible():
+                    review(run)
+        review(run)
     return network
 
 

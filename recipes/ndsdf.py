@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
+from accelerate import Accelerator
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
@@ -374,15 +375,13 @@ def new_view_renderer(model: Model, sampler: surface.Sampler) -> surface.Rendere
     return render_rays
 
 
-def save_preview(model: Model, sampler: surface.Sampler, views: surface.Views, path: Path) -> float:
-    """Returns the views' PSNR."""
-    return surface.preview_views(path, new_view_renderer(model, sampler), views, model.cfg.preview_downscale)
-
-
-def save_mesh(model: Model, scene: Scene, path: Path, views_path: Path) -> dict[str, float]:
-    """Returns the mesh's scores at 5 cm, if the scene knows its true geometry."""
-    result = surface.export_mesh(path, model.sdf, model.radiance, scene, **dict(model.cfg.mesh), views_path=views_path)
-    return {} if scene.reference_points is None else surface.score_mesh(result, scene.reference_points)
+def save_mesh(model: Model, scene: Scene, path: Path, views_path: Path, accelerator: Accelerator) -> dict[str, float]:
+    """On the main process, returns the mesh's scores at 5 cm if the scene knows its true geometry."""
+    options: dict[str, Any] = dict(model.cfg.mesh) | {"views_path": views_path, "accelerator": accelerator}
+    result = surface.export_mesh(path, model.sdf, model.radiance, scene, **options)
+    if scene.reference_points is None or not accelerator.is_main_process:
+        return {}
+    return surface.score_mesh(result, scene.reference_points)
 
 
 def train(cfg: Config) -> Model:
@@ -409,6 +408,13 @@ def train(cfg: Config) -> Model:
 
     state: dict[str, Any] = {"angle_map": angle_map, "sampler": sampler, "budget": budget}
     score = "psnr" if scene.held_out_frames else "training_view_psnr"
+
+    def preview(run: Run) -> None:
+        renderer = new_view_renderer(model, sampler)
+        psnr = surface.preview_views(run.preview_path, renderer, previewed, cfg.preview_downscale, accelerator)
+        run.report(**{score: psnr})
+        run.show(run.preview_path)
+
     with Run(cfg, accelerator, model, state=state, facts=scene.facts, maximize=score) as run:
         run.say(f"{scene.describe()}\nGrid kernels: {model.sdf.grid.describe_backend()}")
         if views.depth_fits is not None:
@@ -444,26 +450,23 @@ def train(cfg: Config) -> Model:
                 run.log(loss=loss, **terms, beta=beta, angle_degrees=render.angle.mean().rad2deg())
                 run.log(training_psnr=-10 * terms["color_mse"].clamp(min=1e-10).log10())
             exchange_tables()
-            skipped = ~toolkit.guarded_step(optimizer, accelerator, cfg.max_grad_norm)
-            run.log(skipped_updates=skipped, lr=cfg.lr * lr_factor(cfg, step), levels=model.sdf.grid.active_levels)
+            toolkit.guarded_step(optimizer, accelerator, cfg.max_grad_norm)
+            run.log(lr=cfg.lr * lr_factor(cfg, step), levels=model.sdf.grid.active_levels)
             pixels, angles, foreground, counts = accelerator.gather((pixels, angles, foreground, counts))
             angle_map.update(pixels, angles, foreground)
             budget.update(counts.sum() / len(counts))
 
             model.set_step(step + 1)
-            stem = run.folder / f"previews/step-{step + 1:08d}"
-            preview_due, mesh_due = (run.every(steps, last=False) for steps in (cfg.preview_every, cfg.mesh_every))
-            if accelerator.is_main_process and (preview_due or mesh_due):
+            if run.every(cfg.preview_every, last=False):
+                with run.interruptible():
+                    preview(run)
+            if run.every(cfg.mesh_every, last=False):
                 with run.interruptible(), suppress(surface.NoSurfaceError):  # a young SDF may have none yet
-                    if preview_due:
-                        run.report(**{score: save_preview(model, sampler, previewed, stem.with_suffix(".png"))})
-                    if mesh_due:
-                        run.report(**save_mesh(model, scene, stem.with_suffix(".ply"), stem.with_suffix(".mesh.png")))
-        if accelerator.is_main_process:
-            last_preview = run.folder / f"previews/step-{cfg.steps:08d}.png"
-            run.report(**{score: save_preview(model, sampler, previewed, last_preview)})
-            run.report(**save_mesh(model, scene, run.folder / "mesh.ply", run.folder / "previews/mesh.png"))
-            run.say(f"The mesh is {run.folder / 'mesh.ply'}")
+                    path, views_path = (run.preview_path.with_suffix(suffix) for suffix in (".ply", ".mesh.png"))
+                    run.report(**save_mesh(model, scene, path, views_path, accelerator))
+        preview(run)
+        run.report(**save_mesh(model, scene, run.folder / "mesh.ply", run.folder / "previews/mesh.png", accelerator))
+        run.say(f"The mesh is {run.folder / 'mesh.ply'}")
     return model
 
 
@@ -480,25 +483,24 @@ def load_run(cfg: Config, device: torch.device) -> tuple[Model, Scene, Path]:
 def mesh(cfg: Config) -> None:
     """Export the run in run.dir to out: a .ply, .obj or .glb file, by default mesh.ply in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
+    model, scene, folder = load_run(cfg, accelerator.device)
+    path = cfg.out or folder / "mesh.ply"
+    scores = save_mesh(model, scene, path, folder / "previews" / f"{path.stem}.png", accelerator)
     if accelerator.is_main_process:
-        model, scene, folder = load_run(cfg, accelerator.device)
-        path = cfg.out or folder / "mesh.ply"
-        show(save_mesh(model, scene, path, folder / "previews" / f"{path.stem}.png") | {"The mesh is": path})
+        show(scores | {"The mesh is": path})
 
 
 def render(cfg: Config) -> None:
     """Write the run's held-out views, their PSNR and SSIM, and a fly-through into out, by default its renders/."""
     accelerator = toolkit.make_accelerator(cfg.run)
+    model, scene, folder = load_run(cfg, accelerator.device)
+    sampler = surface.make_sampler(cfg.sampler, cfg.density.kind, accelerator.device)
+    sampler.catch_up(model.sdf.distance, model.beta)
+    held_out = surface.Views(scene, scene.held_out_frames, accelerator.device, model.backdrop)
+    out = cfg.out or folder / "renders"
+    scores = surface.save_renders(out, new_view_renderer(model, sampler), scene, held_out, cfg.render, accelerator)
     if accelerator.is_main_process:
-        model, scene, folder = load_run(cfg, accelerator.device)
-        sampler = surface.make_sampler(cfg.sampler, cfg.density.kind, accelerator.device)
-        sampler.catch_up(model.sdf.distance, model.beta)
-        held_out = surface.Views(scene, scene.held_out_frames, accelerator.device, model.backdrop)
-        out = cfg.out or folder / "renders"
-        show(
-            surface.save_renders(out, new_view_renderer(model, sampler), scene, held_out, cfg.render)
-            | {"The pictures are in": out}
-        )
+        show(scores | {"The pictures are in": out})
 
 
 def evaluate(cfg: Config) -> None:

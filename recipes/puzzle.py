@@ -105,6 +105,10 @@ def train(cfg: Config) -> ShuffledAutoencoder:
     optimizer = pretraining.make_optimizer(network, encoder, cfg.optimizer, cfg.batch_size)
     model, optimizer = accelerator.prepare(network, optimizer)
 
+    def review(run: Run) -> None:
+        monitor.report(run, **validate(network, data, curriculum.fixed_tile, cfg, accelerator, run.preview_path))
+        run.show(run.preview_path)
+
     with Run(
         cfg,
         accelerator,
@@ -115,9 +119,8 @@ def train(cfg: Config) -> ShuffledAutoencoder:
         minimize="val_loss",
     ) as run:
         run.say(f"{encoder.describe()}\n{data.describe()}")
+        monitor.measure_baselines()
         for step in run.steps():
-            if step == 0:
-                monitor.measure_baselines()
             factor = pretraining.lr_factor(cfg.optimizer, step, steps, steps_per_epoch)
             toolkit.scale_lr(optimizer, factor)
             tile, ratio = curriculum.at(step * cfg.batch_size // len(data.train), step)
@@ -140,19 +143,16 @@ def train(cfg: Config) -> ShuffledAutoencoder:
                 loss = errors.mean() * part.share
                 accelerator.backward(loss)
                 total += loss.detach()
-            applied = toolkit.guarded_step(optimizer, accelerator)
+            toolkit.guarded_step(optimizer, accelerator)
             toolkit.average_norm_statistics(network, accelerator)
             curriculum.observe(accelerator.reduce(total, "mean"))
             run.log(loss=total, tile=tile, fixed_ratio=ratio, unreadable=samples.unreadable.float().mean())
-            run.log(skipped_updates=~applied, lr=factor * pretraining.peak_lr(cfg.optimizer, cfg.batch_size))
+            run.log(lr=factor * pretraining.peak_lr(cfg.optimizer, cfg.batch_size))
 
-            if run.every(cfg.monitor.every):
-                picture = run.folder / f"previews/step-{step + 1:08d}.png"
-                results = validate(network, data, curriculum.fixed_tile, cfg, accelerator, picture) | monitor.measure()
-                run.show(picture)
-                run.report(**results)
-                if warning := monitor.warning(results):
-                    run.say(warning)
+            if run.every(cfg.monitor.every, last=False):
+                with run.interruptible():
+                    review(run)
+        review(run)
     return network
 
 

@@ -108,15 +108,19 @@ def ema_decay(cfg: Config, updates: int) -> float:
     return cfg.ema_decay * (1 - math.exp(-updates / cfg.ema_ramp_steps) if cfg.ema_ramp_steps else 1)
 
 
-def validate(run: Run, segmenter: Segmenter, data: LabelledImages, accelerator: Accelerator) -> Scores | None:
-    """Report the validation scores, unless there is no such split or a stop cuts them short."""
-    if "val" not in data.splits:
-        return None
-    evaluation = segmentation.Evaluation(data.splits["val"], data.classes, accelerator)
-    with run.interruptible():
-        evaluation.count(segmenter)
-    if scores := evaluation.total():
+def review(
+    run: Run, segmenter: Segmenter, data: LabelledImages, previews: dict[str, Path], accelerator: Accelerator
+) -> Scores | None:
+    """Report the validation scores, if there is such a split, and draw the previews."""
+    scores = None
+    if "val" in data.splits:
+        scores = segmentation.score_split(segmenter, data.splits["val"], data.classes, accelerator)
         run.report(**{f"val_{name}": value for name, value in scores.means.items()})
+    if accelerator.is_main_process:
+        shown = data.splits.get("val") or data.splits["train"]
+        segmentation.save_overlays(run.preview_path, segmenter, shown, data.classes)
+        segmentation.save_previews(run.preview_path.with_suffix(""), segmenter, previews, data.classes)
+        run.show(run.preview_path)
     return scores
 
 
@@ -156,7 +160,6 @@ def train(cfg: Config) -> nn.Module:
     ) as run:
         run.say(f"{segmentation.describe_model(ema.model, data.size)}\n{data.describe()}")
         samples.fill_cache(accelerator.process_index, accelerator.num_processes)
-        scores = None
         for step in run.steps():
             lr = schedule.apply(optimizer, step)
             size = segmentation.input_size_at(step, data.size, cfg.augment, cfg.run.seed)
@@ -179,18 +182,11 @@ def train(cfg: Config) -> nn.Module:
             applied = toolkit.guarded_step(optimizer, accelerator)
             toolkit.average_norm_statistics(network, accelerator)
             ema.update(applied, ema_decay(cfg, step + 1))
-            run.log(skipped_updates=~applied)
 
-            if run.every(cfg.eval_every):
-                scores = validate(run, segmenter, data, accelerator)
-                stem = run.folder / f"previews/step-{step + 1:08d}"
-                if accelerator.is_main_process:
-                    with run.interruptible():
-                        shown = data.splits.get("val") or data.splits["train"]
-                        segmentation.save_overlays(stem.with_suffix(".png"), segmenter, shown, classes)
-                        segmentation.save_previews(stem, segmenter, previews, classes)
-        # A run that was stopped during its last validation comes back with no step left.
-        if (scores := scores or validate(run, segmenter, data, accelerator)) and accelerator.is_main_process:
+            if run.every(cfg.eval_every, last=False):
+                with run.interruptible():
+                    review(run, segmenter, data, previews, accelerator)
+        if (scores := review(run, segmenter, data, previews, accelerator)) and accelerator.is_main_process:
             segmentation.save_scores(run.folder / "evaluation/final", scores, step=schedule.steps)
             run.say(f"The final moving average on the validation split:\n{scores.table()}")
         run.say(f"To segment new images: segment.py predict run.dir={run.folder} predict.images=FOLDER")
@@ -214,10 +210,7 @@ def evaluate(cfg: Config) -> Scores:
     classes = Classes.from_json(facts["classes"])
     split, notes = segmentation.load_split(cfg.evaluate, cfg.data, facts, accelerator)
     accelerator.print("".join(f"note: {note}\n" for note in notes), end="")
-    evaluation = segmentation.Evaluation(split, classes, accelerator)
-    evaluation.count(segmenter)
-    scores = evaluation.total()
-    assert scores is not None
+    scores = segmentation.score_split(segmenter, split, classes, accelerator)
     if accelerator.is_main_process:
         out = cfg.out or Path(cfg.run.dir or "", "evaluation", "other" if cfg.evaluate.images else cfg.evaluate.split)
         settings = cfg.model_dump(mode="json", include={"data", "evaluate", "predict"})

@@ -79,7 +79,6 @@ def train(cfg: Config) -> nn.Module:
                 run.log(loss=loss)
             applied = guarded_step(optimizer, accelerator)
             ema.update(applied)
-            run.log(skipped_updates=~applied)
             if run.every(cfg.eval_every):
                 run.report(**evaluate(ema.model, accelerator.device))
     return ema.model

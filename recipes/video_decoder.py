@@ -171,15 +171,19 @@ def discriminator_loss(discriminator: nn.Module, real: Tensor, fake: Tensor) -> 
     return F.relu(torch.cat([1 - scores[: len(real)], 1 + scores[len(real) :]])).mean()
 
 
-def validate(
-    network: VideoDecoder, exported: VideoDecoder, data: ClipData, cfg: Config, accelerator: Accelerator
-) -> dict[str, float]:
-    if data.val is None:
-        return {}
-    results = video.decoder_losses(exported, data.val, cfg.monitor.clips, accelerator)
-    if exported is not network:
-        results["val_loss_raw"] = video.decoder_losses(network, data.val, cfg.monitor.clips, accelerator)["val_loss"]
-    return results
+def review(
+    run: Run, network: VideoDecoder, exported: VideoDecoder, data: ClipData, cfg: Config, accelerator: Accelerator
+) -> None:
+    shown = data.val or data.train
+    video.preview_reconstructions(run.preview_path, exported, shown, cfg.monitor.previews, cfg.decoding, accelerator)
+    run.show(run.preview_path)
+    if data.val:
+        results = video.decoder_losses(exported, data.val, cfg.monitor.clips, accelerator)
+        if exported is not network:
+            results["val_loss_raw"] = video.decoder_losses(network, data.val, cfg.monitor.clips, accelerator)[
+                "val_loss"
+            ]
+        run.report(**results)
 
 
 def train(cfg: Config) -> VideoDecoder:
@@ -238,7 +242,7 @@ def train(cfg: Config) -> VideoDecoder:
             applied = toolkit.guarded_step(optimizer, accelerator, cfg.optimizer.max_grad_norm)
             if ema:
                 ema.update(applied, video.ema_decay(cfg.ema_decay, step))
-            run.log(skipped_updates=~applied, lr=optimizer.param_groups[0]["lr"])
+            run.log(lr=optimizer.param_groups[0]["lr"])
 
             if pairs:
                 toolkit.scale_lr(critic_optimizer, factor)
@@ -249,15 +253,10 @@ def train(cfg: Config) -> VideoDecoder:
                     run.log(discriminator=loss)
                 toolkit.guarded_step(critic_optimizer, accelerator, cfg.optimizer.max_grad_norm)
 
-            if not warming and run.every(cfg.monitor.every):
-                picture = run.folder / f"previews/step-{step + 1:08d}.png"
+            if not warming and run.every(cfg.monitor.every, last=False):
                 with run.interruptible():
-                    shown = data.val or data.train
-                    video.preview_reconstructions(
-                        picture, exported, shown, cfg.monitor.previews, cfg.decoding, accelerator
-                    )
-                run.show(picture)
-                run.report(**validate(network, exported, data, cfg, accelerator))
+                    review(run, network, exported, data, cfg, accelerator)
+        review(run, network, exported, data, cfg, accelerator)
     return exported
 
 

@@ -132,6 +132,15 @@ def train(cfg: Config) -> VideoGenerator:
     model, optimizer = accelerator.prepare(transformer, optimizer)
 
     examples = example_prompts(data, prompter)
+
+    def review(run: Run) -> None:
+        preview(exported, prompter, examples, cfg, accelerator, run.preview_path)
+        run.show(run.preview_path)
+        if val := data.val:
+            judged = {"val_loss": exported} | ({"val_loss_raw": network} if ema else {})
+            for name, each in judged.items():
+                run.report(**{name: video.generator_loss(each, val, cfg.monitor.clips, accelerator)})
+
     facts = data.facts | {"video generator": network.spec.model_dump(mode="json"), "example prompts": examples}
     facts["decoder weights"] = video.weights_fingerprint(decoder)
     state = {"ema": ema} if ema else {}
@@ -156,18 +165,12 @@ def train(cfg: Config) -> VideoGenerator:
             applied = toolkit.guarded_step(optimizer, accelerator, cfg.optimizer.max_grad_norm)
             if ema:
                 ema.update(applied, video.ema_decay(cfg.ema_decay, step))
-            run.log(skipped_updates=~applied, lr=optimizer.param_groups[0]["lr"])
+            run.log(lr=optimizer.param_groups[0]["lr"])
 
-            if run.every(cfg.monitor.every):
-                picture = run.folder / f"previews/step-{step + 1:08d}.png"
+            if run.every(cfg.monitor.every, last=False):
                 with run.interruptible():
-                    preview(exported, prompter, examples, cfg, accelerator, picture)
-                run.show(picture)
-                judged = {"val_loss": exported} | ({"val_loss_raw": network} if ema else {})
-                for name, each in judged.items() if data.val else ():
-                    run.report(
-                        **{name: video.generator_loss(each, data.val or data.train, cfg.monitor.clips, accelerator)}
-                    )
+                    review(run)
+        review(run)
     return exported
 
 

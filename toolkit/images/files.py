@@ -14,6 +14,9 @@ from toolkit.training.errors import InputError
 from toolkit.training.files import written_atomically
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
+MOST_PIXELS = 400_000_000
+if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit refuses the 200-megapixel photos of some phones
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
 
 
 class ImageHeader(NamedTuple):
@@ -27,10 +30,14 @@ class ImageHeader(NamedTuple):
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
             yield image
     except FileNotFoundError:
         raise InputError(f"The image {path} does not exist. Restore it, or remove what refers to it.") from None
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError:
+        raise InputError(f"The image {path} is over the limit of {MOST_PIXELS:,} pixels. Cut it into tiles.") from None
+    except (OSError, SyntaxError, ValueError) as error:
         cause = "it is not in a known image format" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(f"Cannot read the image {path}: {cause}. Replace it, or remove it from the data.") from None
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from toolkit.images.views import centre_view
 from toolkit.pretraining.data import Images
 from toolkit.training.errors import InputError
+from toolkit.training.sharing import gather_parts
 
 _SIMILARITIES_AT_ONCE = 2**24
 _PIXELS_AT_ONCE = {"cpu": 2**18, "gpu": 2**23}
@@ -52,7 +52,7 @@ def extract(
         for batch, noise in images.batches(accelerator, min(at_once, 256), most):
             values = function(centre_view(batch.pixels, batch.aspects, size))
             parts.append((values.float().cpu(), batch.labels.cpu(), noise.keys.cpu()))
-    if not (parts := gather_object(parts)):
+    if not (parts := gather_parts(accelerator, parts)):
         raise InputError(f"No image in {images.files.root} can be read. Check the files.")
     values, labels, indices = map(torch.cat, zip(*parts, strict=True))
     order = indices.argsort()

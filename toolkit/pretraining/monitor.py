@@ -11,6 +11,7 @@ from toolkit.pretraining.encoder import Encoder
 from toolkit.pretraining.features import Features, collapse_indicators, extract, knn_accuracy
 from toolkit.pretraining.listing import NO_LABEL
 from toolkit.pretraining.settings import MonitorSettings
+from toolkit.training.run import Run
 
 _LARGEST_PIXEL_SIDE = 32
 _COLLAPSED_SPREAD, _COLLAPSED_RANK = 0.02, 1.5
@@ -27,11 +28,11 @@ class Monitor:
         self._baselines: dict[str, float] = {}
 
     def measure_baselines(self) -> dict[str, float]:
-        """The kNN accuracy of raw pixels, and of the encoder as it is now."""
+        """The kNN accuracy of raw pixels, and of the encoder as it is now, unless a checkpoint has brought them."""
         size = self._encoder.spec.size
         shrink = min(_LARGEST_PIXEL_SIDE / max(size), 1)
         small = max(round(size[0] * shrink), 1), max(round(size[1] * shrink), 1)
-        if self._data.classes and self._data.held_out:
+        if self._data.classes and self._data.held_out and not self._baselines:
             bank, queries = self._extract_both(lambda images: images.flatten(1), small)
             channels = bank.values.unflatten(1, (3, -1))
             mean, deviation = channels.mean((0, 2), keepdim=True), channels.std((0, 2), keepdim=True) + 1e-6
@@ -57,6 +58,13 @@ class Monitor:
                 self._encoder, data.held_out or data.train, size, self._accelerator, self._settings.images
             )
         return results | (collapse_indicators(queries.values) if len(queries.values) > 2 else {})
+
+    def report(self, run: Run, **other_results: float) -> None:
+        """Measure, report, and warn of a collapse."""
+        results = other_results | self.measure()
+        run.report(**results)
+        if warning := self.warning(results):
+            run.say(warning)
 
     @staticmethod
     def warning(results: dict[str, float]) -> str | None:

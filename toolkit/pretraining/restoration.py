@@ -18,6 +18,7 @@ from toolkit.pretraining.settings import MonitorSettings
 from toolkit.training.errors import InputError
 from toolkit.training.files import writing_to
 from toolkit.training.randomness import Noise
+from toolkit.training.sharing import gather_parts
 
 
 class Restoration(NamedTuple):
@@ -54,7 +55,7 @@ def held_out_loss(
         if index == 0 and settings.panels and accelerator.is_main_process:
             with writing_to(picture):
                 save_panels(picture, restoration_panels(originals, result, encoder, normalize)[: settings.panels])
-    total, count = accelerator.reduce(totals, "sum")
+    total, count = torch.stack(gather_parts(accelerator, [totals.cpu()])).sum(0)
     return float(total / count)
 
 

@@ -1,6 +1,5 @@
 """What `encoder.name` stands for: a description, and the weights that go with it."""
 
-import json
 import math
 import sys
 from dataclasses import dataclass, field, replace
@@ -17,7 +16,7 @@ from toolkit.pretraining.published import published_spec, published_weights
 from toolkit.pretraining.resizing import resize_weights
 from toolkit.training.checkpoints import check_format_version, list_checkpoints
 from toolkit.training.errors import InputError, did_you_mean
-from toolkit.training.files import read_text
+from toolkit.training.reading import read_json
 from toolkit.training.weights import read_weights
 
 PROMPTS_FILE = "prompts.safetensors"
@@ -110,10 +109,9 @@ def _fetch(place: str, file: str) -> Path | None:
 
 def _read_json(place: str, file: str) -> dict[str, Any]:
     path = _fetch(place, file)
-    try:
-        return dict(json.loads(read_text(path))) if path else {}
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path} is not a JSON object: {error}. Save the model again.") from None
+    if not isinstance(content := read_json(path) if path else {}, dict):
+        raise InputError(f"{path} is not a JSON object. Save the model again.")
+    return content
 
 
 def _read_tensors(place: str, file: str = "model.safetensors") -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ from toolkit.segmentation.augmentation import augment, input_size_at
 from toolkit.segmentation.data.classes import Classes
 from toolkit.segmentation.data.labelled import LabelledImages, load_data, load_split
 from toolkit.segmentation.data.samples import TrainingSamples
-from toolkit.segmentation.evaluation import Evaluation, save_overlays, save_scores
+from toolkit.segmentation.evaluation import save_overlays, save_scores, score_split
 from toolkit.segmentation.inference import Segmenter
 from toolkit.segmentation.inspection import save_samples
 from toolkit.segmentation.losses import (
@@ -39,7 +39,6 @@ __all__ = [
     "Classes",
     "DataSettings",
     "EvaluateSettings",
-    "Evaluation",
     "LabelledImages",
     "OptimizerSettings",
     "PredictSettings",
@@ -68,5 +67,6 @@ __all__ = [
     "save_previews",
     "save_samples",
     "save_scores",
+    "score_split",
     "soft_dice",
 ]

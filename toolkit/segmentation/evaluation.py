@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import torch
 from accelerate import Accelerator
 
 from toolkit.images.files import read_rgb
@@ -15,35 +14,23 @@ from toolkit.segmentation.figures import panels, save_confusion, save_sheet
 from toolkit.segmentation.inference import Segmenter
 from toolkit.segmentation.metrics import Scores, confusion_matrix
 from toolkit.training.files import write_json, writing_to
+from toolkit.training.sharing import gather_parts
 
 _SHEET_ROWS = 4
 
 
-class Evaluation:
-    """`count` waits for no other process, so a stop may cut it short. All processes must then call `total`."""
+def score_split(segmenter: Segmenter, split: Split, classes: Classes, accelerator: Accelerator) -> Scores:
+    """Each image counts at its own resolution. Call it on all processes, which share the images."""
 
-    def __init__(self, split: Split, classes: Classes, accelerator: Accelerator) -> None:
-        self._pairs, self._classes, self._accelerator = split.pairs, classes, accelerator
-        self._confusion, self._images = np.zeros((len(classes), len(classes)), np.int64), 0
+    def read(pair: Pair) -> tuple[np.ndarray, np.ndarray]:
+        return read_rgb(pair.image), classes.read_mask(pair.mask)
 
-    def count(self, segmenter: Segmenter) -> None:
-        """Add up this process's share of the images, each at its own resolution."""
-        mine = self._pairs[self._accelerator.process_index :: self._accelerator.num_processes]
-        for image, truth in read_ahead(self._read, mine, threads=2):
-            self._confusion += confusion_matrix(truth, segmenter(image), len(self._classes))
-            self._images += 1
-
-    def total(self) -> Scores | None:
-        """The scores over all processes, or None if one of them did not finish."""
-        counts = torch.from_numpy(np.append(self._confusion, self._images)).to(self._accelerator.device)
-        if self._accelerator.num_processes > 1:  # Accelerate's reduce scales by a float, which integers refuse
-            torch.distributed.all_reduce(counts)
-        if counts[-1] < len(self._pairs):
-            return None
-        return Scores(counts[:-1].view(self._confusion.shape).cpu().numpy(), self._classes.names, len(self._pairs))
-
-    def _read(self, pair: Pair) -> tuple[np.ndarray, np.ndarray]:
-        return read_rgb(pair.image), self._classes.read_mask(pair.mask)
+    confusion = np.zeros((len(classes), len(classes)), np.int64)
+    for image, truth in read_ahead(
+        read, split.pairs[accelerator.process_index :: accelerator.num_processes], threads=2
+    ):
+        confusion += confusion_matrix(truth, segmenter(image), len(classes))
+    return Scores(np.sum(gather_parts(accelerator, [confusion]), axis=0), classes.names, len(split.pairs))
 
 
 def save_scores(folder: Path, scores: Scores, **about: object) -> None:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 from accelerate import Accelerator
-from accelerate.utils import gather_object
 from tqdm.auto import tqdm
 
 from toolkit.images.files import IMAGE_SUFFIXES, images_below, read_rgb, write_image
@@ -14,9 +13,10 @@ from toolkit.images.threads import read_ahead
 from toolkit.segmentation.data.classes import Classes, show_value
 from toolkit.segmentation.figures import overlay
 from toolkit.segmentation.inference import Segmenter
-from toolkit.training.accelerator import on_main_process
 from toolkit.training.errors import InputError
-from toolkit.training.files import read_text, write_json, writing_to
+from toolkit.training.files import write_json, writing_to
+from toolkit.training.reading import read_text
+from toolkit.training.sharing import gather_parts, on_main_process
 
 _LEGEND = "predicted_classes.json"  # also marks a folder whose masks may be overwritten
 _PRODUCTS = ("masks", "overlays")
@@ -82,7 +82,7 @@ def save_predictions(
             classes.write_mask(out / "masks" / f"{name}.png", labels)
             if overlays:
                 write_image(out / "overlays" / f"{name}.jpg", overlay(image, labels, classes))
-    if faults := gather_object(faults):
+    if faults := gather_parts(accelerator, faults):
         heading = f"{len(images) - len(faults):,} masks are in {out / 'masks'}, but {len(faults):,} images have none:"
         raise InputError("\n  ".join([heading, *faults]))
 

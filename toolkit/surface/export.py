@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import trimesh
+from accelerate import Accelerator
 
 from toolkit.surface.extraction import extract_surface, in_largest_components, keep_faces
 from toolkit.surface.heads import RadianceField
@@ -15,6 +16,7 @@ from toolkit.surface.sdf import SignedDistanceField
 from toolkit.surface.visibility import seen_faces
 from toolkit.training.errors import InputError
 from toolkit.training.files import written_atomically
+from toolkit.training.sharing import on_main_process, share_work
 
 _FORMATS = (".ply", ".obj", ".glb")
 _VERTICES_PER_CHUNK = 2**15
@@ -35,19 +37,21 @@ def export_mesh(
     components: int | None = None,
     bounds_scale: float = 1.0,
     views_path: Path | None = None,
+    accelerator: Accelerator | None = None,
 ) -> trimesh.Trimesh:
     """Write the surface with vertex colours and normals as PLY, OBJ or GLB, and return it.
 
     The options are those of `MeshSettings`. `views_path` also gets a sheet of shaded views.
+    With an `accelerator`, call it on all processes, which share the work.
     """
     if path.suffix.lower() not in _FORMATS or path.is_dir():
         raise InputError(f"Cannot write a mesh as {path}. Name a file that ends in {', '.join(_FORMATS)}.")
     device = sdf.grid.table.device
-    mesh = extract_surface(sdf.distance, bounds_scale * scene.box, resolution, device)
+    mesh = extract_surface(sdf.distance, bounds_scale * scene.box, resolution, device, accelerator)
     if scene.sphere and len(mesh.faces):  # no ray has been outside it
         mesh = keep_faces(mesh, (np.linalg.norm(mesh.vertices, axis=1) < 1)[mesh.faces].all(1))
     if cull and len(mesh.faces):
-        mesh = keep_faces(mesh, seen_faces(mesh, scene.frames, tolerance=2 / resolution))
+        mesh = keep_faces(mesh, seen_faces(mesh, scene.frames, 2 / resolution, accelerator))
     if components and len(mesh.faces):
         mesh = keep_faces(mesh, in_largest_components(mesh, components))
     if not len(mesh.faces):
@@ -56,24 +60,28 @@ def export_mesh(
             "Check the scene with the inspect verb, or start a run with more steps."
         )
 
-    colors, normals = [], []
-    for points in torch.tensor(np.asarray(mesh.vertices), dtype=torch.float32).split(_VERTICES_PER_CHUNK):
+    def shade(points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         points = points.to(device)
         _, gradient, features = sdf(points)
         normal = F.normalize(gradient, dim=-1)
         head_on = radiance(torch.cat([points, normal, features], -1)[None, :, None], -normal[None], None)
-        colors.append((head_on.view(-1, 3) * 255).round().byte().cpu())
-        normals.append(normal.cpu())
-    mesh.visual.vertex_colors = torch.cat(colors).numpy()  # type: ignore[union-attr]
+        return (head_on.view(-1, 3) * 255).round().byte().cpu(), normal.cpu()
+
+    chunks = torch.tensor(np.asarray(mesh.vertices), dtype=torch.float32).split(_VERTICES_PER_CHUNK)
+    colors, normals = (torch.cat(parts).numpy() for parts in zip(*share_work(accelerator, shade, chunks), strict=True))
+    mesh.visual.vertex_colors = colors  # type: ignore[union-attr]
     if views_path is not None:
-        save_mesh_views(views_path, mesh, scene)
+        on_main_process(accelerator, lambda: save_mesh_views(views_path, mesh, scene))
 
     mesh.apply_transform(scene.to_world)
-    world_normals = torch.cat(normals).numpy() @ np.linalg.inv(scene.to_world[:3, :3])
-    mesh.vertex_normals = trimesh.unitize(world_normals)  # type: ignore[method-assign]
+    mesh.vertex_normals = trimesh.unitize(normals @ np.linalg.inv(scene.to_world[:3, :3]))  # type: ignore[method-assign]
+    on_main_process(accelerator, lambda: _write(path, mesh))
+    return mesh
+
+
+def _write(path: Path, mesh: trimesh.Trimesh) -> None:
     try:
         with written_atomically(path) as partial:
             mesh.export(partial)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Use the mesh verb with another out.") from None
-    return mesh

@@ -1,15 +1,18 @@
 """The zero level set of a field as a welded mesh, one block of the lattice at a time."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 import trimesh
+from accelerate import Accelerator
 from scipy import sparse
 from skimage.measure import marching_cubes
 from torch import Tensor
+
+from toolkit.training.sharing import gather_parts, place_among_processes
 
 _BLOCK = 64  # cells per side
 _COARSEST_STRIDE = 8
@@ -20,38 +23,53 @@ _REACH = 1.5
 
 @torch.no_grad()
 def extract_surface(
-    sdf: Callable[[Tensor], Tensor], box: np.ndarray, resolution: int, device: torch.device
+    sdf: Callable[[Tensor], Tensor],
+    box: np.ndarray,
+    resolution: int,
+    device: torch.device,
+    accelerator: Accelerator | None = None,
 ) -> trimesh.Trimesh:
     """Marching cubes over `box` (2, 3), with `resolution` cells along its longest side.
 
     Faces turn towards positive values. Beyond the mesh, memory holds one block and one layer of block faces.
+    The processes of an `accelerator` each take a slab of blocks, and all return the whole mesh.
     """
     spacing = float((box[1] - box[0]).max()) / resolution
     cells = np.ceil((box[1] - box[0]) / spacing - 1e-6).astype(int)
     origin = torch.tensor(box[0], dtype=torch.float32, device=device)
+    rank, processes = place_among_processes(accelerator)
+    layers = np.array_split(np.arange(0, cells[0], _BLOCK), processes)[rank].tolist()
+    blocks = gather_parts(accelerator, _march(sdf, origin, spacing, cells, layers) if layers else [])
+    if not blocks:
+        return trimesh.Trimesh()
+    offsets = np.cumsum([0, *(len(vertices) for vertices, _ in blocks[:-1])])
+    faces = np.concatenate([faces + int(offset) for (_, faces), offset in zip(blocks, offsets, strict=True)])
+    welded, welded_faces = _weld(np.concatenate([vertices for vertices, _ in blocks]), faces)
+    return trimesh.Trimesh(box[0] + spacing * welded, welded_faces, process=False)
+
+
+def _march(
+    sdf: Callable[[Tensor], Tensor], origin: Tensor, spacing: float, cells: np.ndarray, layers: list[int]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The vertices, in cells, and the faces of each block that starts at one of these x."""
     shared_faces: dict[tuple[int, ...], np.ndarray] = {}
-    vertices, faces, vertex_count = [], [], 0
-    for corner in itertools.product(*(range(0, count, _BLOCK) for count in cells)):
+    first = max(layers[0] - _BLOCK, 0)  # the layer before another process's slab is evaluated again, for its faces
+    starts = range(first, layers[-1] + 1, _BLOCK), range(0, cells[1], _BLOCK), range(0, cells[2], _BLOCK)
+    for corner in itertools.product(*starts):
         values = _evaluate_block(sdf, origin, corner, spacing).cpu().numpy()
         # Two blocks may round their common face differently, which would leave cracks. The first one's counts.
         for axis in range(3):
             planes = np.moveaxis(values, axis, 0)
-            if corner[axis]:
+            if corner[axis] > starts[axis][0]:
                 planes[0] = shared_faces.pop((axis, *corner))
         for axis in range(3):
             following = [start + _BLOCK * (index == axis) for index, start in enumerate(corner)]
             if following[axis] < cells[axis]:
                 shared_faces[(axis, *following)] = values.take(-1, axis)
         values = values[tuple(slice(count - start + 1) for start, count in zip(corner, cells, strict=True))]
-        if values.min() < 0 < values.max():
-            block_vertices, block_faces, _, _ = marching_cubes(values, 0.0)
-            vertices.append(block_vertices.astype(np.float64) + corner)
-            faces.append(block_faces + vertex_count)
-            vertex_count += len(block_vertices)
-    if not vertices:
-        return trimesh.Trimesh()
-    welded, welded_faces = _weld(np.concatenate(vertices), np.concatenate(faces))
-    return trimesh.Trimesh(box[0] + spacing * welded, welded_faces, process=False)
+        if corner[0] >= layers[0] and values.min() < 0 < values.max():
+            vertices, faces, _, _ = marching_cubes(values, 0.0)
+            yield vertices.astype(np.float64) + corner, faces
 
 
 def _evaluate_block(sdf: Callable[[Tensor], Tensor], origin: Tensor, corner: tuple[int, ...], spacing: float) -> Tensor:

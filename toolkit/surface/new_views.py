@@ -1,11 +1,13 @@
 """Pictures of a trained model from places that it was not trained on: held-out views, and a fly-through."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from accelerate import Accelerator
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation, Slerp
@@ -20,14 +22,23 @@ from toolkit.surface.verb_settings import RenderSettings
 from toolkit.surface.views import Views
 from toolkit.training.errors import InputError, import_extra
 from toolkit.training.files import write_json, writing_to
+from toolkit.training.sharing import on_main_process, place_among_processes, share_work
 
 _FRAMES_PER_SECOND = 15
 
 
 def save_renders(
-    folder: Path, renderer: Renderer, scene: Scene, held_out: Views, settings: RenderSettings
+    folder: Path,
+    renderer: Renderer,
+    scene: Scene,
+    held_out: Views,
+    settings: RenderSettings,
+    accelerator: Accelerator | None = None,
 ) -> dict[str, float]:
-    """Write the held-out views, scores.json and fly-through.mp4. Returns the mean scores."""
+    """Write the held-out views, scores.json and fly-through.mp4. Returns the mean scores.
+
+    With an `accelerator`, call it on all processes, which share the work.
+    """
     if folder.suffix.lower() in VIDEO_SUFFIXES + IMAGE_SUFFIXES:
         raise InputError(f"render writes several files. Set out to a folder in place of {folder.name}.")
     if settings.video_frames:
@@ -36,24 +47,30 @@ def save_renders(
         raise InputError("render.downscale leaves too few pixels to compare. Lower it.")
     if not (held_out or settings.video_frames):
         raise InputError("The run has no held-out views, so render.video_frames=0 leaves nothing to render.")
-    views: list[dict[str, Any]] = []
+
+    def save_view(index: int) -> dict[str, Any]:
+        maps = render_view(renderer, held_out, index, settings.downscale)
+        pair, name = (maps["rgb"], maps["photo"], maps["usable"]), f"view-{index:03d}.png"
+        write_image(folder / name, to_bytes(maps["rgb"]))
+        return {"file": name, "frame": held_out.frames[index].name, "psnr": psnr(*pair), "ssim": ssim(*pair)}
+
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        for index, frame in enumerate(held_out.frames):
-            maps = render_view(renderer, held_out, index, settings.downscale)
-            pair, name = (maps["rgb"], maps["photo"], maps["usable"]), f"view-{index:03d}.png"
-            write_image(folder / name, to_bytes(maps["rgb"]))
-            views.append({"file": name, "frame": frame.name, "psnr": psnr(*pair), "ssim": ssim(*pair)})
+        views = share_work(accelerator, save_view, range(len(held_out.frames)))
         means = {name: float(np.mean([view[name] for view in views])) for name in ("psnr", "ssim") if views}
-        write_json(folder / "scores.json", means | {"views": views})
+        on_main_process(accelerator, lambda: write_json(folder / "scores.json", means | {"views": views}))
         if settings.video_frames:
-            pictures = _fly_through(renderer, scene, held_out, settings)
+            pictures = _fly_through(renderer, scene, held_out, settings, accelerator)
             even = (each[: len(each) // 2 * 2, : each.shape[1] // 2 * 2] for each in pictures)  # for any player
-            write_video(folder / "fly-through.mp4", even, _FRAMES_PER_SECOND)
+            if place_among_processes(accelerator)[0] == 0:
+                write_video(folder / "fly-through.mp4", even, _FRAMES_PER_SECOND)
+            deque(even, maxlen=0)  # the other processes render their part of each frame
     return means
 
 
-def _fly_through(renderer: Renderer, scene: Scene, like: Views, settings: RenderSettings) -> Iterator[np.ndarray]:
+def _fly_through(
+    renderer: Renderer, scene: Scene, like: Views, settings: RenderSettings, accelerator: Accelerator | None
+) -> Iterator[np.ndarray]:
     """Colours beside normals."""
     first = scene.frames[0]
     zoom = settings.video_side / max(first.size)
@@ -62,9 +79,10 @@ def _fly_through(renderer: Renderer, scene: Scene, like: Views, settings: Render
     intrinsics = np.array([[focal, 0, width / 2], [0, focal, height / 2], [0, 0, 1]])
     blank, bare_scene = Maps(np.zeros((height, width, 3), np.uint8)), replace(scene, maps=frozenset())
     poses = camera_path(np.stack([frame.camera_to_world for frame in scene.frames]), settings.video_frames)
-    for pose in tqdm(poses, "fly-through", disable=None, leave=False):
+    hidden = True if place_among_processes(accelerator)[0] else None
+    for pose in tqdm(poses, "fly-through", disable=hidden, leave=False):
         frame = Frame("", (height, width), intrinsics, pose, lambda: blank)
-        maps = render_view(renderer, Views(bare_scene, [frame], like.device), 0)
+        maps = render_view(renderer, Views(bare_scene, [frame], like.device), 0, accelerator=accelerator)
         normals = 1 + maps["opacity"][..., None] * (direction_colors(maps["normal"], pose[:3, :3]) - 1)
         yield to_bytes(np.concatenate([maps["rgb"], normals], 1))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import trimesh
+from accelerate import Accelerator
 
 from toolkit.images import false_color, psnr, save_panels
 from toolkit.surface.deflection import deflect
@@ -14,24 +15,28 @@ from toolkit.surface.rendering import Renderer, render_view
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.views import Views
 from toolkit.surface.visibility import shaded_view
+from toolkit.training.sharing import on_main_process
 
 _LONGEST_SIDE = 640
 _MESH_VIEW_WIDTH = 480
 Pictures = dict[str, np.ndarray]
 
 
-def preview_views(path: Path, renderer: Renderer, views: Views, downscale: int | None = None) -> float:
-    """Render the views, write rows of panels for each, and return the mean PSNR."""
+def preview_views(
+    path: Path, renderer: Renderer, views: Views, downscale: int | None = None, accelerator: Accelerator | None = None
+) -> float:
+    """Render the views, write rows of panels for each, and return the mean PSNR. An `accelerator` shares the work."""
     rows, scores = [], []
     for index, frame in enumerate(views.frames):
-        maps = render_view(renderer, views, index, downscale or math.ceil(max(frame.size) / _LONGEST_SIDE))
+        stride = downscale or math.ceil(max(frame.size) / _LONGEST_SIDE)
+        maps = render_view(renderer, views, index, stride, accelerator)
         scores.append(psnr(maps["rgb"], maps["photo"], maps["usable"]))
         rotation = frame.camera_to_world[:3, :3]
         pictures = {f"photo {frame.name}": maps["photo"], f"render, {scores[-1]:.1f} dB": maps["rgb"]}
         rows.append(pictures | _geometry_panels(maps, rotation))
         if "quaternion" in maps:
             rows.append(_deflection_panels(maps, rotation))
-    save_panels(path, rows)
+    on_main_process(accelerator, lambda: save_panels(path, rows))
     return float(np.mean(scores))
 
 

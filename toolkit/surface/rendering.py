@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 
 from toolkit.surface.probes import Probes
 from toolkit.surface.rays import Rays
 from toolkit.surface.samplers.base import Samples
 from toolkit.surface.views import Views
+from toolkit.training.sharing import gather_parts, place_among_processes
 
 _RAYS_PER_CHUNK = 1024
 
@@ -39,22 +41,25 @@ _OF_RAYS = {"photo": "rgb", **{name: name for name in ("usable", "prior_mask", "
 
 
 @torch.no_grad()
-def render_view(renderer: Renderer, views: Views, index: int, stride: int = 1) -> dict[str, np.ndarray]:
+def render_view(
+    renderer: Renderer, views: Views, index: int, stride: int = 1, accelerator: Accelerator | None = None
+) -> dict[str, np.ndarray]:
     """(H, W, ...) maps of every `stride`-th pixel: the render's per-ray fields, the photo and its priors.
 
-    The view is rendered without an appearance code, like any new one.
+    The view is rendered without an appearance code, like any new one. An `accelerator`'s processes share it.
     """
     size = views.frames[index].size
     pixels = torch.arange(math.prod(size), device=views.device).view(size)[::stride, ::stride]
     image = torch.tensor([index], device=views.device)
+    rank, processes = place_among_processes(accelerator)
+    chunks = (views.first_pixels[index] + pixels.reshape(1, -1)).split(_RAYS_PER_CHUNK, 1)
     parts = []
-    for chunk in (views.first_pixels[index] + pixels.reshape(1, -1)).split(_RAYS_PER_CHUNK, 1):
+    for chunk in chunks[len(chunks) * rank // processes : len(chunks) * (rank + 1) // processes]:
         rays = views.rays(image, chunk)._replace(images=None)
         render = renderer(rays)
         part = {name: getattr(render, name) for name in _OF_RENDER}
         parts.append(part | {name: getattr(rays, field) for name, field in _OF_RAYS.items()})
-    return {
-        name: torch.cat([part[name][0] for part in parts]).unflatten(0, pixels.shape).cpu().numpy()
-        for name, values in parts[0].items()
-        if values is not None
-    }
+    names = [name for name, values in parts[0].items() if values is not None] if parts else []
+    own = {name: torch.cat([part[name][0] for part in parts]).cpu() for name in names}
+    strips = gather_parts(accelerator, [own] if own else [])
+    return {name: torch.cat([strip[name] for strip in strips]).unflatten(0, pixels.shape).numpy() for name in strips[0]}

@@ -4,20 +4,25 @@ from collections.abc import Sequence
 
 import numpy as np
 import trimesh
+from accelerate import Accelerator
 from scipy import ndimage
 
 from toolkit.surface.kernels.raster import NEAR, rasterize
 from toolkit.surface.scenes.depth_maps import pixel_directions
 from toolkit.surface.scenes.frames import Frame
+from toolkit.training.sharing import gather_parts, place_among_processes
 
 _LONGEST_SIDE = 640
 
 
-def seen_faces(mesh: trimesh.Trimesh, frames: Sequence[Frame], tolerance: float) -> np.ndarray:
+def seen_faces(
+    mesh: trimesh.Trimesh, frames: Sequence[Frame], tolerance: float, accelerator: Accelerator | None = None
+) -> np.ndarray:
     """(F,) bool: faces with a vertex that is in some frame, and at most `tolerance` behind what that shows."""
     vertices, faces = np.asarray(mesh.vertices), np.asarray(mesh.faces)
     seen = np.zeros(len(vertices), dtype=bool)
-    for frame in frames:
+    rank, processes = place_among_processes(accelerator)
+    for frame in frames[rank::processes]:
         intrinsics, (height, width) = _resized_camera(frame)
         projected = project(vertices, intrinsics, frame.camera_to_world)
         depth, _ = rasterize(projected, faces, height, width, True)
@@ -28,7 +33,7 @@ def seen_faces(mesh: trimesh.Trimesh, frames: Sequence[Frame], tolerance: float)
         x, y, z = projected[candidates].T
         rows, columns = (y / z).astype(int).clip(max=height - 1), (x / z).astype(int).clip(max=width - 1)
         seen[candidates] = z <= depth[rows, columns] + tolerance
-    return seen[faces].any(1)
+    return np.any(gather_parts(accelerator, [seen]), axis=0)[faces].any(1)
 
 
 def shaded_view(

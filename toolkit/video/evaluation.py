@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object
 from torch import Tensor
 
 from toolkit.training.files import writing_to
+from toolkit.training.sharing import gather_parts
 from toolkit.video import measures
 from toolkit.video.data.clips import ClipData, Clips, Place, numbered_noise
 from toolkit.video.generation import Prompter, draw_clips
@@ -22,9 +22,9 @@ _CLIPS_AT_ONCE = 4
 _MOST_REAL_CLIPS = 512
 
 
-def gather_columns(parts: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
+def gather_columns(parts: Iterable[dict[str, Tensor]], accelerator: Accelerator) -> dict[str, Tensor]:
     """Each process's batches of per-clip values, joined on the CPU of all."""
-    joined = gather_object([{name: values.cpu() for name, values in part.items()} for part in parts])
+    joined = gather_parts(accelerator, ({name: values.cpu() for name, values in part.items()} for part in parts))
     return {name: torch.cat([part[name] for part in joined]) for name in joined[0]}
 
 
@@ -59,7 +59,7 @@ def decoder_losses(decoder: VideoDecoder, clips: Clips, most: int, accelerator: 
                 losses[name] = _errors(predicted, noised.target)
             yield losses
 
-    means = {name: float(values.mean()) for name, values in gather_columns(score()).items()}
+    means = {name: float(values.mean()) for name, values in gather_columns(score(), accelerator).items()}
     return means | {"position_ratio": means["wrong_position_loss"] / means["val_loss"]}
 
 
@@ -83,7 +83,7 @@ def reconstruction_scores(
             }
 
     scores: dict[str, dict[str, float]] = {}
-    for title, values in gather_columns(score()).items():
+    for title, values in gather_columns(score(), accelerator).items():
         name, key = title.split()
         found = {"psnr": measures.psnr(values.mean())} if key == "error" else {key: float(values.mean())}
         scores.setdefault(name, {}).update(found)
@@ -128,7 +128,7 @@ def generator_loss(generator: VideoGenerator, clips: Clips, most: int, accelerat
                 predicted = generator.transformer(noised.values, noised.timesteps, samples.tokens)
             yield {"loss": _errors(predicted, noised.target)}
 
-    return float(gather_columns(score())["loss"].mean())
+    return float(gather_columns(score(), accelerator)["loss"].mean())
 
 
 @torch.no_grad()
@@ -166,9 +166,9 @@ def generation_scores(
             }
 
         batches = clips.batches(_MOST_REAL_CLIPS, 8 * _CLIPS_AT_ONCE, accelerator)
-        return gather_columns(describe(places, samples.frames) for places, samples, _ in batches)
+        return gather_columns((describe(places, samples.frames) for places, samples, _ in batches), accelerator)
 
-    made = gather_columns(generated())
+    made = gather_columns(generated(), accelerator)
     made = {name: values[made["number"].argsort()] for name, values in made.items()}
     made |= {"maps": measures.motion_maps(made["pixels"]), "change": measures.change(made["pixels"])}
     made["labels"] = torch.arange(count) % len(classes)

@@ -17,6 +17,7 @@ from toolkit.images.files import write_image
 from toolkit.images.video import write_video
 from toolkit.training.errors import InputError
 from toolkit.training.files import write_json, writing_to, written_atomically
+from toolkit.training.sharing import gather_parts
 from toolkit.video.settings import OutputSettings
 
 _LABEL_HEIGHT, _SMALLEST_SHEET_WIDTH = 16, 1024
@@ -109,14 +110,14 @@ class ClipFolder:
 
     def finish(self) -> None:
         """Gather the records of all parts so far into manifest.jsonl."""
-        self._accelerator.wait_for_everyone()
+        skipped_clips = sum(gather_parts(self._accelerator, [self._skipped]))
         if self._accelerator.is_main_process:
             records = sorted(self._records(), key=lambda record: record["number"])
             partial = self.folder / f".manifest-{self._settings.share[0]}-{os.getpid()}"  # parts may end together
             with writing_to(self.folder):
                 partial.write_text("".join(json.dumps(record) + "\n" for record in records))
                 partial.replace(self.folder / "manifest.jsonl")
-            skipped = " Finished ones were skipped." if self._skipped else ""
+            skipped = " Finished ones were skipped." if skipped_clips else ""
             print(f"{len(records):,} clips and their manifest.jsonl are in {self.folder}.{skipped}")
 
     def _files(self, number: int) -> dict[str, str]:

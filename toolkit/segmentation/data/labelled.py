@@ -17,9 +17,9 @@ from toolkit.segmentation.data.masks import Runs
 from toolkit.segmentation.data.scan import scan
 from toolkit.segmentation.geometry import Size, round_up, scaled
 from toolkit.segmentation.settings import DataSettings, EvaluateSettings
-from toolkit.training.accelerator import on_main_process
 from toolkit.training.errors import InputError
 from toolkit.training.randomness import derive_seed
+from toolkit.training.sharing import on_main_process
 
 _LARGEST_DEFAULT_SIDE = 512
 _STRAY_SHARE = 1e-4

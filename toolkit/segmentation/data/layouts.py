@@ -11,8 +11,8 @@ from typing import NamedTuple
 from toolkit.images.files import images_below, walk_images
 from toolkit.segmentation.settings import DataSettings
 from toolkit.training.errors import InputError
-from toolkit.training.files import read_text
 from toolkit.training.randomness import derive_seed
+from toolkit.training.reading import read_text
 
 _SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "img_dir", "leftimg8bit", "jpegimages")

@@ -17,12 +17,12 @@ from toolkit.surface.scenes import load_scene
 from toolkit.surface.scenes.normalise import make_scene
 from toolkit.surface.scenes.readers import NoCamerasError
 from toolkit.surface.scenes.readers.colmap import read_colmap
-from toolkit.surface.scenes.readers.listings import read_json
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.settings import SceneSettings
 from toolkit.surface.verb_settings import PrepareSettings
 from toolkit.training.errors import InputError, import_extra
 from toolkit.training.files import write_json, writing_to
+from toolkit.training.reading import read_json
 
 _RECORD, _LOCK = "prepare.json", ".lock"
 _NETWORK_KEYS = {"depth_model", "depth_output", "normal_model"}

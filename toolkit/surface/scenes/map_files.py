@@ -1,6 +1,5 @@
 """Depth, normals and masks from .npy files and images, in the layouts that people save them in."""
 
-import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -8,11 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from toolkit.images import IMAGE_SUFFIXES, read_integer_map, read_rgb
+from toolkit.images.arrays import read_array
 from toolkit.surface.scenes.capture import MapKind, MapSource
 from toolkit.training.errors import InputError
-
-# NumPy parses headers with the ast module, which in Python 3.11 fails now and then if two threads use it.
-_ONE_READER = threading.Lock()
 
 
 def map_file(kind: MapKind, path: Path, unit: float = 1.0) -> MapSource:
@@ -65,8 +62,8 @@ def _read_mask(path: Path) -> np.ndarray:
 def _read_array(path: Path, channels: int) -> np.ndarray:
     """(H, W) for one channel, else (H, W, C). The file may have its channels first or last, and a batch of one."""
     try:
-        with _ONE_READER, path.open("rb") as file:
-            stored = np.lib.format.read_array(file, allow_pickle=False).astype(np.float32)
+        with path.open("rb") as file:
+            stored = read_array(file).astype(np.float32)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Restore it.") from None
     except (ValueError, EOFError, TypeError) as error:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.training.errors import InputError
-from toolkit.training.files import read_text
+from toolkit.training.reading import read_text
 
 
 def read_matrix(path: Path) -> list[list[float]]:

@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 from toolkit.images.threads import read_ahead
 from toolkit.training.errors import InputError, import_extra
 from toolkit.training.randomness import Noise, derive_seed
+from toolkit.training.sharing import gather_parts
 from toolkit.video.conditions import Conditions
 from toolkit.video.data.cache import cache_path, cached_length, filling, fingerprint
 from toolkit.video.data.frames import read_frames
@@ -194,7 +195,7 @@ def load_clips(
     own = videos[accelerator.process_index :: accelerator.num_processes]
     hidden = None if accelerator.is_main_process else True
     scanned = dict(zip(own, tqdm(read_ahead(scan, own), "Scanning", len(own), leave=False, delay=2, disable=hidden)))  # noqa: B905
-    accelerator.wait_for_everyone()
+    gather_parts(accelerator, [])  # a wait with no time limit
     # The other processes' entries are now in the cache, unless they are on machines that do not share it.
     results = [scanned.get(video) or scan(video) for video in videos]
 

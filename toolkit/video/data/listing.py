@@ -11,8 +11,8 @@ from toolkit.images.files import IMAGE_SUFFIXES, natural_order, walk_images
 from toolkit.images.generated import generated_folder, user_cache
 from toolkit.images.video import VIDEO_SUFFIXES
 from toolkit.training.errors import InputError
-from toolkit.training.files import read_text
 from toolkit.training.randomness import derive_seed
+from toolkit.training.reading import read_text
 from toolkit.video.data.discs import write_discs
 from toolkit.video.data.tables import Row, read_names, read_table
 from toolkit.video.settings import DataSettings

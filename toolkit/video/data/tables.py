@@ -2,13 +2,12 @@
 
 import csv
 import io
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from toolkit.training.errors import InputError
-from toolkit.training.files import read_text
+from toolkit.training.reading import parse_json, read_json, read_text
 
 _COLUMNS = {
     "name": ("file_name", "filename", "file", "video", "video_path", "path", "name"),
@@ -48,7 +47,7 @@ def read_lines(path: Path) -> list[str]:
 def read_names(path: Path) -> list[str]:
     if path.suffix.lower() != ".json":
         return read_lines(path)
-    names = _parse_json(read_text(path), path)
+    names = read_json(path)
     if not (names and isinstance(names, list) and all(isinstance(name, str) for name in names)):
         raise InputError(f'{path} is not a list of names. Write it as ["a.mp4", "b.mp4"].')
     return names
@@ -97,27 +96,13 @@ def _csv_records(path: Path) -> Iterator[tuple[str, Any]]:
 def _line_records(path: Path) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():
-            yield f"{path}, line {number}", _parse_json(line, path, number)
+            yield f"{path}, line {number}", parse_json(line, path, number)
 
 
 def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
     """A list of records, or a map from names to captions or to records."""
-    content = _parse_json(read_text(path), path)
+    content = read_json(path)
     if isinstance(content, dict):
         content = [(v if isinstance(v, dict) else {"caption": v}) | {"file_name": k} for k, v in content.items()]
     for number, record in enumerate(content if isinstance(content, list) else [content], 1):
         yield f"{path}, entry {number}", record
-
-
-def _parse_json(text: str, path: Path, first_line: int = 1) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in pairs:
-            if found.setdefault(key, value) != value:
-                raise InputError(f"{path} gives {key} twice, differently. Keep one.")
-        return found
-
-    try:
-        return json.loads(text, object_pairs_hook=without_repeats)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {first_line + error.lineno - 1}: {error.msg}. Correct the JSON.") from None

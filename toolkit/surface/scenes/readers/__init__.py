@@ -6,11 +6,11 @@ from toolkit.images import VIDEO_SUFFIXES, list_images
 from toolkit.surface.scenes.capture import Capture
 from toolkit.surface.scenes.readers.cameras_npz import read_cameras_npz
 from toolkit.surface.scenes.readers.colmap import find_model, read_colmap
-from toolkit.surface.scenes.readers.listings import read_json
 from toolkit.surface.scenes.readers.meta_data import read_meta_data
 from toolkit.surface.scenes.readers.rgbd import is_scannet, pose_files, read_rgbd, read_scannet
 from toolkit.surface.scenes.readers.transforms import read_transforms
 from toolkit.training.errors import InputError, did_you_mean
+from toolkit.training.reading import read_json
 
 _CAMERA_FILES = (
     "meta_data.json",

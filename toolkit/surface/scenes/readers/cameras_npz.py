@@ -1,6 +1,7 @@
 """The cameras.npz of IDR, NeuS and MonoSDF: a projection matrix per frame, and files matched by their order."""
 
 import zipfile
+import zlib
 from functools import partial
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 from scipy.linalg import rq
 
 from toolkit.images import list_images, natural_order
+from toolkit.images.arrays import read_array
 from toolkit.surface.scenes.capture import Capture, MapKind, Shot
 from toolkit.surface.scenes.lens import Size
 from toolkit.surface.scenes.map_files import map_file
@@ -27,9 +29,10 @@ _MONOSDF_MAPS: dict[MapKind, str] = {"prior_depth": "depth", "prior_normal": "no
 
 def read_cameras_npz(path: Path, crop: str = "auto") -> Capture:
     try:
-        with np.load(path, allow_pickle=False) as archive:
-            matrices = {name: archive[name] for name in archive.files if name.startswith(("world_mat", "scale_mat"))}
-    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
+        with zipfile.ZipFile(path) as archive:  # np.load would unpack an array of any size
+            names = [name for name in archive.namelist() if name.startswith(("world_mat", "scale_mat"))]
+            matrices = {name.removesuffix(".npy"): read_array(archive.open(name), most_values=16) for name in names}
+    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is not a .npz archive of arrays ({error}). Save it again.") from None
     count = next(index for index in range(len(matrices) + 1) if f"world_mat_{index}" not in matrices)
     if not count:

@@ -17,7 +17,7 @@ from toolkit.surface.scenes.matrices import as_intrinsics
 from toolkit.surface.scenes.readers.listings import locate, locate_photo
 from toolkit.surface.scenes.sparse_points import confidence_from_error
 from toolkit.training.errors import InputError
-from toolkit.training.files import read_text
+from toolkit.training.reading import read_text
 
 T = TypeVar("T")
 

@@ -1,6 +1,5 @@
-"""What the readers share: JSON files checked against a model, and the paths that they list."""
+"""What the readers share: JSON checked against a model, and the paths that they list."""
 
-import json
 from pathlib import Path, PureWindowsPath
 from typing import Any, TypeVar
 
@@ -8,19 +7,8 @@ from pydantic import BaseModel, ValidationError
 
 from toolkit.images import IMAGE_SUFFIXES
 from toolkit.training.errors import InputError
-from toolkit.training.files import read_text
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{path}, line {error.lineno}, is not valid JSON: {error.msg}. "
-            "JSON has double quotes, no comments and no comma after a last item."
-        ) from None
 
 
 def checked(model: type[ModelT], content: Any, path: Path) -> ModelT:
