@@ -1,0 +1,93 @@
+"""`toolkit check`: a few steps of a recipe, run in several ways that must agree."""
+
+import sys
+import tempfile
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from toolkit.commands.checking import verdicts
+from toolkit.commands.checking.differences import first_difference_beyond_rounding
+from toolkit.commands.checking.trials import Outcome, Trials
+from toolkit.commands.checking.verdicts import Verdict, unfinished
+from toolkit.training.errors import InputError
+
+Rows = Iterator[tuple[str, Verdict]]
+_RESUME, _EVALUATION = "A resumed run equals a straight one", "Evaluation leaves training alone"
+_MICROBATCHES, _PROCESSES, _RANKS = "Microbatches equal the whole batch", "Two processes equal one", "Ranks stay equal"
+
+
+def check_recipe(recipe: Path, words: Sequence[str]) -> bool:
+    """Print a row for each check as it ends, and return whether none failed."""
+    with tempfile.TemporaryDirectory(prefix="toolkit-check-") as folder:
+        trials = Trials(recipe, words, Path(folder))
+        print(f"Checking {trials.steps} steps of {recipe} on the {'GPU' if trials.gpus else 'CPU'}", flush=True)
+        reference = trials.run("reference", lead=True)
+        if reference.refused:
+            raise InputError(reference.error)
+        if reference.error:
+            print(f"{reference.output}\nThe recipe itself failed: {reference.error}", file=sys.stderr)
+            return False
+        if len(reference.steps) < 2:
+            raise InputError("The check needs two steps or more, in a loop `for step in run.steps()`. Raise steps.")
+        statuses = []
+        for title, (status, detail) in _all_checks(trials, reference):
+            statuses.append(status)
+            lines = textwrap.wrap(detail, 70, break_long_words=False, break_on_hyphens=False)
+            print(f"{title:37}{status:13}" + f"\n{'':50}".join(lines), flush=True)
+    counts = [f"{statuses.count(status)} {status.lower()}" for status in sorted(set(statuses)) if status != "ok"]
+    print(", ".join([f"{statuses.count('ok')} ok", *counts]))
+    return "FAILED" not in statuses
+
+
+def _all_checks(trials: Trials, reference: Outcome) -> Rows:
+    steps = reference.steps
+    yield "Trainable parameters change", verdicts.judge_parameters(steps)
+
+    stopped = trials.run("stopped", f"run.stop_at_step={len(steps) // 2}")
+    repeat = unfinished(stopped) or verdicts.judge_repeat(steps, stopped.steps)
+    if repeat.status == "not checked":
+        repeat = Verdict("FAILED", f"The run could not be saved: {stopped.error}")
+    yield "The same command gives the same run", repeat
+    if repeat.status != "ok":
+        for title in (_RESUME, _EVALUATION, _MICROBATCHES, _PROCESSES, _RANKS):
+            yield title, Verdict("not checked", "This needs a run that repeats.")
+        return
+
+    resumed = trials.run("resumed", f"run.dir={trials.folder_of('stopped')}")
+    failure = resumed.error and Verdict("FAILED", f"The resume failed: {resumed.error}")
+    yield _RESUME, failure or verdicts.judge_resume(steps, resumed.steps)
+
+    evaluated = trials.run("evaluated", evaluate_after=(1, len(steps) - 1))
+    yield _EVALUATION, unfinished(evaluated) or verdicts.judge_evaluation(steps, evaluated.steps)
+    yield from _layout_checks(trials, reference)
+
+
+def _layout_checks(trials: Trials, reference: Outcome) -> Rows:
+    steps, half = reference.steps, max(trials.cfg.batch_size // 2, 1)
+    # A size that cuts the batch at the same places on one process and on two, and is below the user's own.
+    largest = max(min(trials.cfg.microbatch_size or 2 * half, 2 * half) // 2, 1)
+    size = next(size for size in range(largest, 0, -1) if half % size == 0)
+    word, leader = f"microbatch_size={size}", Path("reference")
+
+    split = trials.run("split", word, follow=leader)
+    if verdict := unfinished(split):
+        yield _MICROBATCHES, verdict
+    elif max(snapshot.passes for snapshot in split.steps.values()) < 2:
+        yield _MICROBATCHES, Verdict("not checked", "The loop does not split its batch with loader.microbatches.")
+    elif difference := first_difference_beyond_rounding(steps, split.steps):
+        once, twice = (trials.run(f"copies-{n}", word, follow=leader, first_rows=size, copies=n) for n in (1, 2))
+        yield (
+            _MICROBATCHES,
+            unfinished(once, twice) or verdicts.judge_accumulation(difference, steps, once.steps, twice.steps),
+        )
+    else:
+        yield _MICROBATCHES, Verdict("ok", "to rounding")
+
+    alone = [split.steps, steps] if not split.error else [steps]
+    words, on_cpu = [] if split.error else [word], trials.gpus == 1  # two processes cannot share a GPU
+    if on_cpu:
+        alone = [trials.run("split-on-cpu", *words, follow=leader, on_cpu=True).steps]
+    two = trials.run("two", *words, processes=2, on_cpu=on_cpu, follow=leader, evaluate_after=(len(steps) - 1,))
+    yield _PROCESSES, verdicts.judge_processes(two, steps, *alone)
+    yield _RANKS, verdicts.judge_ranks(two)

@@ -1,0 +1,72 @@
+"""The first place where two trials part."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from toolkit.commands.checking.snapshots import Digests, Snapshot
+
+Steps = Mapping[int, Snapshot]
+_ROUNDING = 0.01  # of a gradient's length; a sampler that rounds to the other side of a cell moves it this far
+_NEGLIGIBLE = 1e-4  # of the step's longest gradient; that of a bias before a norm is all rounding
+
+
+class Difference(NamedTuple):
+    step: int
+    what: str
+    remark: str = ""
+
+    def __str__(self) -> str:
+        return f"The first difference is in step {self.step}: {self.what}{self.remark}."
+
+
+def differing(a: Digests, b: Digests) -> list[str]:
+    return [name for name in a if name in b and a[name] != b[name]]
+
+
+def first_exact_difference(a: Steps, b: Steps) -> Difference | None:
+    for step in sorted(a.keys() & b.keys()):
+        one, other = a[step], b[step]
+        if one.samples != other.samples:
+            return Difference(step, "the samples")
+        if names := [name for name, rate in one.rates.items() if other.rates.get(name, rate) != rate]:
+            return Difference(
+                step, "the learning rate", f" ({other.rates[names[0]]:.6g}, not {one.rates[names[0]]:.6g})"
+            )
+        if names := unequal_gradients(one, other):
+            return Difference(step, f"the gradient of {list_some(names, 1)}")
+        if names := differing(one.after, other.after) or sorted(one.after.keys() ^ other.after.keys()):
+            return Difference(step, list_some(names, 1))
+    return None
+
+
+def unequal_gradients(a: Snapshot, b: Snapshot) -> list[str]:
+    absent = np.zeros(0)
+    names = a.gradients | b.gradients
+    return [
+        name for name in names if a.gradients.get(name, absent).tobytes() != b.gradients.get(name, absent).tobytes()
+    ]
+
+
+def first_difference_beyond_rounding(a: Steps, b: Steps) -> Difference | None:
+    for step in sorted(a.keys() & b.keys()):
+        one, other = a[step], b[step]
+        for name, rate in one.rates.items():
+            if not np.isclose(other.rates.get(name, rate), rate, rtol=1e-6, atol=0):
+                return Difference(step, "the learning rate", f" ({other.rates[name]:.6g}, not {rate:.6g})")
+        lengths = {name: float(np.linalg.norm(gradient)) for name, gradient in one.gradients.items()}
+        floor = _NEGLIGIBLE * max(lengths.values(), default=0)
+        for name in one.gradients | other.gradients:
+            found, length = other.gradients.get(name, np.zeros(1)), lengths.get(name, 0)
+            error = float(np.linalg.norm(found - one.gradients.get(name, 0)))
+            if not error <= _ROUNDING * length + floor:
+                ratio = np.linalg.norm(found) / (length or np.nan)
+                sizes = f", by {error / length:.0%} ({ratio:.2f} times as long)" if length else ""
+                return Difference(step, f"the gradient of {name}", sizes)
+    return None
+
+
+def list_some(names: Iterable[str], most: int = 3) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

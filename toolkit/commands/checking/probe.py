@@ -1,0 +1,180 @@
+"""Watches a recipe from inside a trial's process, by wrapping the few toolkit calls that every loop makes."""
+
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from toolkit.commands.checking.snapshots import Digests, Snapshot, digest, digests_of, fold, variable_digests
+from toolkit.training.loader import Batch, StepLoader, take_rows
+from toolkit.training.randomness import Noise, seed_host_generators
+from toolkit.training.run import Run
+from toolkit.training.saving import prepared_models
+from toolkit.training.state_files import load_state, save_state
+from toolkit.training.stopping import Stopped
+
+
+@dataclass(frozen=True)
+class Plan:
+    notes: Path
+    steps: int
+    evaluate_after: tuple[int, ...] = ()
+    lead: bool = False
+    """Save the state before each step, for other trials to follow."""
+    follow: Path | None = None
+    """Start each step from that trial's state. Adam would otherwise turn rounding into whole updates."""
+    first_rows: int | None = None
+    """Keep only so many samples of each batch, and give them `copies` times over."""
+    copies: int = 1
+
+
+class Probe:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._snapshot, self._step = plan, Snapshot(), 0
+        self._names: dict[Tensor, str] = {}
+        self._optimizers: list[Optimizer] = []
+        self._generators = ""
+
+    def install(self) -> None:
+        steps, batch, microbatches = Run.steps, StepLoader.batch, StepLoader.microbatches
+        every, attend = Run.every, F.scaled_dot_product_attention
+
+        def watched_every(run: Run, interval: int | None, last: bool = True) -> bool:
+            due = interval is not None and self._step in self._plan.evaluate_after and every(run, 1)
+            self._snapshot.evaluated |= due
+            return due
+
+        def watched_attention(query: Tensor, key: Tensor, *others: Any, **options: Any) -> Tensor:
+            self._snapshot.attended_to_one_key |= key.shape[-2] == 1
+            return attend(query, key, *others, **options)
+
+        wrappers = {
+            (F, "scaled_dot_product_attention"): watched_attention,
+            (Run, "steps"): lambda run: self._watch_steps(run, steps(run), sys._getframe(1)),
+            (Run, "every"): watched_every,
+            (StepLoader, "batch"): lambda loader, step: self._watch_batch(batch(loader, step)),
+            (StepLoader, "microbatches"): lambda *arguments: self._watch_parts(microbatches(*arguments)),
+        }
+        for (owner, name), wrapper in wrappers.items():
+            setattr(owner, name, wrapper)
+        register_optimizer_step_pre_hook(lambda optimizer, *_: self._watch_update(optimizer))
+
+    def _watch_steps(self, run: Run, steps: Iterator[int], recipe: FrameType) -> Iterator[int]:
+        plan, rank = self._plan, run._accelerator.process_index
+        others = [model for model in prepared_models(run._accelerator) if model is not run._model]
+        models = [("", run._model), *((f"{type(model).__name__}:", model) for model in others)]
+        modules = _first_names(models, "named_modules")
+        self._optimizers += [optimizer.optimizer for optimizer in run._accelerator._optimizers]
+        for step in steps:
+            self._names, buffers = _first_names(models, "named_parameters"), _first_names(models, "named_buffers")
+            tensors = {f"the weight {name}": tensor for tensor, name in self._names.items()}
+            tensors |= {f"the buffer {name}": tensor for tensor, name in buffers.items()}
+            exported = run._export.state_dict(keep_vars=True).items()
+            own = {id(tensor) for tensor in tensors.values()}
+            tensors |= {f"the exported {name}": tensor for name, tensor in exported if id(tensor) not in own}
+            self._lead_or_follow(run, tensors, step)
+            snapshot = self._snapshot = Snapshot(modes={name: module.training for module, name in modules.items()})
+            if plan.follow is None:
+                snapshot.before = self._describe(run, tensors)
+                snapshot.before |= variable_digests(recipe.f_locals, "the variable")
+                snapshot.before |= variable_digests(recipe.f_globals, "the global")
+            self._step, self._generators = step + 1, _generator_states()
+            yield step
+            snapshot.drew_outside |= not snapshot.passes and _generator_states() != self._generators
+            tensors |= {f"the buffer {name}": each for each, name in _first_names(models, "named_buffers").items()}
+            snapshot.after = self._describe(run, tensors)
+            snapshot.trainable = {name: f"the weight {name}" for p, name in self._names.items() if p.requires_grad}
+            groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+            snapshot.optimized = {self._names.get(p, "") for group in groups for p in group["params"]}
+            snapshot.batch_norms = [name for m, name in modules.items() if isinstance(m, _BatchNorm) and m.training]
+            snapshot.save(plan.notes, rank, step + 1)
+            if step + 1 >= min(plan.steps, run._steps):
+                raise Stopped  # past the save and the final exports
+
+    def _lead_or_follow(self, run: Run, tensors: dict[str, Tensor], step: int) -> None:
+        if self._plan.lead:
+            (folder := self._plan.notes / f"before-{step}").mkdir()
+            save_state(folder, {"tensors": tensors, "state": {name: s.state_dict() for name, s in run._state.items()}})
+        if self._plan.follow is not None and step:
+            saved = load_state(self._plan.follow / f"before-{step}")
+            with torch.no_grad():
+                for name, tensor in tensors.items():
+                    if name in saved["tensors"] and saved["tensors"][name].shape == tensor.shape:
+                        tensor.copy_(saved["tensors"][name])
+            for name, holder in run._state.items():
+                holder.load_state_dict(saved["state"][name])
+
+    def _describe(self, run: Run, tensors: dict[str, Tensor]) -> Digests:
+        found = {name: digest(tensor) or "" for name, tensor in tensors.items()}
+        for optimizer in self._optimizers:
+            for parameter, state in optimizer.state.items():
+                found |= digests_of(state, f"the optimizer's state of {self._names.get(parameter, '?')}")
+        return found | digests_of({name: holder.state_dict() for name, holder in run._state.items()}, "state")
+
+    def _watch_batch(self, batch: Batch) -> Batch:
+        self._snapshot.samples += "".join(digests_of(batch.data, "").values())
+        if (count := self._plan.first_rows) is None:
+            return batch
+        data, keys = (_repeat(take_rows(x, slice(count)), self._plan.copies) for x in (batch.data, batch.noise.keys))
+        return Batch(data, Noise(keys), slice(0, len(keys)))
+
+    def _watch_parts(self, parts: Iterator[Batch]) -> Iterator[Batch]:
+        snapshot = self._snapshot
+        for part in parts:
+            snapshot.drew_outside |= _generator_states() != self._generators
+            if self._plan.follow is not None:  # the same samples get the same dropout, wherever they are computed
+                seed_host_generators(key := int(part.noise.keys[0]))
+                torch.manual_seed(key)
+            before = _generator_states()
+            yield part
+            self._generators = _generator_states()
+            snapshot.drew_within |= self._generators != before
+            snapshot.passes += 1
+
+    def _watch_update(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._optimizers:
+            self._optimizers.append(optimizer)
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                name = self._names.setdefault(parameter, f"of shape {list(parameter.shape)} outside the models")
+                if parameter.grad is not None and name not in self._snapshot.gradients:
+                    self._snapshot.gradients[name] = fold(parameter.grad.to_dense())
+                    self._snapshot.rates[name] = float(group.get("lr", 1))
+
+
+def _first_names(models: list[tuple[str, nn.Module]], listing: str) -> dict[Any, str]:
+    """A prepared model is often a part of the run's own, whose names then count."""
+    names: dict[Any, str] = {}
+    for index, (prefix, model) in enumerate(models):
+        taken = set(names.values())
+        for name, member in getattr(model, listing)():
+            names.setdefault(member, f"{index}:{prefix}{name}" if prefix + name in taken else prefix + name)
+    return names
+
+
+def _generator_states() -> str:
+    states = [random.getstate(), np.random.get_state(), torch.get_rng_state()]
+    states += [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    return f"{hash(states[0])}{digests_of(states[1:], '')}"
+
+
+def _repeat(data: Any, copies: int) -> Any:
+    if isinstance(data, Mapping):
+        return {name: _repeat(value, copies) for name, value in data.items()}
+    if isinstance(data, Tensor):
+        return torch.cat([data] * copies)
+    if isinstance(data[0], str | bytes):
+        return data * copies
+    parts = [_repeat(value, copies) for value in data]
+    return type(data)(*parts) if hasattr(data, "_fields") else type(data)(parts)
