@@ -10,7 +10,7 @@ import trimesh
 from PIL import Image
 
 from recipes import ndsdf
-from tests.helpers import ROOT, assert_identical, interrupt, launch, metric_rows, summary, weights
+from tests.helpers import ROOT, assert_identical, fork, forked, has_logged, metric_rows, summary, wait_until, weights
 from tests.surface import ball
 from tests.surface.scenes_on_disk import SPHERE_CENTRE, SPHERE_RADIUS, write_meta_data, write_rgbd
 from toolkit import InputError, make_accelerator, surface
@@ -143,7 +143,7 @@ def trained_weights(scene, *words):
 @pytest.mark.parametrize(("context", "change"), [(key, word) for key in CHANGES for word in CHANGES[key].split()])
 def test_each_setting_acts(context, change, monkeypatch):
     monkeypatch.setattr(ndsdf, "save_mesh", lambda *arguments: {})
-    monkeypatch.setattr(ndsdf, "save_preview", lambda *arguments: 0.0)
+    monkeypatch.setattr(surface, "preview_views", lambda *arguments: 0.0)
     changed = trained_weights(*context.split(), change)
     assert changed.isfinite().all() and not torch.equal(changed, trained_weights(*context.split()))
 
@@ -212,15 +212,17 @@ def test_an_object_resumes_with_its_occupancy_grid_its_ray_count_and_no_hash_gri
     assert last_state("a")["budget"]["rays"] > 16 and not len(last_state("a")["angle_map"]["angles"])
 
 
-@pytest.mark.parametrize("processes", [pytest.param(1, marks=pytest.mark.slow), 2])
-def test_sigterm_then_resume_equals_an_uninterrupted_run(processes):
-    words = (SCRIPT, *SMALL, f"data.path={write_meta_data('scene')}", "steps=120", "run.log_every=25")
+def test_sigterm_to_one_of_two_processes_then_resume_equals_an_uninterrupted_run():
+    words = (SCRIPT, *SMALL, f"data.path={write_meta_data('scene')}", "steps=50", "run.log_every=5")
     words += ("optimizer=lazy_adamw", "levels_end=1")
-    launch(*words, "run.dir=straight", processes=processes)
-    interrupt("a", lambda process: process.terminate(), *words, "run.dir=a", processes=processes)
-    assert (summary("a")["status"], summary("a")["processes"]) == ("stopped", processes)
-    assert 25 <= summary("a")["step"] < 120
-    launch(*words, "run.dir=a", processes=processes)
+    fork(*words, "run.dir=straight", processes=2)
+    with forked(*words, "run.dir=a", processes=2) as (ranks, log):
+        wait_until(lambda: has_logged("a"), log.read_text)
+        ranks.processes[1].terminate()
+        assert ranks.wait(60) == [143, 143], log.read_text()
+    assert (summary("a")["status"], summary("a")["processes"]) == ("stopped", 2)
+    assert 5 <= summary("a")["step"] < 50
+    fork(*words, "run.dir=a", processes=2)
     assert_identical(weights("a"), weights("straight"))
     assert_identical(last_state("a"), last_state("straight"))
     assert Path("a/mesh.ply").read_bytes() == Path("straight/mesh.ply").read_bytes()
@@ -237,7 +239,7 @@ def test_two_processes_with_microbatches_agree_with_one_and_share_the_angle_map(
     # Adam would turn the rounding of gradients near zero into whole steps, so its moments are compared instead.
     words = (f"data.path={SCENES[scene]('scene')}", "steps=3", "lr=1e-9", *options.split())
     train(*words, "run.dir=one")
-    launch(SCRIPT, *SMALL, *words, "microbatch_size=1", "run.dir=two", processes=2)
+    fork(SCRIPT, *SMALL, *words, "microbatch_size=1", "run.dir=two", processes=2)
     assert summary("two")["processes"] == 2
     one, two = (last_state(folder)["angle_map"]["angles"] for folder in ("one", "two"))
     assert one.count_nonzero() > 20
@@ -245,6 +247,16 @@ def test_two_processes_with_microbatches_agree_with_one_and_share_the_angle_map(
     one, two = (torch.load(f"{folder}/checkpoints/step-00000003/optimizer.bin")["state"] for folder in ("one", "two"))
     for index, moments in one.items():
         assert (two[index]["exp_avg"] - moments["exp_avg"]).norm() <= 0.01 * moments["exp_avg"].norm()
+
+
+def test_three_processes_share_a_mesh_and_renders_and_change_no_byte():
+    train(f"data.path={write_rgbd('scene')}", "steps=2", "run.dir=a", "run.threads=1")
+    for folder, processes in (("one", 1), ("three", 3)):
+        fork(SCRIPT, "mesh", "run.dir=a", "mesh.resolution=100", f"out={folder}/mesh.ply", processes=processes)
+        words = "render.video_frames=2", "render.video_side=40", f"out={folder}"
+        assert fork(SCRIPT, "render", "run.dir=a", *words, processes=processes).count("psnr") == 1
+    one, three = ({path.name: path.read_bytes() for path in Path(name).iterdir()} for name in ("one", "three"))
+    assert {"mesh.ply", "view-000.png", "scores.json", "fly-through.mp4"} <= one.keys() and one == three
 
 
 @pytest.mark.parametrize(
@@ -258,8 +270,8 @@ def test_two_processes_with_microbatches_agree_with_one_and_share_the_angle_map(
 )
 def test_bad_input_ends_before_training_with_status_2_and_no_traceback(damage, word, message):
     damage(write_meta_data("scene"))
-    result = launch(SCRIPT, "data.path=scene", word, "run.dir=a", launcher="python", status=2)
-    assert message in result.stderr and "Traceback" not in result.stderr
+    output = fork(SCRIPT, "data.path=scene", word, "run.dir=a", status=2)
+    assert message in output and "Traceback" not in output
     assert not Path("a").exists()
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio
 
 from recipes import ndsdf
-from tests.helpers import launch, summary
+from tests.helpers import fork, launch, summary
 from tests.surface import ball
 from toolkit.images import read_rgb, read_video
 from toolkit.training.config_files import load_config
@@ -69,6 +69,6 @@ def test_a_white_backdrop_then_the_render_and_evaluate_verbs():
 
     trimesh.creation.icosphere(4, ball.RADIUS).apply_translation(ball.CENTRE).export("true ball.obj")
     words = ("evaluate", "run.dir=a", "evaluate.reference=true ball.obj", "evaluate.protocol=replica")
-    assert "protocol replica" in launch("recipes/ndsdf.py", *words, launcher="python").stdout
+    assert "protocol replica" in fork("recipes/ndsdf.py", *words)
     scores = json.loads(Path("a/scores-replica.json").read_text())
     assert scores["fscore"] > 0.85 and scores["normal_consistency"] > 0.95

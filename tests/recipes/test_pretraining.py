@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from recipes import byol, classify, mae, puzzle, segment
-from tests.helpers import ROOT, assert_identical, launch, metric_rows, summary, weights
+from tests.helpers import ROOT, assert_identical, fork, metric_rows, summary, weights
 from tests.pretraining.folders import TINY, train, verb, write_images
 from toolkit import InputError, Noise, pretraining
 from toolkit.pretraining.restoration import restoration_panels
@@ -161,14 +161,8 @@ def test_byol_loss_momentum_and_target():
 
 def test_byol_on_two_processes_resumes_exactly():
     words = f"{TINY['byol']} steps=4 batch_size=8 microbatch_size=2 run.checkpoint_every=2".split()
-    launch("recipes/byol.py", *words, "run.dir=straight", processes=2)
-    launch(
-        "recipes/byol.py",
-        "run.resume=straight/checkpoints/step-00000002",
-        "run.dir=a",
-        processes=2,
-        launcher="torchrun",
-    )
+    fork("recipes/byol.py", *words, "run.dir=straight", processes=2)
+    fork("recipes/byol.py", "run.resume=straight/checkpoints/step-00000002", "run.dir=a", processes=2)
     assert_identical(weights("a"), weights("straight"))
     assert summary("a")["processes"] == 2
     verb(byol, "embed", "run.dir=a images=data/val")

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from sklearn import metrics
 
 from recipes import segment
-from tests.helpers import ROOT, assert_identical, launch, metric_rows, summary, weights
+from tests.helpers import ROOT, assert_identical, fork, metric_rows, summary, weights
 from tests.segmentation.files import TINTS, blocks, grey, save, with_palette, write_pairs
 from toolkit import InputError, average_norm_statistics, segmentation
 from toolkit.training.config_files import load_config, read_settings_file
@@ -202,8 +202,8 @@ def test_two_processes_resume_exactly_and_count_each_image_once(no_pictures):
     write_pairs(count=7)
     words = f"{TINY} steps=5 microbatch_size=1 data.size=64 run.checkpoint_every=2 run.keep_last=3".split()
     words += ["optimizer.kind=sgd", "loss.class_weights=[1,3,9]"]  # Adam would hide a wrongly scaled gradient
-    launch(SCRIPT, *words, "run.dir=straight", processes=2)
-    launch(SCRIPT, "run.resume=straight/checkpoints/step-00000002", "run.dir=a", processes=2, launcher="torchrun")
+    fork(SCRIPT, *words, "run.dir=straight", processes=2)
+    fork(SCRIPT, "run.resume=straight/checkpoints/step-00000002", "run.dir=a", processes=2)
     assert_identical(weights("a"), weights("straight"))
     assert summary("a")["processes"] == 2
     confusion = json.loads(Path("a/evaluation/final/scores.json").read_text())["confusion"]

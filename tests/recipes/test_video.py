@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from recipes import frame_vae, video_decoder, video_generator
-from tests.helpers import ROOT, assert_identical, launch, metric_rows, summary, weights
+from tests.helpers import ROOT, assert_identical, fork, metric_rows, summary, weights
 from tests.video.folders import COMMON, TINY, configure, train, verb, write_clips, write_stable_diffusion
 from toolkit import InputError, Noise, video
 from toolkit.images import read_rgb, read_video
@@ -83,7 +83,7 @@ def test_microbatches_and_checkpointing_change_nothing_and_every_weight_has_a_gr
 
 def test_two_processes_train_as_one_does():
     words = f"{TINY['video_decoder']} {ADVERSARIAL} steps=4 microbatch_size=1 optimizer.lr=1e-5 run.log_every=1"
-    launch("recipes/video_decoder.py", *words.split(), "run.dir=decoder", processes=2)
+    fork("recipes/video_decoder.py", *words.split(), "run.dir=decoder", processes=2)
     train(video_decoder, f"{words} run.dir=alone")
     assert summary("decoder")["processes"] == 2
     for two, one in zip(metric_rows("decoder"), metric_rows("alone"), strict=True):
@@ -91,12 +91,11 @@ def test_two_processes_train_as_one_does():
         assert {name: two[name] for name in names} == pytest.approx({name: one[name] for name in names}, rel=1e-3)
 
 
-@pytest.mark.slow
 def test_two_processes_train_the_generator_and_draw_the_same_clips():
     train(video_decoder, "steps=4 run.dir=decoder")
-    launch("recipes/video_generator.py", *TINY["video_generator"].split(), "steps=3", "run.dir=a", processes=2)
+    fork("recipes/video_generator.py", *TINY["video_generator"].split(), "steps=3", "run.dir=a", processes=2)
     words = "run.dir=a repeats=3 output.formats=strip output.batch_size=2"
-    launch("recipes/video_generator.py", "generate", *words.split(), "out=two", processes=2, launcher="torchrun")
+    fork("recipes/video_generator.py", "generate", *words.split(), "out=two", processes=2)
     assert_same_clips(strips("two"), strips(verb(video_generator, "generate", words)))
 
 

@@ -1,6 +1,6 @@
 import random
-from types import SimpleNamespace
 from typing import NamedTuple
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -26,7 +26,7 @@ class Augmented(torch.utils.data.Dataset):
 
 
 def loader(dataset, rank=0, processes=1, **settings):
-    place = SimpleNamespace(process_index=rank, num_processes=processes, device=torch.device("cpu"))
+    place = Mock(process_index=rank, num_processes=processes, device=torch.device("cpu"))
     return StepLoader(dataset, place, RecipeConfig(**settings))
 
 

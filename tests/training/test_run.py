@@ -1,3 +1,4 @@
+import functools
 import json
 import math
 import os
@@ -293,3 +294,38 @@ def test_a_resume_says_what_it_passed_over_and_keeps_an_earlier_source():
     train("run.dir=b", "run.resume=a")
     assert "run.resume=a is not used" in Path("b/train.log").read_text()
     assert Path("b/recipe-until-step-3.py").read_text() == "# before an edit"
+
+
+def test_an_altered_manifest_counts_as_damage(capsys):
+    train("run.checkpoint_every=4", "run.stop_at_step=8")
+    manifest = Path("a/checkpoints/step-00000008/manifest.json")
+    manifest.write_text(manifest.read_text().replace('"step": 8', '"step": 9'))
+    train("run.stop_at_step=5")
+    assert "manifest.json does not match" in capsys.readouterr().err and saved_steps() == [4, 5]
+    assert Path("a/checkpoints/damaged-step-00000008/optimizer.bin").is_file()
+
+
+def test_weights_that_are_not_finite_reach_no_checkpoint():
+    with pytest.raises(FloatingPointError, match=r"3\.bias is not finite after step 8"):
+        train("run.checkpoint_every=4", during=at(7, lambda run: run._model[3].bias.data.fill_(math.inf)))
+    assert saved_steps() == [4]
+
+
+def test_a_compiled_model_with_tied_weights_resumes_twice(monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(compile_without_kernels, torch.compile))
+    train("run.dir=straight")
+    for words in (["run.stop_at_step=4"], ["run.stop_at_step=8"], []):
+        train("run.compile=true", *words)
+    assert_identical(weights("a"), weights("straight"))
+
+
+def compile_without_kernels(compile, model, **options):
+    """The wrapper, whose prefix on the weights' names is the trap, without the minutes of code generation."""
+    assert options["backend"] == "inductor"
+    return compile(model, backend="eager")
+
+
+def test_a_list_valued_setting_reaches_tensorboard():
+    train("run.trackers=[tensorboard]", "run.init_skip=[a,b]")
+    (text,) = EventAccumulator("a/trackers/test_run").Reload().Tensors("config/text_summary")
+    assert 'run.init_skip=["a", "b"]' in text.tensor_proto.string_val[0].decode()

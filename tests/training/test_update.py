@@ -8,12 +8,14 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from tests.helpers import assert_identical
 from toolkit import EMA, exponential_decay, guarded_step, masked_mean, ramp, scale_lr, stepped_decay, warmup_cosine
+from toolkit.training import update
 
 
 @pytest.mark.parametrize("scaled", [False, True])
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
-def test_a_non_finite_step_leaves_no_trace(accelerator, kind, fused, scaled):
+def test_a_non_finite_step_leaves_no_trace(accelerator, kind, fused, scaled, monkeypatch):
+    monkeypatch.setattr(update, "_reading_waits", lambda flag: True)  # as on a GPU
     if scaled:  # what fp16 uses on a GPU
         accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler("cpu", init_scale=8), True
         accelerator.state._mixed_precision = "fp16"

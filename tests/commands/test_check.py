@@ -1,0 +1,104 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+from tests.helpers import ROOT, fork
+
+PARAMETERS, REPEAT = "Trainable parameters change", "The same command gives the same run"
+RESUME, EVALUATION = "A resumed run equals a straight one", "Evaluation leaves training alone"
+MICROBATCHES, PROCESSES, RANKS = "Microbatches equal the whole batch", "Two processes equal one", "Ranks stay equal"
+
+
+@pytest.fixture(autouse=True)
+def forked_trials(monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "0")  # the check then has no reason to start a new interpreter
+
+
+def check(*words, status=0):
+    output = fork("toolkit/__main__.py", "check", *words, status=status)
+    rows = re.findall(r"^(\S.{36})(ok|explained|not checked|FAILED)(.*(?:\n {50}.*)*)", output, re.MULTILINE)
+    return {title.strip(): (verdict, " ".join(detail.split())) for title, verdict, detail in rows}
+
+
+def edited_template(*replacements):
+    text = (ROOT / "recipes/template.py").read_text()
+    for old, new in zip(replacements[::2], replacements[1::2], strict=True):
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    Path("my recipé.py").write_text(text, encoding="utf-8")
+    return "my recipé.py"
+
+
+@pytest.mark.parametrize("name", tiny.RECIPES)
+def test_every_shipped_recipe_passes(name):
+    tiny.write_data(name)
+    rows = check(ROOT / f"recipes/{name}.py", *tiny.WORDS[name].split(), "steps=4")
+    assert len(rows) == 7
+    causes = {(each, MICROBATCHES): "BatchNorm" for each in ("segment", "byol", "classify")}
+    causes["video_generator", PARAMETERS] = "single token"
+    for title, (verdict, detail) in rows.items():
+        cause = causes.get((name, title), "")
+        assert verdict == ("explained" if cause else "ok") and cause in detail, (title, detail)
+    assert not Path("runs").exists()
+
+
+BEFORE_RUN, BACKWARD = "    with Run(", "loss * batch.share"
+BROKEN = {
+    "unsaved state": (
+        [BEFORE_RUN, "    heat = 1.0\n" + BEFORE_RUN, BACKWARD, BACKWARD + " * (heat := heat * 0.9)"],
+        RESUME,
+        "Not restored: the variable heat",
+    ),
+    "unsaved average": (['state={"ema": ema}, ', ""], RESUME, "Not restored: the exported 0.weight"),
+    "unseeded generator": (
+        [
+            "import math\n",
+            "import math\nimport numpy\nrng = numpy.random.default_rng()\n",
+            "cfg.jitter *",
+            "rng.random() *",
+        ],
+        REPEAT,
+        "generator with no seed",
+    ),
+    "parameter in no optimizer": (["network.parameters()", "network[1:].parameters()"], PARAMETERS, "0.weight"),
+    "around DDP": (["compute_loss(model, batch, cfg)", "compute_loss(network, batch, cfg)"], RANKS, "went around"),
+    "no share": ([BACKWARD, "loss"], MICROBATCHES, "batch.share"),
+    "rate by process count": (
+        ["cfg.lr, fused", "cfg.lr * accelerator.num_processes, fused"],
+        PROCESSES,
+        "the learning rate",
+    ),
+    "left in evaluation mode": (
+        ["nn.Linear(width, 3)", "nn.Dropout(), nn.Linear(width, 3)", "evaluate(ema.model,", "evaluate(network.eval(),"],
+        EVALUATION,
+        "left in evaluation mode",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", BROKEN)
+def test_a_broken_recipe_fails_with_the_cause(fault):
+    replacements, title, cause = BROKEN[fault]
+    verdict, detail = check(edited_template(*replacements), status=1)[title]
+    assert verdict == "FAILED" and cause in detail
+
+
+def test_dropout_is_explained():
+    rows = check(edited_template("nn.Linear(width, 3)", "nn.Dropout(), nn.Linear(width, 3)"))
+    assert rows[MICROBATCHES][0] == "explained" and "dropout" in rows[MICROBATCHES][1]
+
+
+def test_the_order_of_a_set_is_caught_by_a_new_interpreter(monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED")
+    recipe = edited_template("cfg.jitter *", "hash('text') % 10**6 / 1e6 *")
+    assert check(recipe, status=1)[REPEAT][0] == "FAILED"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["absent.py"], "not a Python file"), ([ROOT / "recipes/template.py", "widht=3"], "Did you mean width")],
+)
+def test_bad_input_is_refused(words, message):
+    assert message in fork("toolkit/__main__.py", "check", *words, status=2)
