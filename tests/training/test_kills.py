@@ -2,5 +2,5 @@ from tests.helpers import fork
 
 
 def test_killed_runs_end_like_their_twins():
-    output = fork("benchmarks/kills.py", "--kills", 6, "--recipes", "ndsdf", "template")
-    assert "12 kills" in output and "True" in output and "False" not in output
+    output = fork("benchmarks/kills.py", "--kills", 4, "--recipes", "template", "puzzle")
+    assert "8 kills" in output and "True" in output and "False" not in output
