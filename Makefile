@@ -21,6 +21,7 @@ test: $(INSTALLED)
 gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch finds no CUDA device")'
 	$(BIN)/pytest -m gpu --numprocesses 4; tests=$$?; \
+	$(BIN)/python benchmarks/overhead.py --rounds 5 --long 0 && \
 	$(BIN)/python benchmarks/speed.py runs/speed/$$(date +%Y%m%d-%H%M%S) --paper-minutes 0.5 \
 		--settings steps=2000 mesh.resolution=192 preview_downscale=4 && exit $$tests
 

@@ -36,7 +36,7 @@ def main() -> None:
         ]
         data = [str(ROOT / f"configs/{name}/weizmann.yaml"), f"data.path={arguments.data}"] if arguments.data else []
         started = time.monotonic()
-        subprocess.run([*command, *data, *words, f"run.dir={out / name}", f"data.cache={out}/cache"], check=True)
+        subprocess.run([*command, *data, *words, f"run.dir={out / name}", f"data.cache_dir={out}/cache"], check=True)
         metrics = json.loads((out / name / "summary.json").read_text())["metrics"]
         results[name] = {key: value for key, value in metrics.items() if key.startswith(("val_", "position_"))}
         results[name]["minutes"] = (time.monotonic() - started) / 60

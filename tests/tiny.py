@@ -21,7 +21,7 @@ WORDS = {
 }
 
 
-def write_data(name):
+def write_data(name, decoder=""):
     if name == "ndsdf":
         write_meta_data("data")
     elif name == "segment":
@@ -31,7 +31,7 @@ def write_data(name):
     elif name in clips.TINY:
         clips.write_clips()
     if name == "video_generator":
-        call("video_decoder", "train", f"{WORDS['video_decoder']} steps=4 run.dir=decoder")
+        call("video_decoder", "train", f"{WORDS['video_decoder']} {decoder} steps=4 run.dir=decoder")
 
 
 def call(name, verb, words):

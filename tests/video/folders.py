@@ -9,7 +9,8 @@ import numpy as np
 from toolkit.images import write_image, write_video
 from toolkit.training.config_files import load_config
 
-COMMON = "data.path=data data.cache=cache batch_size=4 run.threads=1 run.trackers=[] monitor.previews=0 monitor.clips=4"
+COMMON = "data.path=data data.cache_dir=cache batch_size=4 run.threads=1 run.trackers=[]"
+COMMON += " monitor.previews=0 monitor.clips=4"
 TINY = {
     "frame_vae": f"{COMMON} clip.size=16 widths=[8,8,8]",
     "video_decoder": f"{COMMON} clip.size=16 clip.frames=4 encoder.key_frames=2 encoder.widths=[8] unet.widths=[8,16] "

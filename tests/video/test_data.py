@@ -32,7 +32,7 @@ def listed(field, **settings):
 
 
 def load(accelerator, frames=4, fps=8, codec=None, **settings):
-    data = DataSettings(path="data", cache="cache", val_fraction=0, **settings)
+    data = DataSettings(path="data", cache_dir="cache", val_fraction=0, **settings)
     return load_clips(data, ClipSettings(size=8, frames=frames, fps=fps), accelerator, codec)
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from toolkit.training.settings import AbsolutePath, Settings
+from toolkit.training.settings import AbsolutePath, Adjustable, Settings
 
 Ignorable = Literal[
     "prior_depth", "prior_normal", "prior_mask", "sensor_depth", "object_mask", "pixel_mask", "points", "bounds"
@@ -12,9 +12,9 @@ Ignorable = Literal[
 
 
 class SceneSettings(Settings):
-    path: AbsolutePath | None = None
+    path: Adjustable[AbsolutePath | None] = None
     """A scene's folder or camera file, in a format of docs/scenes.md; by default the built-in room."""
-    images: AbsolutePath | None = None
+    images: Adjustable[AbsolutePath | None] = None
     """The folder of a COLMAP model's photos; by default its project's images/."""
     held_out: NonNegativeInt = 2
     """Evenly spaced frames that are kept from training, for previews and PSNR."""

@@ -51,7 +51,7 @@ class DataSettings(Settings):
     """Swap left and right in half of the training samples. It doubles the cache."""
     sample_by: Literal["clips", "videos"] = "clips"
     """An epoch holds every possible clip, or one random clip of each video."""
-    cache: Adjustable[AbsolutePath | None] = None
+    cache_dir: Adjustable[AbsolutePath | None] = None
     """Where frames, latents and text embeddings are kept; by default ~/.cache/plainloop/video."""
 
 

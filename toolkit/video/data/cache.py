@@ -36,7 +36,7 @@ def weights_fingerprint(model: nn.Module) -> str:
 
 def cache_path(settings: DataSettings, *parts: Any) -> Path:
     name = fingerprint(_VERSION, *parts)
-    return (settings.cache or user_cache() / "video") / name[:2] / f"{name}.npy"
+    return (settings.cache_dir or user_cache() / "video") / name[:2] / f"{name}.npy"
 
 
 def cached_length(path: Path) -> int | None:
@@ -58,7 +58,7 @@ def filling(path: Path) -> Iterator[Path]:
         partial.replace(path)
     except OSError as error:
         cause = error.strerror or error
-        raise InputError(f"Cannot write to {path.parents[1]}: {cause}. Set data.cache to another place.") from None
+        raise InputError(f"Cannot write to {path.parents[1]}: {cause}. Set data.cache_dir to another place.") from None
     finally:
         if os.path.lexists(partial):
             partial.unlink()

@@ -1,0 +1,70 @@
+"""python -m tests.formats.record
+
+Adds today's public interface to interface.txt. If this format version has no archive yet, writes one: a stopped run
+of each recipe with its data and exports, and what its resumed steps logged.
+"""
+
+import json
+import os
+import shutil
+import tarfile
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+
+from tests import tiny
+from tests.formats.interface import interface
+from tests.helpers import metric_rows
+from toolkit.training.checkpoints import FORMAT_VERSION
+
+HERE = Path(__file__).parent.absolute()
+SMALLEST = {
+    "segment": "model.kind=u2net_small model.backbone=resnet18.a1_in1k model.width=0.03 optimizer.kind=sgd",
+    "ndsdf": "grid.log2_rows=6 sdf.width=16 radiance.width=8 deflection.head.width=8",
+    "byol": "encoder.width=2",
+    "classify": "encoder.width=2",
+    "mae": "encoder.width=8 encoder.heads=1 decoder.width=8",
+    "puzzle": "encoder.width=8 encoder.heads=1 decoder.width=8",
+    "frame_vae": "widths=[8]",
+    "video_decoder": "unet.widths=[8,8] unet.heads=1",
+    "video_generator": "transformer.width=8 transformer.heads=1",
+}
+
+
+def record_run(name):
+    tiny.write_data(name, SMALLEST["video_decoder"])
+    words = f"{tiny.WORDS[name]} {SMALLEST.get(name, '')} steps=4 run.log_every=1"
+    tiny.call(name, "train", f"{words} run.dir=run run.stop_at_step=2")
+    tiny.call(name, "train", f"{words} run.dir=straight")
+    Path("losses.json").write_text(json.dumps([row["loss"] for row in metric_rows("straight")]))
+    if name == "mae":
+        tiny.call(name, "export", "run.dir=run out=export")
+    if name == "template":
+        shutil.copytree("straight", "finished")
+    if name == "video_generator":
+        tiny.call(name, "generate", "run.dir=run prompt=down out=clips")
+        shutil.move("decoder/model.safetensors", "decoder.safetensors")
+    for folder in ("straight", "cache", "decoder"):
+        shutil.rmtree(folder, ignore_errors=True)
+    for path in Path().glob("*/environment.json"):  # it describes the machine that recorded it
+        path.unlink()
+
+
+def anonymous(member):
+    return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
+
+
+if __name__ == "__main__":
+    listing = HERE / "interface.txt"
+    lines = interface() | set(listing.read_text().splitlines() if listing.exists() else ())
+    listing.write_text("".join(f"{line}\n" for line in sorted(lines)))
+    if not (archive := HERE / f"version-{FORMAT_VERSION}.tar.xz").exists():
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+        with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+            for name in tiny.RECIPES:
+                Path(name).mkdir()
+                with chdir(name):
+                    record_run(name)
+            with tarfile.open(archive, "w:xz") as file:
+                for name in tiny.RECIPES:
+                    file.add(name, filter=anonymous)

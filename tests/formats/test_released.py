@@ -1,0 +1,67 @@
+"""What earlier releases stored and offered. `record.py` writes both."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+from tests.formats.interface import interface
+from tests.helpers import ROOT, assert_identical, metric_rows, summary, weights
+from toolkit.training.checkpoints import FORMAT_VERSION
+
+FOLDER = ROOT / "tests/formats"
+VERSIONS = range(1, FORMAT_VERSION + 1)
+
+
+def unpack(version, name, monkeypatch):
+    with tarfile.open(FOLDER / f"version-{version}.tar.xz") as file:
+        file.extractall(members=[each for each in file if each.name.split("/")[0] == name], filter="data")
+    monkeypatch.chdir(name)
+
+
+def test_no_public_name_argument_key_or_default_is_lost():
+    recorded, found = set((FOLDER / "interface.txt").read_text().splitlines()), interface()
+    assert not recorded - found, "programs that were written against these would break"
+    assert not found - recorded, "record these with: python -m tests.formats.record"
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("name", tiny.RECIPES)
+def test_a_stored_run_resumes_with_the_losses_that_it_would_have_had(version, name, monkeypatch):
+    unpack(version, name, monkeypatch)
+    moved = "" if name == "template" else "data.path=data"
+    moved += " data.cache_dir=cache" if name in tiny.clips.TINY else ""
+    moved += " decoder=decoder.safetensors" if name == "video_generator" else ""
+    tiny.call(name, "train", f"run.resume=run {moved}")
+    assert summary("run")["status"] == "finished" and "Resuming from" in Path("run/train.log").read_text()
+    # Another processor rounds otherwise.
+    expected = pytest.approx(json.loads(Path("losses.json").read_text()), rel=1e-3)
+    assert [row["loss"] for row in metric_rows("run")] == expected
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_stored_weights_start_a_run(version, monkeypatch):
+    unpack(version, "template", monkeypatch)
+    tiny.call("template", "train", "width=8 steps=1 lr=1e-30 run.init_from=finished/model.safetensors run.dir=b")
+    assert_identical(weights("b"), weights("finished"))
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_stored_export_is_the_encoder_of_its_run(version, monkeypatch):
+    unpack(version, "mae", monkeypatch)
+    probes = [
+        tiny.call("classify", "train", f"data.path=data mode=linear steps=1 batch_size=4 encoder.name={source}")
+        for source in ("export", "run")
+    ]
+    assert_identical(probes[0].state_dict(), probes[1].state_dict())
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_stored_folder_of_clips_is_continued(version, monkeypatch):
+    unpack(version, "video_generator", monkeypatch)
+    first = {path: path.stat().st_mtime for path in Path("clips").glob("0*")}
+    tiny.call("video_generator", "generate", "run.dir=run prompt=down repeats=2 out=clips")
+    assert first and all(path.stat().st_mtime == time for path, time in first.items())
+    assert len(list(Path("clips").glob("0*"))) == 2 * len(first)
