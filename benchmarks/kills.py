@@ -28,16 +28,16 @@ from toolkit.training.checkpoints import checkpoint_step, list_checkpoints, part
 
 STEPS = 30
 COMMON = f"steps={STEPS} batch_size=8 run.log_every=1 run.checkpoint_every=3 run.threads=1"
-VIDEO = "monitor.every=10 monitor.clips=4 monitor.previews=0 ema_decay=0.9"
+VIDEO = "eval_every=10 monitor.clips=4 monitor.previews=0 ema_decay=0.9"
 RECIPES = {
     "template": "eval_every=10",
-    "ndsdf": "rays_per_image=16 grid.log2_rows=12 mesh.resolution=24 preview_every=10 preview_downscale=8",
+    "ndsdf": "rays_per_image=16 grid.log2_rows=12 mesh.resolution=24 eval_every=10 preview_downscale=8",
     "segment": "model.width=0.1 eval_every=15 run.workers=1",
-    "mae": "monitor.every=15",
-    "puzzle": "monitor.every=15 curriculum.sizes=loss_back curriculum.ratios=loss_back",
-    "byol": "monitor.every=15",
+    "mae": "eval_every=15",
+    "puzzle": "eval_every=15 curriculum.sizes=loss_back curriculum.ratios=loss_back",
+    "byol": "eval_every=15",
     "classify": "eval_every=10",
-    "frame_vae": "monitor.every=10 monitor.clips=4 monitor.previews=0",
+    "frame_vae": "eval_every=10 monitor.clips=4 monitor.previews=0",
     "video_decoder": f"{VIDEO} auxiliary_warmup=0.3 adversarial.weight=0.1",
     "video_generator": f"{VIDEO} decoder=video_decoder-twin",
 }
@@ -135,6 +135,8 @@ if __name__ == "__main__":
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    if arguments.kills < 1:
+        parser.error("--kills must be at least 1")
     if "video_generator" in arguments.recipes and "video_decoder" not in arguments.recipes:
         parser.error("video_generator needs video_decoder before it")
     torch.set_num_threads(1)  # the runs are forks of this process

@@ -31,7 +31,7 @@ def race(
     fast: list[str], scene: Path | None, truth: Path | None, out: Path, minutes: float | None, device: torch.device
 ) -> None:
     def run(name: str, words: list[str], steps: int) -> tuple[Curve, float]:
-        words = [*words, f"steps={steps}", f"mesh_every={math.ceil(steps / SNAPSHOTS)}", "preview_every=null"]
+        words = [*words, f"steps={steps}", f"mesh_every={math.ceil(steps / SNAPSHOTS)}", "eval_every=null"]
         total = timed_training(scene, out / name, words)["minutes"]
         return curve(out / name, truth), total
 

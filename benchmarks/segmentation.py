@@ -93,7 +93,7 @@ def plain_fpn(data: Path, minutes: float) -> dict[str, object]:
 
 def camvid(data: Path, out: Path, settings: list[str]) -> dict[str, object]:
     figures = train_preset("camvid", data, out, settings)
-    launch("evaluate", f"run.dir={out / 'run'}", "evaluate.split=test")
+    launch("evaluate", f"run.dir={out / 'run'}", "split=test")
     scores = json.loads((out / "run/evaluation/test/scores.json").read_text())
     per_class = [entry["iou"] for entry in scores["classes"].values()]
     recipe = {**figures, "step": scores["step"], "test_mean_iou": scores["mean_iou"], "test_iou": per_class}
@@ -110,7 +110,7 @@ def membrane(data: Path, out: Path, settings: list[str]) -> dict[str, object]:
 def large(run: Path, out: Path, settings: list[str]) -> dict[str, object]:
     coarse = np.random.default_rng(0).integers(0, 256, (200, 200, 3), np.uint8)
     Image.fromarray(coarse).resize((8000, 8000)).save(out / "large.jpg")
-    figures = launch("predict", f"run.dir={run}", f"predict.images={out / 'large.jpg'}", f"out={out}", *settings)
+    figures = launch("predict", f"run.dir={run}", f"images={out / 'large.jpg'}", f"out={out}", *settings)
     return {**figures, "mask_size": Image.open(out / "masks/large.png").size}
 
 

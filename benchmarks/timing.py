@@ -40,4 +40,4 @@ def timed_training(scene: Path | None, out: Path, settings: list[str]) -> dict[s
     )
     figures = {"minutes": (time.monotonic() - started) / 60}
     metrics = json.loads((out / "summary.json").read_text())["metrics"]
-    return figures | {name: metrics[name] for name in ("peak_memory_gb", "psnr", "fscore") if name in metrics}
+    return figures | {name: metrics[name] for name in ("peak_memory_gb", "val_psnr", "fscore") if name in metrics}

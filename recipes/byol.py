@@ -4,7 +4,7 @@ With no arguments it learns generated textures.
 """
 
 import math
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -35,7 +35,9 @@ class Config(EpochConfig):
     optimizer: pretraining.OptimizerSettings = pretraining.OptimizerSettings(lr=2e-3, weight_decay=0.5)
     predictor_lr_factor: PositiveFloat = 20
     """The predictor's rate over the others'. One that lags lets a short run's features shrink to a few dimensions."""
-    monitor: Adjustable[pretraining.MonitorSettings] = pretraining.MonitorSettings(every=100)
+    eval_every: Adjustable[PositiveInt | None] = 100
+    """Steps between evaluations. The last step has one in any case."""
+    monitor: Adjustable[pretraining.MonitorSettings] = pretraining.MonitorSettings()
     images: PerCommand[AbsolutePath | None] = None
     """The file or folder that embed reads."""
 
@@ -57,8 +59,8 @@ class OnlineNetwork(nn.Module):
         return [self.predictor(self.projector(self.encoder(view))) for view in views]
 
 
-def build_model(cfg: Config) -> OnlineNetwork:
-    source = pretraining.open_source(cfg.encoder)
+def build_model(cfg: Config, facts: dict[str, Any] | None = None) -> OnlineNetwork:
+    source = pretraining.open_source(cfg.encoder, facts)
     encoder = pretraining.make_encoder(cfg.encoder, source, "prompts" if cfg.encoder.prompts else "all")
     return OnlineNetwork(encoder, cfg)
 
@@ -96,7 +98,8 @@ def train(cfg: Config) -> OnlineNetwork:
     encoder, size, target = network.encoder, network.encoder.spec.size, make_target(network)
     data = pretraining.load_data(cfg.data, size)
     loader = toolkit.StepLoader(data.train.for_training(cfg.batch_size, cfg.run.workers), accelerator, cfg)
-    steps, steps_per_epoch = cfg.total_steps(len(data.train)), len(data.train) / cfg.batch_size
+    steps = cfg.total_steps(len(data.train))
+    schedule = pretraining.Schedule(cfg.optimizer, cfg.batch_size, steps, len(data.train))
     monitor = pretraining.Monitor(encoder, data, cfg.monitor, accelerator)
     optimizer = pretraining.make_optimizer(
         network, encoder, cfg.optimizer, cfg.batch_size, {network.predictor: cfg.predictor_lr_factor}
@@ -115,8 +118,7 @@ def train(cfg: Config) -> OnlineNetwork:
         run.say(f"{encoder.describe()}\n{data.describe()}")
         monitor.measure_baselines()
         for step in run.steps():
-            factor = pretraining.lr_factor(cfg.optimizer, step, steps, steps_per_epoch)
-            toolkit.scale_lr(optimizer, factor)
+            run.log(lr=schedule.apply(optimizer, step))
             optimizer.zero_grad()
             for batch in loader.microbatches(loader.batch(step), model):
                 samples = Samples(*batch.data)
@@ -132,12 +134,13 @@ def train(cfg: Config) -> OnlineNetwork:
             applied = toolkit.guarded_step(optimizer, accelerator)
             toolkit.average_norm_statistics(network, accelerator)
             target.update(applied, momentum := momentum_at(cfg, step, steps))
-            run.log(target_momentum=momentum, lr=factor * pretraining.peak_lr(cfg.optimizer, cfg.batch_size))
+            run.log(target_momentum=momentum)
 
-            if run.every(cfg.monitor.every, last=False):
+            if run.every(cfg.eval_every, last=False):
                 with run.interruptible():
                     monitor.report(run)
         monitor.report(run)
+        run.suggest("linear.yaml", f"encoder.name={run.folder}", "data.path=LABELLED", recipe="classify")
     return network
 
 

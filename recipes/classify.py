@@ -3,8 +3,7 @@
 With no arguments it trains a small ResNet from scratch on generated textures.
 """
 
-from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -66,19 +65,29 @@ class Classifier(nn.Module):
         return self.head(self.encoder(images))
 
 
+def build_encoder(cfg: Config, facts: dict[str, Any] | None = None) -> Encoder:
+    trains: Literal["all", "prompts", "nothing"] = "all" if cfg.mode == "full" else "nothing"
+    source = pretraining.open_source(cfg.encoder, facts)
+    return pretraining.make_encoder(cfg.encoder, source, "prompts" if cfg.mode == "prompts" else trains)
+
+
+def build_model(cfg: Config, facts: dict[str, Any], encoder: Encoder | None = None) -> Classifier:
+    """Training brings its `encoder`, as it reads the images at that one's size before it knows their classes."""
+    return Classifier(encoder or build_encoder(cfg, facts), len(facts["classes"]))
+
+
 def train(cfg: Config) -> Classifier:
     """Train on the class folders in data.path, and return the classifier."""
     accelerator = toolkit.make_accelerator(cfg.run)
     linear = cfg.mode == "linear"
     if linear and cfg.run.init_from:
         raise InputError("A linear probe computes its features before run.init_from is read. Use encoder.name.")
-    trains: Literal["all", "prompts", "nothing"] = "nothing" if linear else "all" if cfg.mode == "full" else "prompts"
-    encoder = pretraining.make_encoder(cfg.encoder, pretraining.open_source(cfg.encoder), trains)
+    encoder = build_encoder(cfg)
     if not linear:
         pretraining.check_batch_norms(encoder, cfg.batch_size // accelerator.num_processes, cfg.microbatch_size)
     size = encoder.spec.size
     data = pretraining.load_data(cfg.data, size, labelled=True)
-    network = Classifier(encoder, len(data.classes)).to(accelerator.device)
+    network = build_model(cfg, data.facts, encoder).to(accelerator.device)
 
     dataset: Dataset
     if linear:
@@ -92,7 +101,8 @@ def train(cfg: Config) -> Classifier:
     # Loader workers would have nothing to do for features that are in memory.
     loading = cfg.model_copy(update={"run": cfg.run.model_copy(update={"workers": 0})}) if linear else cfg
     loader = toolkit.StepLoader(dataset, accelerator, loading)
-    steps, steps_per_epoch = cfg.total_steps(len(data.train)), len(data.train) / cfg.batch_size
+    steps = cfg.total_steps(len(data.train))
+    schedule = pretraining.Schedule(cfg.optimizer, cfg.batch_size, steps, len(data.train))
     optimizer = pretraining.make_optimizer(network, encoder, cfg.optimizer, cfg.batch_size)
     model, optimizer = accelerator.prepare(network.head if linear else network, optimizer)
 
@@ -111,8 +121,7 @@ def train(cfg: Config) -> Classifier:
     with Run(cfg, accelerator, network, facts=facts, steps=steps, maximize="val_accuracy") as run:
         run.say(f"{encoder.describe()}\n{data.describe()}")
         for step in run.steps():
-            factor = pretraining.lr_factor(cfg.optimizer, step, steps, steps_per_epoch)
-            toolkit.scale_lr(optimizer, factor)
+            run.log(lr=schedule.apply(optimizer, step))
             optimizer.zero_grad()
             for batch in loader.microbatches(loader.batch(step), model):
                 if linear:
@@ -129,29 +138,29 @@ def train(cfg: Config) -> Classifier:
                 run.log(loss=loss)
             toolkit.guarded_step(optimizer, accelerator)
             toolkit.average_norm_statistics(model, accelerator)
-            run.log(lr=factor * pretraining.peak_lr(cfg.optimizer, cfg.batch_size))
 
             if run.every(cfg.eval_every, last=False) and data.held_out:
                 with run.interruptible():
                     validate(run)
         if data.held_out:
             run.say(f"The final weights on the {data.held_out_name} split:\n{validate(run).table()}")
+        run.suggest("predict", f"run.dir={run.folder}", "images=FOLDER")
     return network
 
 
-def load_run(cfg: Config, accelerator: Accelerator) -> tuple[Classifier, list[str], int]:
+def load_model(cfg: Config, accelerator: Accelerator) -> tuple[Classifier, list[str], int]:
     """The classifier in run.dir, its class names, and the step of its weights."""
-    classes = toolkit.trained_facts(cfg, "classifier", "classes")["classes"]
-    model = Classifier(pretraining.trained_encoder(cfg.run.dir), len(classes)).to(accelerator.device)
+    facts = toolkit.trained_facts(cfg, "classifier", "classes", "encoder")
+    model = build_model(cfg, facts).to(accelerator.device).eval()
     step = toolkit.load_trained(model, cfg, best=cfg.weights == "best")
     accelerator.print(f"Using the weights of step {step}")
-    return model, classes, step
+    return model, facts["classes"], step
 
 
 def evaluate(cfg: Config) -> ClassScores:
     """Score the run in run.dir on a split, into out: by default scores-SPLIT.json in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    model, classes, step = load_run(cfg, accelerator)
+    model, classes, step = load_model(cfg, accelerator)
     facts, size = toolkit.trained_facts(cfg, "training images", "stored size"), model.encoder.spec.size
     if cfg.images:
         split, images = "images", pretraining.load_labelled(cfg.images, classes, tuple(facts["stored size"]))
@@ -170,7 +179,7 @@ def evaluate(cfg: Config) -> ClassScores:
     logits = pretraining.extract(model, images, size, accelerator)
     scores = ClassScores.of(logits, classes)
     if accelerator.is_main_process:
-        out = cfg.out or Path(cfg.run.dir or "", f"scores-{split}.json")
+        out = cfg.out or cfg.in_run(f"scores-{split}.json")
         scores.save(out, step=step, split=split)
         print(f"{scores.table()}\nThe scores of {len(logits.labels):,} of {len(images):,} images are in {out}")
     return scores
@@ -179,11 +188,8 @@ def evaluate(cfg: Config) -> ClassScores:
 def predict(cfg: Config) -> None:
     """Write the class of each of images into out: by default predictions.csv in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    model, classes, _ = load_run(cfg, accelerator)
-    images, out = (
-        pretraining.images_to_use(cfg.run.dir, cfg.images),
-        cfg.out or Path(cfg.run.dir or "", "predictions.csv"),
-    )
+    model, classes, _ = load_model(cfg, accelerator)
+    images, out = pretraining.images_to_use(cfg.run.dir, cfg.images), cfg.out or cfg.in_run("predictions.csv")
     logits = pretraining.extract(model, images, model.encoder.spec.size, accelerator)
     if accelerator.is_main_process:
         pretraining.save_predictions(out, logits, images, classes)

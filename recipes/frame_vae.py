@@ -40,6 +40,8 @@ class Config(EpochConfig):
     swap_colors: Annotated[float, Field(ge=0, le=1)] = 0.3
     """The chance of permuting a frame's colour channels, so that a small data set does not narrow the palette."""
     optimizer: video.OptimizerSettings = video.OptimizerSettings()
+    eval_every: Adjustable[PositiveInt | None] = 500
+    """Steps between evaluations. The last step has one in any case."""
     monitor: Adjustable[video.MonitorSettings] = video.MonitorSettings(clips=256, previews=16)
 
 
@@ -55,9 +57,8 @@ class Autoencoder(nn.Module):
         posterior = self.vae.encode(frames).latent_dist
         mean, log_variance = posterior.mean.float(), posterior.logvar.float()
         latents = mean + (log_variance / 2).exp() * noise.randn("latent", *mean.shape[1:]) if noise else mean
-        return self.vae.decode(latents).sample, (mean.square() + log_variance.exp() - 1 - log_variance).sum(
-            (1, 2, 3)
-        ) / 2
+        divergence = (mean.square() + log_variance.exp() - 1 - log_variance).sum((1, 2, 3)) / 2
+        return self.vae.decode(latents).sample, divergence
 
 
 def build_model(cfg: Config) -> Autoencoder:
@@ -120,10 +121,12 @@ def train(cfg: Config) -> Autoencoder:
             toolkit.guarded_step(optimizer, accelerator, cfg.optimizer.max_grad_norm)
             run.log(lr=optimizer.param_groups[0]["lr"])
 
-            if run.every(cfg.monitor.every, last=False):
+            if run.every(cfg.eval_every, last=False):
                 with run.interruptible():
                     review(run, network, data, cfg, accelerator)
         review(run, network, data, cfg, accelerator)
+        same_data = [f"data.path={cfg.data.path}"] if cfg.data.path else []
+        run.suggest(f"vae={run.folder}", *same_data, recipe="video_decoder")
     return network
 
 

@@ -3,8 +3,9 @@
 With no arguments it learns generated textures. B images, N patches of P values, K of them visible.
 """
 
+from functools import partial
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from accelerate import Accelerator
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 import toolkit
 from toolkit import AbsolutePath, Adjustable, EpochConfig, InputError, Noise, PerCommand, Run, pretraining, segmentation
 from toolkit.images import ViewSettings, random_view
-from toolkit.pretraining import Decoder, Encoder, ImageData, Restoration, Samples
+from toolkit.pretraining import Decoder, Encoder, ImageData, Restoration, Samples, patchify, unpatchify
 
 
 class Config(EpochConfig):
@@ -29,6 +30,8 @@ class Config(EpochConfig):
     normalize_pixels: bool = False
     """Predict each patch relative to its own mean and deviation."""
     optimizer: pretraining.OptimizerSettings = pretraining.OptimizerSettings(lr=1e-2)
+    eval_every: Adjustable[PositiveInt | None] = 500
+    """Steps between evaluations. The last step has one in any case."""
     monitor: Adjustable[pretraining.MonitorSettings] = pretraining.MonitorSettings()
     images: PerCommand[AbsolutePath | None] = None
     """The file or folder that embed reads."""
@@ -56,21 +59,31 @@ class MaskedAutoencoder(nn.Module):
         tokens = gaps.scatter(1, shown[..., None].expand_as(tokens), tokens)
         return self.decoder(class_token, tokens), torch.ones_like(draws, dtype=torch.bool).scatter(1, shown, False)
 
-    def restore(self, images: Tensor, noise: Noise) -> Restoration:
-        predicted, hidden = self(images, noise.rand("mask", self.patches))
-        side, rows = self.encoder.patch_size, self.encoder.grid[0]
-        masked = pretraining.patchify(images, side).masked_fill(hidden[..., None], 0.5)
-        return Restoration(pretraining.unpatchify(masked, side, rows), predicted, hidden)
 
-
-def build_model(cfg: Config) -> MaskedAutoencoder:
+def build_model(cfg: Config, facts: dict[str, Any] | None = None) -> MaskedAutoencoder:
     """With prompts, only they and the decoder are trained."""
-    source = pretraining.open_source(cfg.encoder)
+    source = pretraining.open_source(cfg.encoder, facts)
     encoder = pretraining.make_encoder(cfg.encoder, source, "prompts" if cfg.encoder.prompts else "all")
     decoder = pretraining.make_decoder(
         cfg.decoder, encoder, source, lambda: segmentation.U2Net(3, width=cfg.decoder.width / 64), masks=True
     )
     return MaskedAutoencoder(encoder, decoder, cfg.mask_ratio)
+
+
+def compute_loss(encoder: Encoder, images: Tensor, predicted: Tensor, hidden: Tensor, normalize: bool) -> Tensor:
+    """(B,) mean squared errors of the hidden patches, standardised as the encoder's input is."""
+    true = patchify(encoder.standardize(images), encoder.patch_size)
+    if normalize:
+        mean, deviation = pretraining.patch_statistics(true)
+        true = (true - mean) / deviation
+    return torch.where(hidden, (predicted.float() - true).square().mean(-1), 0).sum(1) / hidden.sum(1)
+
+
+def restore(model: MaskedAutoencoder, normalize: bool, images: Tensor, noise: Noise) -> Restoration:
+    encoder, (predicted, hidden) = model.encoder, model(images, noise.rand("mask", model.patches))
+    masked = patchify(images, encoder.patch_size).masked_fill(hidden[..., None], 0.5)
+    errors = compute_loss(encoder, images, predicted, hidden, normalize)
+    return Restoration(unpatchify(masked, encoder.patch_size, encoder.grid[0]), predicted, hidden, errors)
 
 
 def validate(
@@ -79,16 +92,10 @@ def validate(
     if data.held_out is None:
         return {}
     at_once = cfg.microbatch_size or cfg.batch_size // accelerator.num_processes
+    restored = partial(restore, model, cfg.normalize_pixels)
     with pretraining.evaluating(model):
         loss = pretraining.held_out_loss(
-            model.restore,
-            data.held_out,
-            model.encoder,
-            cfg.normalize_pixels,
-            at_once,
-            cfg.monitor,
-            accelerator,
-            picture,
+            restored, data.held_out, model.encoder, cfg.normalize_pixels, at_once, cfg.monitor, accelerator, picture
         )
     return {f"{data.held_out_name}_loss": loss}
 
@@ -100,7 +107,8 @@ def train(cfg: Config) -> MaskedAutoencoder:
     encoder, size = network.encoder, network.encoder.spec.size
     data = pretraining.load_data(cfg.data, size)
     loader = toolkit.StepLoader(data.train.for_training(cfg.batch_size, cfg.run.workers), accelerator, cfg)
-    steps, steps_per_epoch = cfg.total_steps(len(data.train)), len(data.train) / cfg.batch_size
+    steps = cfg.total_steps(len(data.train))
+    schedule = pretraining.Schedule(cfg.optimizer, cfg.batch_size, steps, len(data.train))
     monitor = pretraining.Monitor(encoder, data, cfg.monitor, accelerator)
     optimizer = pretraining.make_optimizer(network, encoder, cfg.optimizer, cfg.batch_size)
     model, optimizer = accelerator.prepare(network, optimizer)
@@ -116,24 +124,23 @@ def train(cfg: Config) -> MaskedAutoencoder:
         run.say(f"{encoder.describe()}\n{data.describe()}")
         monitor.measure_baselines()
         for step in run.steps():
-            factor = pretraining.lr_factor(cfg.optimizer, step, steps, steps_per_epoch)
-            toolkit.scale_lr(optimizer, factor)
+            run.log(lr=schedule.apply(optimizer, step))
             optimizer.zero_grad()
             for batch in loader.microbatches(loader.batch(step), model):
                 samples = Samples(*batch.data)
                 images = random_view(samples.pixels, samples.aspects, batch.noise, cfg.view, size)
                 predicted, hidden = model(images, batch.noise.rand("mask", network.patches))
-                loss = pretraining.restoration_loss(images, predicted, hidden, encoder, cfg.normalize_pixels).mean()
+                loss = compute_loss(encoder, images, predicted, hidden, cfg.normalize_pixels).mean()
                 accelerator.backward(loss * batch.share)
                 run.log(loss=loss, unreadable=samples.unreadable.float().mean())
             toolkit.guarded_step(optimizer, accelerator)
             toolkit.average_norm_statistics(network, accelerator)
-            run.log(lr=factor * pretraining.peak_lr(cfg.optimizer, cfg.batch_size))
 
-            if run.every(cfg.monitor.every, last=False):
+            if run.every(cfg.eval_every, last=False):
                 with run.interruptible():
                     review(run)
         review(run)
+        run.suggest("finetune.yaml", f"encoder.name={run.folder}", "data.path=LABELLED", recipe="classify")
     return network
 
 
@@ -141,11 +148,10 @@ def evaluate(cfg: Config) -> dict[str, float]:
     """Print the held-out loss of run.dir, and write its panels into out: by default held-out.png in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
     facts = toolkit.trained_facts(cfg, "encoder", "training images")
-    own_encoder = pretraining.EncoderSettings(name=str(cfg.run.dir))  # its first source may be gone
-    model = build_model(cfg.model_copy(update={"encoder": own_encoder})).to(accelerator.device)
+    model = build_model(cfg, facts).to(accelerator.device)
     step, data = toolkit.load_trained(model, cfg), pretraining.load_data(cfg.data, model.encoder.spec.size)
     data.check_held_out(facts["training images"])
-    results = validate(model, data, cfg, accelerator, cfg.out or Path(cfg.run.dir or "", "held-out.png"))
+    results = validate(model, data, cfg, accelerator, cfg.out or cfg.in_run("held-out.png"))
     accelerator.print(
         data.describe(), *(f"step {step}: {name} {value:.4g}" for name, value in results.items()), sep="\n"
     )

@@ -6,7 +6,7 @@ prior that is wrong, usually at a thin part, and shifts the effort there from th
 
 # Shapes: B images, R rays per image, S samples per ray.
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -37,7 +37,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Terms = dict[str, Tensor]
 
 
-class Deflection(Settings):
+class DeflectionSettings(Settings):
     enabled: bool = True
     """false trusts the priors everywhere: the plain-prior baseline."""
     head: surface.HeadSettings = surface.HeadSettings(width=32, code_size=0)
@@ -55,7 +55,7 @@ class Deflection(Settings):
     """Their VolSDF density is unbiased, so that rays can pass close to a thin part."""
 
 
-class Losses(Settings):
+class LossSettings(Settings):
     # The depth prior lays out the room, then the photos grow its thin parts, then the priors flatten what
     # reflections and pose errors have dented.
     color: Weight = (0.4, 0.6, 1.0, 0.2)
@@ -98,13 +98,8 @@ class Losses(Settings):
     """Ties the SDF to the measurement for samples within sensor_band of it."""
 
 
-class Config(RecipeConfig):
-    steps: PositiveInt = 3000
-    batch_size: PositiveInt = 8
-    """Images per step, over all processes."""
-    rays_per_image: PositiveInt = 64
-    """Pixels rendered from each of them."""
-    optimizer: Literal["adamw", "adam", "lazy_adamw"] = "adamw"
+class OptimizerSettings(Settings):
+    kind: Literal["adamw", "adam", "lazy_adamw"] = "adamw"
     """adamw; adam, which has no weight decay; or lazy_adamw, which passes over table rows that no ray touched."""
     lr: PositiveFloat = 1e-2
     """The networks' highest learning rate."""
@@ -118,11 +113,11 @@ class Config(RecipeConfig):
     """The rate at which the poses are refined once all levels are active, as a multiple of lr. Try 0.03."""
     exposure_lr_factor: NonNegativeFloat = 0.0
     """The rate of a gain per image and colour channel, as a multiple of lr. Try 1."""
-    lr_schedule: Literal["exponential", "two_step"] = "exponential"
+    schedule: Literal["exponential", "two_step"] = "exponential"
     """exponential, or two_step, which warms up over the first grid level and later falls tenfold twice."""
-    final_lr_factor: PositiveFloat = 0.1
+    final_factor: PositiveFloat = 0.1
     """The share to which exponential takes all rates."""
-    lr_drops: tuple[Fraction, Fraction] = (0.6, 0.8)
+    drops: tuple[Fraction, Fraction] = (0.6, 0.8)
     """The fractions of the run at which two_step falls."""
     cooldown: Fraction = 0.0
     """The last fraction of the run, over which all rates fall to 0. Updates shift the whole surface to and fro."""
@@ -130,6 +125,14 @@ class Config(RecipeConfig):
     """AdamW's, on every parameter."""
     max_grad_norm: PositiveFloat | None = None
     """Clip the gradient to this length."""
+
+
+class Config(RecipeConfig):
+    steps: PositiveInt = 3000
+    batch_size: PositiveInt = 8
+    """Images per step, over all processes."""
+    rays_per_image: PositiveInt = 64
+    """Pixels rendered from each of them."""
     initial_levels: PositiveInt = 4
     """Grid levels that are active from the start."""
     levels_end: Fraction = 0.15
@@ -138,8 +141,8 @@ class Config(RecipeConfig):
     """How far from a measured surface a sample counts as near it, where the scene spans 2."""
     stream: Adjustable[bool | None] = None
     """Keep pixels and the angle map on the host; by default if they would fill half of the GPU's free memory."""
-    preview_every: Adjustable[PositiveInt | None] = 1000
-    """Steps between renders of the held-out views."""
+    eval_every: Adjustable[PositiveInt | None] = 1000
+    """Steps between renders of the held-out views. The last step has them in any case."""
     preview_downscale: Adjustable[PositiveInt | None] = None
     """They show one pixel in so many along each side; by default at most 640."""
     mesh_every: Adjustable[PositiveInt | None] = None
@@ -151,8 +154,9 @@ class Config(RecipeConfig):
     density: surface.DensitySettings = surface.DensitySettings()
     sampler: surface.SamplerSettings = surface.SamplerSettings()
     background: surface.BackgroundSettings = surface.BackgroundSettings()
-    deflection: Deflection = Deflection()
-    loss: Losses = Losses()
+    deflection: DeflectionSettings = DeflectionSettings()
+    loss: LossSettings = LossSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
     mesh: Adjustable[surface.MeshSettings] = surface.MeshSettings()
     prepare: PerCommand[surface.PrepareSettings] = surface.PrepareSettings()
     render: PerCommand[surface.RenderSettings] = surface.RenderSettings()
@@ -185,14 +189,14 @@ class Model(nn.Module):
         self.deflection = None
         if cfg.deflection.enabled and "prior_normal" in scene.maps:
             self.deflection = surface.DeflectionField(images, features, **dict(cfg.deflection.head))
-        self.cameras = surface.CameraCorrections(images, cfg.pose_lr_factor > 0, cfg.exposure_lr_factor > 0)
+        refines = cfg.optimizer.pose_lr_factor > 0, cfg.optimizer.exposure_lr_factor > 0
+        self.cameras = surface.CameraCorrections(images, *refines)
         self.background = surface.make_background(cfg.background, cfg.grid, scene)
         # The grey level of light that nothing stops, unless a background model supplies it.
         self.backdrop = float(cfg.background.white) if self.background is None else None
         self.closed = indoors and self.backdrop == 0
         density = surface.NeuSDensity if cfg.density.kind == "neus" else surface.VolSDFDensity
         self.density = density(cfg.density.beta, cfg.density.final_beta, cfg.density.schedule_power, self.closed)
-        self.set_step(cfg.steps)
 
     def set_step(self, step: int) -> None:
         """Move the model's schedules to where they are after `step` steps."""
@@ -265,9 +269,12 @@ class Model(nn.Module):
         )
 
 
-def build_model(cfg: Config, scene: Scene) -> Model:
+def build_model(cfg: Config, scene: Scene | None = None, step: int | None = None) -> Model:
+    """For the scene in cfg.data unless it is given, with the schedules at `step`, or else at their end."""
     torch.set_float32_matmul_precision("highest")  # TF32 would round positions by millimetres
-    return Model(cfg, scene)
+    model = Model(cfg, scene or surface.load_scene(cfg.data))
+    model.set_step(cfg.steps if step is None else step)
+    return model
 
 
 def compute_losses(model: Model, render: Render, rays: Rays, coverage: Terms, noise: Noise) -> Terms:
@@ -344,25 +351,26 @@ def geometry_losses(model: Model, render: Render, rays: Rays, coverage: Terms, d
     return terms
 
 
-def build_optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
-    factors = {"table": cfg.grid_lr_factor, "codes": cfg.code_lr_factor, "learned_blur": cfg.density_lr_factor}
-    factors |= {"pose_changes": cfg.pose_lr_factor, "log_gains": cfg.exposure_lr_factor}
+def build_optimizer(model: Model, settings: OptimizerSettings) -> torch.optim.Optimizer:
+    factors = {"table": settings.grid_lr_factor, "codes": settings.code_lr_factor}
+    factors |= {"learned_blur": settings.density_lr_factor}
+    factors |= {"pose_changes": settings.pose_lr_factor, "log_gains": settings.exposure_lr_factor}
     groups: dict[str, dict[str, Any]] = {}
     for name, parameter in model.named_parameters():
         kind = next((kind for kind in factors if name.endswith(kind)), "networks")
-        groups.setdefault(kind, {"params": [], "lr": cfg.lr * factors.get(kind, 1)})["params"].append(parameter)
-    decay = 0 if cfg.optimizer == "adam" else cfg.weight_decay  # without decay, AdamW is Adam
+        groups.setdefault(kind, {"params": [], "lr": settings.lr * factors.get(kind, 1)})["params"].append(parameter)
+    decay = 0 if settings.kind == "adam" else settings.weight_decay  # without decay, AdamW is Adam
     options: dict[str, Any] = {"betas": (0.9, 0.99), "eps": 1e-15, "weight_decay": decay}
-    if cfg.optimizer == "lazy_adamw":
+    if settings.kind == "lazy_adamw":
         return surface.LazyAdamW(groups.values(), model, **options)
     return torch.optim.AdamW(groups.values(), fused=True, **options)
 
 
 def lr_factor(cfg: Config, step: int) -> float:
-    cooling = ramp((1 - cfg.cooldown, 1, 1, 0), step / cfg.steps)
-    if cfg.lr_schedule == "two_step":
-        return cooling * toolkit.stepped_decay(step, cfg.steps, cfg.steps_per_level, cfg.lr_drops)
-    return cooling * toolkit.exponential_decay(step, cfg.steps, cfg.final_lr_factor)
+    cooling = ramp((1 - cfg.optimizer.cooldown, 1, 1, 0), step / cfg.steps)
+    if cfg.optimizer.schedule == "two_step":
+        return cooling * toolkit.stepped_decay(step, cfg.steps, cfg.steps_per_level, cfg.optimizer.drops)
+    return cooling * toolkit.exponential_decay(step, cfg.steps, cfg.optimizer.final_factor)
 
 
 def new_view_renderer(model: Model, sampler: surface.Sampler) -> surface.Renderer:
@@ -384,8 +392,11 @@ def save_mesh(model: Model, scene: Scene, path: Path, views_path: Path, accelera
     return surface.score_mesh(result, scene.reference_points)
 
 
-def train(cfg: Config) -> Model:
-    """Fit the scene, and write mesh.ply into the run folder."""
+def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) -> Model:
+    """Fit the scene, and write mesh.ply into the run folder.
+
+    A notebook can try other `compute_losses` without a copy of this file. Each term needs its weight in `cfg.loss`.
+    """
     accelerator = toolkit.make_accelerator(cfg.run)
     scene, device = surface.load_scene(cfg.data), accelerator.device
     model = build_model(cfg, scene).to(device)
@@ -401,13 +412,13 @@ def train(cfg: Config) -> Model:
     sampler = surface.make_sampler(cfg.sampler, cfg.density.kind, device)
     budget = surface.RayBudget(cfg.rays_per_image, cfg.sampler.samples_per_ray, min(views.fewest_pixels, 8192))
     exchange_tables = surface.TableExchange(model, accelerator)
-    prepared, optimizer = accelerator.prepare(model, build_optimizer(model, cfg))
+    prepared, optimizer = accelerator.prepare(model, build_optimizer(model, cfg.optimizer))
 
     sample = torch.compile(sampler) if cfg.run.compile else sampler  # `prepare` has compiled the model
     losses_of = torch.compile(compute_losses) if cfg.run.compile else compute_losses
 
     state: dict[str, Any] = {"angle_map": angle_map, "sampler": sampler, "budget": budget}
-    score = "psnr" if scene.held_out_frames else "training_view_psnr"
+    score = "val_psnr" if scene.held_out_frames else "training_view_psnr"
 
     def preview(run: Run) -> None:
         renderer = new_view_renderer(model, sampler)
@@ -450,14 +461,14 @@ def train(cfg: Config) -> Model:
                 run.log(loss=loss, **terms, beta=beta, angle_degrees=render.angle.mean().rad2deg())
                 run.log(training_psnr=-10 * terms["color_mse"].clamp(min=1e-10).log10())
             exchange_tables()
-            toolkit.guarded_step(optimizer, accelerator, cfg.max_grad_norm)
-            run.log(lr=cfg.lr * lr_factor(cfg, step), levels=model.sdf.grid.active_levels)
+            toolkit.guarded_step(optimizer, accelerator, cfg.optimizer.max_grad_norm)
+            run.log(lr=cfg.optimizer.lr * lr_factor(cfg, step), levels=model.sdf.grid.active_levels)
             pixels, angles, foreground, counts = accelerator.gather((pixels, angles, foreground, counts))
             angle_map.update(pixels, angles, foreground)
             budget.update(counts.sum() / len(counts))
 
             model.set_step(step + 1)
-            if run.every(cfg.preview_every, last=False):
+            if run.every(cfg.eval_every, last=False):
                 with run.interruptible():
                     preview(run)
             if run.every(cfg.mesh_every, last=False):
@@ -467,25 +478,26 @@ def train(cfg: Config) -> Model:
         preview(run)
         run.report(**save_mesh(model, scene, run.folder / "mesh.ply", run.folder / "previews/mesh.png", accelerator))
         run.say(f"The mesh is {run.folder / 'mesh.ply'}")
+        run.suggest("render", f"run.dir={run.folder}")
     return model
 
 
-def load_run(cfg: Config, device: torch.device) -> tuple[Model, Scene, Path]:
-    """The newest model of the run in run.dir, its scene, and that folder."""
+def load_model(cfg: Config, device: torch.device) -> tuple[Model, Scene]:
+    """The newest model of the run in run.dir, and its scene."""
     if cfg.run.dir is None or not cfg.run.dir.is_dir():
         raise InputError("This needs a trained run. Set run.dir to its folder.")
     scene = surface.load_scene(cfg.data)
     model = build_model(cfg, scene).to(device)
     model.set_step(toolkit.load_trained(model, cfg, scene.facts))
-    return model, scene, cfg.run.dir
+    return model, scene
 
 
 def mesh(cfg: Config) -> None:
     """Export the run in run.dir to out: a .ply, .obj or .glb file, by default mesh.ply in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    model, scene, folder = load_run(cfg, accelerator.device)
-    path = cfg.out or folder / "mesh.ply"
-    scores = save_mesh(model, scene, path, folder / "previews" / f"{path.stem}.png", accelerator)
+    model, scene = load_model(cfg, accelerator.device)
+    path = cfg.out or cfg.in_run("mesh.ply")
+    scores = save_mesh(model, scene, path, cfg.in_run(f"previews/{path.stem}.png"), accelerator)
     if accelerator.is_main_process:
         show(scores | {"The mesh is": path})
 
@@ -493,11 +505,11 @@ def mesh(cfg: Config) -> None:
 def render(cfg: Config) -> None:
     """Write the run's held-out views, their PSNR and SSIM, and a fly-through into out, by default its renders/."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    model, scene, folder = load_run(cfg, accelerator.device)
+    model, scene = load_model(cfg, accelerator.device)
     sampler = surface.make_sampler(cfg.sampler, cfg.density.kind, accelerator.device)
     sampler.catch_up(model.sdf.distance, model.beta)
     held_out = surface.Views(scene, scene.held_out_frames, accelerator.device, model.backdrop)
-    out = cfg.out or folder / "renders"
+    out = cfg.out or cfg.in_run("renders")
     scores = surface.save_renders(out, new_view_renderer(model, sampler), scene, held_out, cfg.render, accelerator)
     if accelerator.is_main_process:
         show(scores | {"The pictures are in": out})

@@ -64,7 +64,6 @@ class Config(EpochConfig):
     model: ModelSettings = ModelSettings()
     loss: LossSettings = LossSettings()
     optimizer: segmentation.OptimizerSettings = segmentation.OptimizerSettings()
-    schedule: segmentation.ScheduleSettings = segmentation.ScheduleSettings()
     ema_decay: Annotated[float, Field(ge=0, lt=1)] = 0.9999
     """The limit of the moving average's decay. The average is evaluated and exported; 0 makes it the live weights."""
     ema_ramp_steps: NonNegativeInt = 100
@@ -73,17 +72,27 @@ class Config(EpochConfig):
     """Steps between validations and previews. The last step has them in any case."""
     preview_images: Adjustable[AbsolutePath | None] = None
     """A folder of unlabelled images, up to 16 of which get an overlay at each validation."""
-    evaluate: PerCommand[segmentation.EvaluateSettings] = segmentation.EvaluateSettings()
     predict: Adjustable[segmentation.PredictSettings] = segmentation.PredictSettings()
+    split: PerCommand[Literal["train", "val", "test"]] = "val"
+    """The split that evaluate scores."""
+    images: PerCommand[toolkit.OneOrMore[AbsolutePath]] = ()
+    """The files or folders that predict reads; or one folder that evaluate scores in place of a split."""
+    masks: PerCommand[AbsolutePath | None] = None
+    """The masks of that folder, which must encode the classes as the training masks did."""
+    ignore_stray: PerCommand[bool] = False
+    """evaluate treats mask values that are none of the run's classes as unlabelled, in place of refusing them."""
+    weights: PerCommand[Literal["best", "last"]] = "best"
+    """For the other verbs: the checkpoint with the best validation mIoU, or the last."""
     run: RunSettings = RunSettings(keep_best=1)
 
 
-def build_model(cfg: Config, classes: int, size: tuple[int, int], facts: Facts | None = None) -> nn.Module:
-    """With the `facts` of a trained run, whose weights will follow, nothing is downloaded."""
+def build_model(cfg: Config, facts: Facts) -> nn.Module:
+    """A trained run's `facts` also describe its backbone. Its weights will follow, so nothing is downloaded."""
+    classes, size = len(Classes.from_json(facts["classes"])), (facts["size"][0], facts["size"][1])
     model: nn.Module
     if cfg.model.kind == "upernet":
-        pretrained, config = (False, facts["backbone"]) if facts else (cfg.model.pretrained, None)
-        backbone = segmentation.Backbone(cfg.model.backbone, pretrained, size, config)
+        pretrained = cfg.model.pretrained and "backbone" not in facts
+        backbone = segmentation.Backbone(cfg.model.backbone, pretrained, size, facts.get("backbone"))
         model = segmentation.UPerNet(classes, backbone, cfg.model.width)
     else:
         model = segmentation.U2Net(classes, cfg.model.kind, cfg.model.width)
@@ -134,12 +143,10 @@ def train(cfg: Config) -> nn.Module:
     background = int(shares.argmax())
     samples = segmentation.TrainingSamples(data, cfg.data)
     length = cfg.epochs and cfg.epochs * len(samples)
-    schedule = segmentation.Schedule.plan(
-        cfg.schedule, cfg.optimizer.momentum, cfg.batch_size, cfg.total_steps(len(samples)), length
-    )
+    schedule = segmentation.Schedule.plan(cfg.optimizer, cfg.batch_size, cfg.total_steps(len(samples)), length)
     loader = toolkit.StepLoader(samples, accelerator, cfg, schedule.batch_size_at)
 
-    network = build_model(cfg, len(classes), data.size).to(accelerator.device)
+    network = build_model(cfg, data.facts).to(accelerator.device)
     ema = EMA(network)
     segmenter = Segmenter(ema.model, data.size, cfg.data, cfg.augment, cfg.predict)
     backbone = network.backbone if isinstance(network, segmentation.UPerNet) else None
@@ -189,31 +196,33 @@ def train(cfg: Config) -> nn.Module:
         if (scores := review(run, segmenter, data, previews, accelerator)) and accelerator.is_main_process:
             segmentation.save_scores(run.folder / "evaluation/final", scores, step=schedule.steps)
             run.say(f"The final moving average on the validation split:\n{scores.table()}")
-        run.say(f"To segment new images: segment.py predict run.dir={run.folder} predict.images=FOLDER")
+        run.suggest("predict", f"run.dir={run.folder}", "images=FOLDER")
     return ema.model
 
 
-def load_run(cfg: Config, accelerator: Accelerator) -> tuple[Segmenter, Facts, int]:
+def load_model(cfg: Config, accelerator: Accelerator) -> tuple[Segmenter, Facts, int]:
     """The run in run.dir with what it knows of its data, and the step of its weights."""
     facts = toolkit.trained_facts(cfg, "classes", "size", "training images", "backbone")
-    size = facts["size"][0], facts["size"][1]
-    model = build_model(cfg, len(Classes.from_json(facts["classes"])), size, facts).to(accelerator.device).eval()
-    step = toolkit.load_trained(model, cfg, best=cfg.predict.weights == "best")
-    accelerator.print(f"Using the moving average of step {step} (predict.weights={cfg.predict.weights})")
-    return Segmenter(model, size, cfg.data, cfg.augment, cfg.predict), facts, step
+    model = build_model(cfg, facts).to(accelerator.device).eval()
+    step = toolkit.load_trained(model, cfg, best=cfg.weights == "best")
+    accelerator.print(f"Using the moving average of step {step} (weights={cfg.weights})")
+    return Segmenter(model, tuple(facts["size"]), cfg.data, cfg.augment, cfg.predict), facts, step
 
 
 def evaluate(cfg: Config) -> Scores:
-    """Score the run in run.dir on evaluate.split, into out: by default evaluation/SPLIT in the run folder."""
+    """Score the run in run.dir on a split, into out: by default evaluation/SPLIT in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    segmenter, facts, step = load_run(cfg, accelerator)
+    segmenter, facts, step = load_model(cfg, accelerator)
     classes = Classes.from_json(facts["classes"])
-    split, notes = segmentation.load_split(cfg.evaluate, cfg.data, facts, accelerator)
+    if len(cfg.images) != (cfg.masks is not None):
+        raise toolkit.InputError("To score other pairs, set both images and masks, each to one folder.")
+    wanted = (cfg.images[0], cfg.masks) if cfg.masks else cfg.split
+    split, notes = segmentation.load_split(wanted, cfg.data, facts, accelerator, cfg.ignore_stray)
     accelerator.print("".join(f"note: {note}\n" for note in notes), end="")
     scores = segmentation.score_split(segmenter, split, classes, accelerator)
     if accelerator.is_main_process:
-        out = cfg.out or Path(cfg.run.dir or "", "evaluation", "other" if cfg.evaluate.images else cfg.evaluate.split)
-        settings = cfg.model_dump(mode="json", include={"data", "evaluate", "predict"})
+        out = cfg.out or cfg.in_run("evaluation", "other" if cfg.images else cfg.split)
+        settings = cfg.model_dump(mode="json", include={"data", "predict", "split", "images", "masks", "weights"})
         print(scores.table())
         segmentation.save_scores(out, scores, step=step, settings=settings)
         segmentation.save_overlays(out / "overlays.png", segmenter, split, classes)
@@ -222,11 +231,11 @@ def evaluate(cfg: Config) -> Scores:
 
 
 def predict(cfg: Config) -> None:
-    """Write masks and overlays for predict.images into out: by default predictions/ in the run folder."""
+    """Write masks and overlays for images into out: by default predictions/ in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    images = segmentation.find_images(cfg.predict.images, "predict.images")
-    segmenter, facts, _ = load_run(cfg, accelerator)
-    classes, out = Classes.from_json(facts["classes"]), cfg.out or Path(cfg.run.dir or "", "predictions")
+    images = segmentation.find_images(cfg.images, "images")
+    segmenter, facts, _ = load_model(cfg, accelerator)
+    classes, out = Classes.from_json(facts["classes"]), cfg.out or cfg.in_run("predictions")
     segmentation.save_predictions(out, segmenter, images, classes, cfg.predict.overlays, accelerator)
     accelerator.print(f"{len(images):,} masks are in {out / 'masks'}")
 

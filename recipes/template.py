@@ -32,8 +32,8 @@ class Config(RecipeConfig):
     """Steps over which the learning rate climbs."""
     jitter: NonNegativeFloat = 0.02
     """Standard deviation of the noise that augments the training points."""
-    eval_every: Adjustable[PositiveInt] = 250
-    """Steps between evaluations."""
+    eval_every: Adjustable[PositiveInt | None] = 250
+    """Steps between evaluations. The last step has one in any case."""
 
 
 def make_spirals(count: int, seed: int) -> TensorDataset:
@@ -58,7 +58,7 @@ def compute_loss(model: nn.Module, batch: Batch, cfg: Config) -> Tensor:
 def evaluate(model: nn.Module, device: torch.device) -> dict[str, Tensor]:
     points, labels = (tensor.to(device) for tensor in make_spirals(1500, seed=1).tensors)
     logits = model(points)
-    return {"val_loss": F.cross_entropy(logits, labels), "accuracy": (logits.argmax(1) == labels).float().mean()}
+    return {"val_loss": F.cross_entropy(logits, labels), "val_accuracy": (logits.argmax(1) == labels).float().mean()}
 
 
 def train(cfg: Config) -> nn.Module:
@@ -67,9 +67,11 @@ def train(cfg: Config) -> nn.Module:
     network = build_model(cfg).to(accelerator.device)
     ema = EMA(network, decay=0.98)
     model, optimizer = accelerator.prepare(network, torch.optim.AdamW(network.parameters(), cfg.lr, fused=True))
-    loader = StepLoader(make_spirals(6000, seed=0), accelerator, cfg)
+    dataset = make_spirals(6000, seed=0)
+    loader = StepLoader(dataset, accelerator, cfg)
 
     with Run(cfg, accelerator, network, state={"ema": ema}, export=ema.model, minimize="val_loss") as run:
+        run.say(f"{len(dataset):,} training points")
         for step in run.steps():
             scale_lr(optimizer, warmup_cosine(step, cfg.steps, cfg.warmup_steps))
             optimizer.zero_grad()

@@ -5,7 +5,7 @@ With no arguments it learns generated clips of moving discs, without a VAE. B cl
 
 import math
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -58,6 +58,8 @@ class Config(EpochConfig):
     """Export an average of all trained weights, with this decay; at 0 the weights themselves."""
     checkpointing: Adjustable[bool] = False
     """Recompute activations in the backward pass, which saves memory and costs time."""
+    eval_every: Adjustable[PositiveInt | None] = 500
+    """Steps between evaluations. The last step has one in any case."""
     monitor: Adjustable[video.MonitorSettings] = video.MonitorSettings()
     decoding: Adjustable[video.FrameSampling] = video.FrameSampling()
     output: PerCommand[video.OutputSettings] = video.OutputSettings()
@@ -89,8 +91,13 @@ class Config(EpochConfig):
         return max(self.denoised_frames, self.auxiliary_frames if self.auxiliary_weight else 0)
 
 
-def build_model(cfg: Config, conditions: Conditions) -> tuple[VideoDecoder, bool]:
-    """The decoder, and whether the statistics of its latents are still to be measured."""
+def build_model(cfg: Config, facts: dict[str, Any]) -> VideoDecoder:
+    """The decoder that a trained run's `facts` describe. Its weights will follow, so nothing is downloaded."""
+    return VideoDecoder.from_spec(video.DecoderSpec(**facts["video decoder"]))
+
+
+def start_model(cfg: Config, conditions: Conditions) -> tuple[VideoDecoder, bool]:
+    """A new decoder with its pretrained parts, and whether the statistics of its latents are still to be measured."""
     codec, published = video.load_codec(cfg.vae)
     if cfg.unet.name:
         video.check_prediction(cfg.unet.name, cfg.diffusion.prediction)
@@ -180,9 +187,8 @@ def review(
     if data.val:
         results = video.decoder_losses(exported, data.val, cfg.monitor.clips, accelerator)
         if exported is not network:
-            results["val_loss_raw"] = video.decoder_losses(network, data.val, cfg.monitor.clips, accelerator)[
-                "val_loss"
-            ]
+            raw = video.decoder_losses(network, data.val, cfg.monitor.clips, accelerator)
+            results["val_loss_raw"] = raw["val_loss"]
         run.report(**results)
 
 
@@ -190,7 +196,7 @@ def train(cfg: Config) -> VideoDecoder:
     """Train on the clips of data.path, and return the decoder."""
     accelerator = toolkit.make_accelerator(cfg.run)
     conditions = Conditions(cfg.condition, cfg.data)
-    network, unmeasured = build_model(cfg, conditions)
+    network, unmeasured = start_model(cfg, conditions)
     data = video.load_clips(cfg.data, cfg.clip, accelerator, network.to(accelerator.device).codec, conditions)
     if unmeasured:
         network.coder.standardize.measure(data.train.read(data.train.places(256), accelerator.device).frames)
@@ -253,16 +259,18 @@ def train(cfg: Config) -> VideoDecoder:
                     run.log(discriminator=loss)
                 toolkit.guarded_step(critic_optimizer, accelerator, cfg.optimizer.max_grad_norm)
 
-            if not warming and run.every(cfg.monitor.every, last=False):
+            if not warming and run.every(cfg.eval_every, last=False):
                 with run.interruptible():
                     review(run, network, exported, data, cfg, accelerator)
         review(run, network, exported, data, cfg, accelerator)
+        same_data = [f"data.path={cfg.data.path}"] if cfg.data.path else []
+        run.suggest(f"decoder={run.folder}", *same_data, recipe="video_generator")
     return exported
 
 
-def load_run(cfg: Config, accelerator: Accelerator) -> tuple[VideoDecoder, ClipData, int]:
+def load_model(cfg: Config, accelerator: Accelerator) -> tuple[VideoDecoder, ClipData, int]:
     """The decoder in run.dir, the data as it sees it, and the step of its weights."""
-    decoder = VideoDecoder.from_spec(video.DecoderSpec(**toolkit.trained_facts(cfg, "video decoder")["video decoder"]))
+    decoder = build_model(cfg, toolkit.trained_facts(cfg, "video decoder"))
     step = toolkit.load_trained(decoder.to(accelerator.device).eval(), cfg, best=cfg.weights == "best")
     decoder.check(cfg.decoding)
     conditions = Conditions.of_run(cfg.condition, decoder.spec.condition)
@@ -274,7 +282,7 @@ def load_run(cfg: Config, accelerator: Accelerator) -> tuple[VideoDecoder, ClipD
 def evaluate(cfg: Config) -> dict[str, dict[str, float]]:
     """Score held-out reconstructions beside trivial ones, into out: by default scores.json in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    out, (decoder, data, step) = video.scores_file(cfg.run.dir, cfg.out), load_run(cfg, accelerator)
+    out, (decoder, data, step) = video.scores_file(cfg.run.dir, cfg.out), load_model(cfg, accelerator)
     data.check_held_out(toolkit.trained_facts(cfg, "training videos")["training videos"])
     if data.val is None:
         raise InputError("No video is held out. Name others with videos=FOLDER.")
@@ -290,7 +298,7 @@ def evaluate(cfg: Config) -> dict[str, dict[str, float]]:
 def reconstruct(cfg: Config) -> Path:
     """Draw held-out clips from their key frames, into out: by default a folder in reconstructed/ of the run."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    decoder, data, step = load_run(cfg, accelerator)
+    decoder, data, step = load_model(cfg, accelerator)
     clips = data.val or data.train
     places = clips.places(cfg.count)
     about = [
@@ -301,7 +309,7 @@ def reconstruct(cfg: Config) -> Path:
         "clips": video.fingerprint(about, [place.entry.file.name for place in places]),
         "decoding": cfg.decoding.model_dump(),
     }
-    out = cfg.out or Path(cfg.run.dir or "", "reconstructed", video.fingerprint(request)[:8])
+    out = cfg.out or cfg.in_run("reconstructed", video.fingerprint(request)[:8])
     folder = video.ClipFolder(out, request, cfg.output, accelerator)
     for numbers in folder.batches(len(places)):
         samples = clips.read([places[number] for number in numbers], accelerator.device)

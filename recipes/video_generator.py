@@ -4,7 +4,7 @@ It needs a run of video_decoder.py. With no arguments it takes the newest one, a
 """
 
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -36,6 +36,8 @@ class Config(EpochConfig):
     """Export an average of the weights, with this decay; at 0 the weights themselves."""
     checkpointing: Adjustable[bool] = False
     """Recompute activations in the backward pass, which saves memory and costs time."""
+    eval_every: Adjustable[PositiveInt | None] = 500
+    """Steps between evaluations. The last step has one in any case."""
     monitor: Adjustable[video.MonitorSettings] = video.MonitorSettings(clips=128)
     sampling: Adjustable[video.CodeSampling] = video.CodeSampling()
     decoding: Adjustable[video.FrameSampling] = video.FrameSampling()
@@ -59,7 +61,14 @@ def find_decoder(cfg: Config) -> Path:
     return cfg.decoder or finished[-1].parent
 
 
-def build_model(cfg: Config, decoder: VideoDecoder) -> tuple[VideoGenerator, Prompter]:
+def build_model(cfg: Config, facts: dict[str, Any]) -> VideoGenerator:
+    """The generator and decoder that a trained run's `facts` describe."""
+    spec = video.GeneratorSpec(**facts["video generator"])
+    return VideoGenerator(spec, VideoDecoder.from_spec(spec.decoder))
+
+
+def start_model(cfg: Config, decoder: VideoDecoder) -> tuple[VideoGenerator, Prompter]:
+    """A new generator for this decoder's codes."""
     theirs = decoder.spec.condition
     if cfg.condition.kind is None:
         conditions = Conditions.of_run(cfg.condition, theirs)
@@ -119,7 +128,7 @@ def train(cfg: Config) -> VideoGenerator:
     decoder, its_run = video.read_decoder(find_decoder(cfg))
     if cfg.data.path is None and (its_data := its_run["config"]["data"]["path"]):
         raise InputError(f"The decoder was trained on {its_data}, not on the built-in clips. Set data.path.")
-    network, prompter = build_model(cfg, decoder)
+    network, prompter = start_model(cfg, decoder)
     transformer = network.to(accelerator.device).transformer
     data = video.load_clips(cfg.data, decoder.spec.clip, accelerator, decoder.codec, prompter.conditions)
     if data.facts["training videos"] != its_run["facts"]["training videos"]:
@@ -167,31 +176,31 @@ def train(cfg: Config) -> VideoGenerator:
                 ema.update(applied, video.ema_decay(cfg.ema_decay, step))
             run.log(lr=optimizer.param_groups[0]["lr"])
 
-            if run.every(cfg.monitor.every, last=False):
+            if run.every(cfg.eval_every, last=False):
                 with run.interruptible():
                     review(run)
         review(run)
+        run.suggest("generate", f"run.dir={run.folder}", f"prompt={examples[0]}")
     return exported
 
 
-def load_run(cfg: Config, accelerator: Accelerator) -> tuple[VideoGenerator, Prompter, int]:
+def load_model(cfg: Config, accelerator: Accelerator) -> tuple[VideoGenerator, Prompter, int]:
     """The generator in run.dir, which holds its own copy of the decoder, and the step of its weights."""
-    spec = video.GeneratorSpec(**toolkit.trained_facts(cfg, "video generator")["video generator"])
-    generator = VideoGenerator(spec, video.VideoDecoder.from_spec(spec.decoder)).to(accelerator.device).eval()
+    generator = build_model(cfg, toolkit.trained_facts(cfg, "video generator")).to(accelerator.device).eval()
     step = toolkit.load_trained(generator, cfg, best=cfg.weights == "best")
     generator.check(cfg.sampling, cfg.decoding)
-    return generator, Prompter(Conditions.of_run(cfg.condition, spec.condition), generator.decoder), step
+    return generator, Prompter(Conditions.of_run(cfg.condition, generator.spec.condition), generator.decoder), step
 
 
 def generate(cfg: Config) -> Path:
     """Draw a clip for each prompt, into out: by default a folder in generated/ of the run."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    generator, prompter, step = load_run(cfg, accelerator)
+    generator, prompter, step = load_model(cfg, accelerator)
     prompts = prompter.read(cfg.prompt, cfg.prompts, toolkit.trained_facts(cfg, "example prompts")["example prompts"])
     request = {"step": step, "weights": video.weights_fingerprint(generator), "seed": cfg.output.seed}
     request |= {"list of prompts": video.fingerprint(prompts), "decoding": cfg.decoding.model_dump()}
     request["sampling"] = cfg.sampling.model_dump() | {"scale": generator.scale(cfg.sampling)}
-    out = cfg.out or Path(cfg.run.dir or "", "generated", video.fingerprint(request)[:8])
+    out = cfg.out or cfg.in_run("generated", video.fingerprint(request)[:8])
     folder, clip = video.ClipFolder(out, request, cfg.output, accelerator), generator.decoder.spec.clip
     for numbers in folder.batches(len(prompts) * cfg.repeats):
         texts, sampling = [prompts[number % len(prompts)] for number in numbers], (cfg.sampling, cfg.decoding)
@@ -205,7 +214,7 @@ def generate(cfg: Config) -> Path:
 def evaluate(cfg: Config) -> dict[str, dict[str, float]]:
     """Score generated clips beside real ones, into out: by default scores.json in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    generator, prompter, step = load_run(cfg, accelerator)
+    generator, prompter, step = load_model(cfg, accelerator)
     decoder, out = generator.decoder, video.scores_file(cfg.run.dir, cfg.out)
     data = video.load_clips(cfg.data, decoder.spec.clip, accelerator, decoder.codec, prompter.conditions)
     data.check_held_out(toolkit.trained_facts(cfg, "training videos")["training videos"])

@@ -2,6 +2,7 @@
 
 from toolkit.training.accelerator import make_accelerator
 from toolkit.training.command_line import main
+from toolkit.training.config_files import load_config
 from toolkit.training.ema import EMA
 from toolkit.training.errors import InputError
 from toolkit.training.loader import Batch, StepLoader
@@ -13,6 +14,7 @@ from toolkit.training.settings import (
     AbsolutePath,
     Adjustable,
     EpochConfig,
+    OneOrMore,
     PerCommand,
     RecipeConfig,
     RunSettings,
@@ -20,6 +22,7 @@ from toolkit.training.settings import (
     Size,
 )
 from toolkit.training.sharing import share_work
+from toolkit.training.trained_run import TrainedRun, load_run
 from toolkit.training.update import guarded_step, masked_mean
 from toolkit.training.weights import load_trained, trained_facts
 
@@ -31,6 +34,7 @@ __all__ = [
     "EpochConfig",
     "InputError",
     "Noise",
+    "OneOrMore",
     "PerCommand",
     "RecipeConfig",
     "Run",
@@ -38,10 +42,13 @@ __all__ = [
     "Settings",
     "Size",
     "StepLoader",
+    "TrainedRun",
     "Weight",
     "average_norm_statistics",
     "exponential_decay",
     "guarded_step",
+    "load_config",
+    "load_run",
     "load_trained",
     "main",
     "make_accelerator",

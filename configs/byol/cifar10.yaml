@@ -3,4 +3,4 @@ epochs: 36
 first_view: {crop_area: 0.3, blur: 0}
 second_view: {crop_area: 0.3, blur: 0, solarize: 0}
 optimizer: {warmup: 0.05}
-monitor: {every: 1500}
+eval_every: 1500

@@ -9,5 +9,5 @@ depth: 2
 middle_attention: true
 swap_colors: 0
 optimizer: {lr: 1e-4, warmup_steps: 1000}
-monitor: {every: 5000}
+eval_every: 5000
 run: {workers: 4}

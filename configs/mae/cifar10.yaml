@@ -7,5 +7,4 @@ view:
 optimizer:
   lr: 4e-3
   warmup: 0.05
-monitor:
-  every: 1600
+eval_every: 1600

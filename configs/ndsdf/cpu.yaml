@@ -1,7 +1,6 @@
 # A room within about 10 minutes on two CPU cores.
 steps: 7000
-cooldown: 0.1
-optimizer: lazy_adamw
-preview_every: 2500
+optimizer: {kind: lazy_adamw, cooldown: 0.1}
+eval_every: 2500
 mesh:
   resolution: 384

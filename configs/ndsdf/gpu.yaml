@@ -2,8 +2,8 @@
 steps: 10000
 batch_size: 16
 rays_per_image: 512
-cooldown: 0.1
-preview_every: 2500
+optimizer: {cooldown: 0.1}
+eval_every: 2500
 grid: {levels: 12, finest: 1024, log2_rows: 19}
 density: {final_beta: 0.002}
 sampler:

@@ -2,12 +2,9 @@
 steps: 120000
 batch_size: 4
 rays_per_image: 1024
-lr: 1.0e-3
-grid_lr_factor: 20
-code_lr_factor: 1
-density_lr_factor: 1
+optimizer: {lr: 1.0e-3, grid_lr_factor: 20, code_lr_factor: 1, density_lr_factor: 1}
 levels_end: 0.4  # 3000 steps per level
-preview_every: 10000
+eval_every: 10000
 data: {downscale: 1, ignore: [sensor_depth, prior_mask]}
 grid: {levels: 16, finest: 2048, log2_rows: 19, interpolation: smoothstep}
 sdf: {width: 256, depth: 2, features: 256, octaves: 6, activation: softplus, gradient: 4-tap}

@@ -2,13 +2,10 @@
 steps: 200000
 batch_size: 1
 rays_per_image: 1024
-lr: 2.5e-4
-grid_lr_factor: 20
-code_lr_factor: 1
-density_lr_factor: 1
+optimizer: {lr: 2.5e-4, grid_lr_factor: 20, code_lr_factor: 1, density_lr_factor: 1}
 initial_levels: 8
 levels_end: 0.16  # 2000 steps per level
-preview_every: 10000
+eval_every: 10000
 data: {downscale: 1, ignore: [sensor_depth, prior_mask]}
 grid: {levels: 16, finest: 2048, log2_rows: 19, interpolation: smoothstep}
 sdf: {width: 256, depth: 2, features: 256, octaves: 7, activation: softplus, gradient: 4-tap}

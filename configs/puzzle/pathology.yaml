@@ -7,5 +7,5 @@ encoder:
   prompt_count: 4
 decoder: {width: 128, heads: 4}
 curriculum: {sizes: loop, ratios: decay, loop_epochs: 1}
-monitor: {every: null}
+eval_every: null
 optimizer: {lr: 2e-2}

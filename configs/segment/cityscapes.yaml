@@ -13,8 +13,7 @@ optimizer:
   lr: 0.01
   reference_batch_size: 48
   momentum: 0.98
-schedule:
-  kind: one_cycle
+  schedule: one_cycle
   warmup_steps: 320
   first_batch_size: 8
 run:

@@ -16,6 +16,6 @@ kl_weight: 1e-7
 dropout: 0.1
 optimizer: {lr: 1e-4, beta2: 0.999, warmup_steps: 0, cooldown: 0, max_grad_norm: null}
 checkpointing: true
-monitor: {every: 1000}
+eval_every: 1000
 decoding: {steps: 50, spacing: leading, video_scale: 3, text_scale: 3, shared_noise: false}
 run: {seed: 23, precision: fp16, workers: 4, keep_best: 2}

@@ -4,4 +4,4 @@ clip: {fps: 12.5}
 data: {phases: 2}
 condition: {kind: captions, tokens: 12}
 augment: {reverse: 0.5, shift: 0.5, mix: 0.5}
-monitor: {every: 1000}
+eval_every: 1000

@@ -65,6 +65,17 @@ BROKEN = {
     "parameter in no optimizer": (["network.parameters()", "network[1:].parameters()"], PARAMETERS, "0.weight"),
     "around DDP": (["compute_loss(model, batch, cfg)", "compute_loss(network, batch, cfg)"], RANKS, "went around"),
     "no share": ([BACKWARD, "loss"], MICROBATCHES, "batch.share"),
+    "no share, and a global draw": (
+        [
+            BACKWARD,
+            "loss",
+            "            optimizer.zero_grad()\n",
+            "            optimizer.zero_grad()\n            torch.rand(1)\n",
+        ],
+        MICROBATCHES,
+        "batch.share",
+    ),
+    "summed loss": (['("jitter", 2)), labels)', '("jitter", 2)), labels, reduction="sum")'], MICROBATCHES, "sums over"),
     "rate by process count": (
         ["cfg.lr, fused", "cfg.lr * accelerator.num_processes, fused"],
         PROCESSES,
@@ -88,6 +99,16 @@ def test_a_broken_recipe_fails_with_the_cause(fault):
 def test_dropout_is_explained():
     rows = check(edited_template("nn.Linear(width, 3)", "nn.Dropout(), nn.Linear(width, 3)"))
     assert rows[MICROBATCHES][0] == "explained" and "dropout" in rows[MICROBATCHES][1]
+
+
+def test_global_draws_for_each_sample_are_explained():
+    noisy = "batch = loader.batch(step); batch.data[0].add_(0.02 * torch.randn_like(batch.data[0]))\n" + 12 * " "
+    rows = check(
+        edited_template(
+            "for batch in loader.microbatches(loader.batch(step)", noisy + "for batch in loader.microbatches(batch"
+        )
+    )
+    assert rows[PROCESSES][0] == "explained" and "global generators" in rows[PROCESSES][1]
 
 
 def test_the_order_of_a_set_is_caught_by_a_new_interpreter(monkeypatch):

@@ -10,8 +10,8 @@ from toolkit.training.config_files import load_config
 COLORS = {"red": (200, 60, 60), "green": (60, 200, 60), "blue": (60, 60, 200)}
 COMMON = "data.path=data batch_size=4 run.threads=1 run.trackers=[] encoder.size=16 encoder.width=16 encoder.depth=1"
 TINY = {
-    "mae": f"{COMMON} decoder.width=16 decoder.depth=1 monitor.panels=0",
-    "puzzle": f"{COMMON} decoder.width=16 decoder.depth=1 monitor.panels=0 group_size=2",
+    "mae": f"{COMMON} decoder.width=16 decoder.depth=1 monitor.previews=0",
+    "puzzle": f"{COMMON} decoder.width=16 decoder.depth=1 monitor.previews=0 group_size=2",
     "byol": f"{COMMON} hidden_width=16 output_width=8",
     "classify": COMMON,
 }

@@ -10,7 +10,7 @@ import transformers
 
 from recipes import mae
 from toolkit import InputError
-from toolkit.pretraining import EncoderSettings, make_encoder, open_source, restoration_loss
+from toolkit.pretraining import EncoderSettings, make_encoder, open_source
 from toolkit.pretraining.patches import sincos_positions
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
@@ -38,7 +38,7 @@ def check_mae_parity(theirs, name, decoder, normalize=False):
     expected, (predicted, hidden) = theirs(ours.encoder.standardize(images), noise=draws), ours(images, draws)
     assert hidden.equal(expected.mask.bool())
     torch.testing.assert_close(predicted, expected.logits, atol=1e-4, rtol=0)
-    loss = restoration_loss(images, predicted, hidden, ours.encoder, normalize).mean()
+    loss = mae.compute_loss(ours.encoder, images, predicted, hidden, normalize).mean()
     torch.testing.assert_close(loss, expected.loss, atol=1e-4, rtol=0)
     return ours
 

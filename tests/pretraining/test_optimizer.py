@@ -7,17 +7,18 @@ from torch import nn
 
 from recipes import mae
 from toolkit import guarded_step
-from toolkit.pretraining import OptimizerSettings, lr_factor, make_optimizer, peak_lr
+from toolkit.pretraining import OptimizerSettings, Schedule, make_optimizer
 
 
 def test_rate_check_values():
-    settings = OptimizerSettings(lr=1.5e-4)
-    rates = [peak_lr(settings, 1024) * lr_factor(settings, 5 * epoch, 1000, 5) for epoch in (0, 10, 20, 110)]
-    assert rates == pytest.approx([0, 3e-4, 6e-4, 3e-4])
-    assert peak_lr(OptimizerSettings(lr=0.1, reference_batch_size=None), 7) == 0.1
-    assert lr_factor(OptimizerSettings(final_factor=0.2), 550, 1000, 5) == pytest.approx(0.6)
-    stepped = OptimizerSettings(schedule="steps", warmup=0)
-    assert [lr_factor(stepped, 7 * epoch, 700, 7) for epoch in (0, 14, 15, 60)] == pytest.approx([1, 1, 0.2, 1 / 625])
+    def rates(settings, batch_size, steps, steps_per_epoch, epochs):
+        optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+        schedule = Schedule(OptimizerSettings(**settings), batch_size, steps, steps_per_epoch * batch_size)
+        return pytest.approx([schedule.apply(optimizer, steps_per_epoch * epoch) for epoch in epochs])
+
+    assert rates({"lr": 1.5e-4}, 1024, 1000, 5, (0, 10, 20, 110)) == [0, 3e-4, 6e-4, 3e-4]
+    assert rates({"lr": 0.1, "reference_batch_size": None, "final_factor": 0.2}, 7, 1000, 5, (20, 110)) == [0.1, 0.06]
+    assert rates({"lr": 1, "schedule": "steps", "warmup": 0}, 256, 700, 7, (0, 14, 15, 60)) == [1, 1, 0.2, 1 / 625]
 
 
 def test_layer_wise_rates_and_what_is_decayed():

@@ -1,12 +1,15 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from recipes import mae, puzzle
+from recipes.puzzle import shuffle_tiles
 from toolkit import InputError, Noise
-from toolkit.pretraining import Curriculum, CurriculumSettings, patchify, share_of, shuffle_tiles, unpatchify
+from toolkit.pretraining import Curriculum, CurriculumSettings, patchify, share_of, unpatchify
 from toolkit.pretraining.curriculum import tile_sizes
-from toolkit.pretraining.patches import restoration_errors, sincos_positions
+from toolkit.pretraining.patches import sincos_positions
 
 EPOCHS = (19, 20, 23, 26, 80, 140, 199)
 
@@ -29,15 +32,14 @@ def test_positions_put_the_column_first():
     assert sincos_positions((2, 5), 8)[1 * 5 + 3].tolist() == pytest.approx(expected)
 
 
-def test_the_loss_scores_marked_patches_only():
-    true, predicted, scored = (
-        torch.randn(2, 4, 48),
-        torch.zeros(2, 4, 48),
-        torch.tensor([[1, 0, 0, 1], [0, 1, 1, 0]]).bool(),
-    )
-    predicted[~scored], true[1] = math.nan, 0.3
-    assert restoration_errors(predicted, true, scored, False)[1].item() == pytest.approx(0.09)
-    assert restoration_errors(predicted, true, scored, True).tolist() == pytest.approx([47 / 48, 0], abs=1e-4)
+@pytest.mark.parametrize("recipe", [mae, puzzle])
+def test_the_loss_scores_marked_patches_only(recipe):
+    images, predicted = torch.randn(2, 3, 8, 8), torch.zeros(2, 4, 48)
+    scored = torch.tensor([[1, 0, 0, 1], [0, 1, 1, 0]]).bool()
+    predicted[~scored], images[1] = math.nan, 0.3
+    given = SimpleNamespace(standardize=torch.clone, patch_size=4), images, predicted, scored
+    assert recipe.compute_loss(*given, False)[1].item() == pytest.approx(0.09)
+    assert recipe.compute_loss(*given, True).tolist() == pytest.approx([47 / 48, 0], abs=1e-4)
     assert (share_of(196, 1 - 0.75), share_of(100, 1 - 0.9)) == (49, 10)
 
 

@@ -48,13 +48,13 @@ def test_sensor_depth_reconstructs_a_sphere_in_the_inputs_coordinates():
     error = np.abs(np.linalg.norm(mesh.vertices - SPHERE_CENTRE, axis=1) - SPHERE_RADIUS)
     assert np.quantile(error, 0.9) < 0.05 and mesh.area > 0.7 * 4 * np.pi * SPHERE_RADIUS**2
     assert np.abs(np.median(mesh.visual.vertex_colors[:, :3], 0) - [200, 120, 40]).max() < 12
-    assert summary("a")["metrics"]["psnr"] > 25
+    assert summary("a")["metrics"]["val_psnr"] > 25
 
 
 def test_the_built_in_room_scores_itself_and_writes_previews_and_meshes():
-    train("steps=4", "preview_every=2", "mesh_every=3", "data.held_out=1", "run.dir=a")
+    train("steps=4", "eval_every=2", "mesh_every=3", "data.held_out=1", "run.dir=a")
     assert 0 <= summary("a")["metrics"]["fscore"] < 0.5
-    assert [(row["step"], "psnr" in row, "fscore" in row) for row in metric_rows("a")] == [
+    assert [(row["step"], "val_psnr" in row, "fscore" in row) for row in metric_rows("a")] == [
         (2, True, False),
         (3, False, True),
         (4, True, True),
@@ -69,13 +69,18 @@ def test_the_built_in_room_scores_itself_and_writes_previews_and_meshes():
     [
         (),
         ("density.final_beta=null", "sdf.gradient=4-tap", "sdf.depth=2"),
-        ("density.kind=neus", "density.final_beta=null", "pose_lr_factor=0.1", "exposure_lr_factor=1"),
+        (
+            "density.kind=neus",
+            "density.final_beta=null",
+            "optimizer.pose_lr_factor=0.1",
+            "optimizer.exposure_lr_factor=1",
+        ),
         ("background.kind=grid", "background.code_size=2", "sdf.depth=2", "sdf.skip=1"),
         ("background.kind=nerf++", "sampler.kind=occupancy"),
     ],
 )
 def test_every_parameter_is_trained(words):
-    words = (f"data.path={write_meta_data('scene')}", "steps=10", "weight_decay=0", *words)
+    words = (f"data.path={write_meta_data('scene')}", "steps=10", "optimizer.weight_decay=0", *words)
     cfg = config(*words)
     make_accelerator(cfg.run)
     fresh = ndsdf.build_model(cfg, surface.load_scene(cfg.data.path))
@@ -85,17 +90,18 @@ def test_every_parameter_is_trained(words):
     assert (fresh.sdf.grid.table == trained.sdf.grid.table).any(), "the two must have started alike"
     levels = (fresh.sdf.grid.table != trained.sdf.grid.table).tensor_split(fresh.sdf.grid.layout.offsets[1:-1].tolist())
     assert all(level.any() for level in levels)
-    groups = ndsdf.build_optimizer(trained, cfg).param_groups
+    groups = ndsdf.build_optimizer(trained, cfg.optimizer).param_groups
     assert sorted(id(p) for group in groups for p in group["params"]) == sorted(map(id, trained.parameters()))
 
 
 # Each context is a scene with all kinds of input, and the settings without which the changes could not act.
 CHANGES = {
     "room": """
-        batch_size=2 rays_per_image=8 optimizer=adam optimizer=lazy_adamw
-        lr=0.003 grid_lr_factor=3 code_lr_factor=1 lr_schedule=two_step
-        final_lr_factor=0.5 weight_decay=1 max_grad_norm=0.01 initial_levels=1 levels_end=1 sensor_band=0.2
-        pose_lr_factor=1 exposure_lr_factor=1 cooldown=0.5 data.held_out=0
+        batch_size=2 rays_per_image=8 optimizer.kind=adam optimizer.kind=lazy_adamw
+        optimizer.lr=0.003 optimizer.grid_lr_factor=3 optimizer.code_lr_factor=1 optimizer.schedule=two_step
+        optimizer.final_factor=0.5 optimizer.weight_decay=1 optimizer.max_grad_norm=0.01
+        initial_levels=1 levels_end=1 sensor_band=0.2
+        optimizer.pose_lr_factor=1 optimizer.exposure_lr_factor=1 optimizer.cooldown=0.5 data.held_out=0
         data.frames=[1,2] data.every=2 data.downscale=2 data.max_megapixels=0.002
         data.ignore=[prior_depth] data.mode=object data.bounds_scale=2 data.collider=sphere
         grid.levels=5 grid.levels=0 grid.coarsest=8 grid.finest=64 grid.log2_rows=9 grid.interpolation=smoothstep
@@ -111,8 +117,8 @@ CHANGES = {
         loss.plain_depth=1 loss.eikonal=1 loss.smoothness=1 loss.adaptive_smoothness=1 loss.curvature=0.1
         loss.enclosure=0 loss.sensor_depth=0 loss.free_space=0 loss.near_surface=0 run.precision=bf16""",
     "priors": "loss.aligned_depth=0",
-    "room density.final_beta=null": "density_lr_factor=3",
-    "room lr_schedule=two_step": "lr_drops=[0.2,0.4]",
+    "room density.final_beta=null": "optimizer.density_lr_factor=3",
+    "room optimizer.schedule=two_step": "optimizer.drops=[0.2,0.4]",
     "room sdf.depth=2": "sdf.skip=1",
     "room sampler.kind=error_bounded sampler.error_bounded.queries=8": """
         sampler.error_bounded.queries=9 sampler.error_bounded.rounds=1 sampler.error_bounded.samples=4
@@ -151,7 +157,7 @@ def test_each_setting_acts(context, change, monkeypatch):
 def test_no_method_setting_is_left_out_of_that():
     keys = {key for key, _, marks in leaf_fields(ndsdf.Config) if "adjustable" not in marks}
     changed = {word.partition("=")[0] for words in CHANGES.values() for word in words.split()}
-    assert keys - changed == {"steps", "data.path", "data.images", "data.crop", "data.object_masks", "run.seed"}
+    assert keys - changed == {"steps", "data.crop", "data.object_masks", "run.seed"}
 
 
 @pytest.mark.parametrize(
@@ -172,7 +178,9 @@ def test_refusals_name_the_key(words, message):
 
 @pytest.mark.parametrize(("write", "radius"), [(write_meta_data, 0.1), (ball.write_transforms, 3)])
 def test_cameras_that_would_start_in_solid_space_are_counted_and_freed(write, radius, capsys):
-    model = train(f"data.path={write('scene')}", f"sdf.radius={radius}", "steps=1", "lr=1e-9", "mesh.cull=false")
+    model = train(
+        f"data.path={write('scene')}", f"sdf.radius={radius}", "steps=1", "optimizer.lr=1e-9", "mesh.cull=false"
+    )
     centres = torch.tensor(surface.load_scene("scene").camera_centres).float()
     assert model.sdf.distance(centres).min() > 0.09
     assert f"{len(centres)} cameras would start in solid space" in capsys.readouterr().out
@@ -180,7 +188,7 @@ def test_cameras_that_would_start_in_solid_space_are_counted_and_freed(write, ra
 
 def test_previews_and_meshes_do_not_disturb_training():
     words = (f"data.path={write_meta_data('scene')}", "steps=6")
-    assert_identical(train(*words).state_dict(), train(*words, "preview_every=1", "mesh_every=2").state_dict())
+    assert_identical(train(*words).state_dict(), train(*words, "eval_every=1", "mesh_every=2").state_dict())
 
 
 def test_the_mesh_verb_restores_the_level_schedule():
@@ -214,7 +222,7 @@ def test_an_object_resumes_with_its_occupancy_grid_its_ray_count_and_no_hash_gri
 
 def test_sigterm_to_one_of_two_processes_then_resume_equals_an_uninterrupted_run():
     words = (SCRIPT, *SMALL, f"data.path={write_meta_data('scene')}", "steps=50", "run.log_every=5")
-    words += ("optimizer=lazy_adamw", "levels_end=1")
+    words += ("optimizer.kind=lazy_adamw", "levels_end=1")
     fork(*words, "run.dir=straight", processes=2)
     with forked(*words, "run.dir=a", processes=2) as (ranks, log):
         wait_until(lambda: has_logged("a"), log.read_text)
@@ -231,13 +239,13 @@ def test_sigterm_to_one_of_two_processes_then_resume_equals_an_uninterrupted_run
 @pytest.mark.parametrize(
     ("scene", "options"),
     [
-        ("room", "optimizer=lazy_adamw pose_lr_factor=1 exposure_lr_factor=1 levels_end=0"),
+        ("room", "optimizer.kind=lazy_adamw optimizer.pose_lr_factor=1 optimizer.exposure_lr_factor=1 levels_end=0"),
         ("masks", "sampler.kind=occupancy sampler.samples_per_ray=300 background.kind=grid loss.s3im=1"),
     ],
 )
 def test_two_processes_with_microbatches_agree_with_one_and_share_the_angle_map(scene, options):
     # Adam would turn the rounding of gradients near zero into whole steps, so its moments are compared instead.
-    words = (f"data.path={SCENES[scene]('scene')}", "steps=3", "lr=1e-9", *options.split())
+    words = (f"data.path={SCENES[scene]('scene')}", "steps=3", "optimizer.lr=1e-9", *options.split())
     train(*words, "run.dir=one")
     fork(SCRIPT, *SMALL, *words, "microbatch_size=1", "run.dir=two", processes=2)
     assert summary("two")["processes"] == 2
@@ -338,4 +346,4 @@ def test_presets_have_the_published_values(names, published):
     for name in names.split():
         values = flatten(load_config(ndsdf.Config, [str(ROOT / f"configs/ndsdf/{name}.yaml")]).model_dump())
         assert tuple(values[key] for key in keys.split()) == published
-        assert (values["batch_size"], values["lr"]) == ((1, 2.5e-4) if "light" in name else (4, 1e-3))
+        assert (values["batch_size"], values["optimizer.lr"]) == ((1, 2.5e-4) if "light" in name else (4, 1e-3))

@@ -16,8 +16,11 @@ from toolkit.surface import hash_grid
 from toolkit.training.config_files import load_config
 
 VARIANTS = [
-    ("room", "loss.plain_normal=1 loss.plain_depth=1 pose_lr_factor=1 exposure_lr_factor=1"),
-    ("priors", "sdf.gradient=4-tap sdf.activation=softplus sdf.octaves=2 density.final_beta=null pose_lr_factor=1"),
+    ("room", "loss.plain_normal=1 loss.plain_depth=1 optimizer.pose_lr_factor=1 optimizer.exposure_lr_factor=1"),
+    (
+        "priors",
+        "sdf.gradient=4-tap sdf.activation=softplus sdf.octaves=2 density.final_beta=null optimizer.pose_lr_factor=1",
+    ),
     ("points", "sampler.kind=error_bounded sampler.error_bounded.rounds=2 background.code_size=2"),
     ("masks", "sampler.kind=hierarchical density.kind=neus background.kind=nerf++ data.collider=sphere"),
 ]
@@ -44,7 +47,7 @@ def forward_pass(cfg, scene, model, views, compiled=lambda function: function):
 @pytest.mark.parametrize(("scene", "options"), VARIANTS)
 def test_a_step_keeps_to_its_device_and_never_reads_a_value_on_the_host(scene, options):
     """Meta tensors have no values, and refuse to mix with those on the CPU."""
-    cfg, scene = variant(scene, f"{options} optimizer=lazy_adamw")
+    cfg, scene = variant(scene, f"{options} optimizer.kind=lazy_adamw")
     model = ndsdf.build_model(cfg, scene).to("meta")
     views = surface.Views(scene, scene.training_frames, torch.device("meta"), model.backdrop)
     if "prior_depth" in scene.maps:
@@ -80,7 +83,13 @@ def test_a_step_compiles_without_a_graph_break(scene, options):
 
 
 def test_a_compiled_run_matches_an_eager_one_and_recompiles_only_when_the_guidance_starts(monkeypatch):
-    words = f"data.path={SCENES['room']('scene')}", "steps=12", "lr=1e-9", "levels_end=1", "optimizer=lazy_adamw"
+    words = (
+        f"data.path={SCENES['room']('scene')}",
+        "steps=12",
+        "optimizer.lr=1e-9",
+        "levels_end=1",
+        "optimizer.kind=lazy_adamw",
+    )
     train(*words, "run.dir=eager")
     torch.compiler.reset()
     counter, compile = CompileCounterWithBackend("aot_eager"), torch.compile
@@ -107,7 +116,9 @@ def test_streaming_changes_no_bit():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("words", ["run.precision=no", "run.precision=bf16", "run.precision=fp16 optimizer=lazy_adamw"])
+@pytest.mark.parametrize(
+    "words", ["run.precision=no", "run.precision=bf16", "run.precision=fp16 optimizer.kind=lazy_adamw"]
+)
 def test_the_built_in_room_on_a_gpu(words):
     room = ndsdf.train(load_config(ndsdf.Config, ["steps=600", "run.dir=a", *words.split()]))
     assert room.sdf.grid.backend == "triton" and summary("a")["metrics"]["fscore"] > 0.8

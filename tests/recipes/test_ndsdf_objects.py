@@ -54,7 +54,7 @@ def test_each_sampler_with_each_density_reconstructs_a_masked_ball(sampler, dens
 def test_a_background_takes_the_sky_and_leaves_the_ball(kind, write):
     mesh = reconstruct(write("scene"), f"background.kind={kind}", "mesh.components=1")
     assert_is_the_ball(mesh)
-    assert summary("a")["metrics"]["psnr"] > 20
+    assert summary("a")["metrics"]["val_psnr"] > 20
 
 
 def test_a_white_backdrop_then_the_render_and_evaluate_verbs():

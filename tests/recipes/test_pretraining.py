@@ -16,10 +16,16 @@ from tests.helpers import ROOT, assert_identical, fork, metric_rows, summary, we
 from tests.pretraining.folders import TINY, train, verb, write_images
 from toolkit import InputError, Noise, pretraining
 from toolkit.pretraining.restoration import restoration_panels
+from toolkit.segmentation import Classes
 from toolkit.training.config_files import load_config
 
 RECIPES = {recipe.__name__.rpartition(".")[2]: recipe for recipe in (mae, puzzle, byol, classify)}
 FROM_A_RUN = "data.path=data batch_size=4 run.threads=1 run.trackers=[]"
+
+
+def segmentation_facts(classes, size):
+    numbers = tuple(range(classes))
+    return {"classes": Classes(tuple(map(str, numbers)), numbers, numbers, (), "grey").to_json(), "size": size}
 
 
 @pytest.fixture(autouse=True)
@@ -28,18 +34,18 @@ def images(isolated):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "words", "every"),
+    ("recipe", "words"),
     [
-        (mae, "encoder.drop_path=0.2 encoder.depth=2", "monitor.every"),
-        (puzzle, "curriculum.sizes=loss_back curriculum.ratios=loss_back", "monitor.every"),
-        (byol, "optimizer.kind=lars optimizer.lr=10", "monitor.every"),
-        (classify, "optimizer.kind=sgd", "eval_every"),
-        (classify, "mode=linear", "eval_every"),
+        (mae, "encoder.drop_path=0.2 encoder.depth=2"),
+        (puzzle, "curriculum.sizes=loss_back curriculum.ratios=loss_back"),
+        (byol, "optimizer.kind=lars optimizer.lr=10"),
+        (classify, "optimizer.kind=sgd"),
+        (classify, "mode=linear"),
     ],
 )
-def test_resume_is_exact_whatever_is_monitored_or_kept_in_memory(recipe, words, every):
+def test_resume_is_exact_whatever_is_monitored_or_kept_in_memory(recipe, words):
     train(recipe, f"{words} epochs=4 run.dir=straight")
-    train(recipe, f"{words} epochs=4 run.dir=a run.stop_at_step=8 {every}=3 data.memory_gb=0")
+    train(recipe, f"{words} epochs=4 run.dir=a run.stop_at_step=8 eval_every=3 data.memory_gb=0")
     train(recipe, f"{words} epochs=4 run.dir=a run.workers=1")
     assert_identical(weights("a"), weights("straight"))
     results = [summary(run)["metrics"] for run in ("a", "straight")]
@@ -81,7 +87,7 @@ def test_settings_act(recipe, changes):
 @pytest.mark.parametrize("recipe", [mae, puzzle])
 def test_evaluate_repeats_the_runs_held_out_loss(recipe):
     train(recipe, "steps=2 run.dir=a")
-    assert verb(recipe, "evaluate", "run.dir=a monitor.panels=1") == {"val_loss": summary("a")["metrics"]["val_loss"]}
+    assert verb(recipe, "evaluate", "run.dir=a monitor.previews=1") == {"val_loss": summary("a")["metrics"]["val_loss"]}
     assert Path("a/held-out.png").exists()
     with pytest.raises(InputError, match="must end in"):
         verb(recipe, "evaluate", "run.dir=a out=a/config.yaml")
@@ -93,7 +99,7 @@ def test_what_was_made_from_an_encoder_notices_when_that_changes_or_goes():
     train(mae, "steps=4 run.dir=base run.stop_at_step=2")
     probe = "steps=4 mode=linear encoder.name=base run.dir=probe run.stop_at_step=2"
     train(classify, probe, FROM_A_RUN)
-    train(puzzle, "steps=1 encoder.name=base encoder.prompts=deep monitor.panels=0 run.dir=a", FROM_A_RUN)
+    train(puzzle, "steps=1 encoder.name=base encoder.prompts=deep monitor.previews=0 run.dir=a", FROM_A_RUN)
     verb(puzzle, "export", "run.dir=a out=prompts")
     with pytest.raises(InputError, match="not empty"):
         verb(mae, "export", "run.dir=base out=prompts")
@@ -134,8 +140,8 @@ def test_mae_sees_no_hidden_pixel_of_a_wide_image_and_its_panels_undo_the_normal
     model = mae.build_model(mae.Config(encoder={"width": 16, "depth": 1, "size": (32, 128)}))
     images, noise = torch.rand(2, 3, 32, 128), Noise(torch.arange(2))
     with torch.no_grad():
-        result = model.restore(images, noise)
-        assert model.restore(result.corrupted, noise).predicted.equal(result.predicted)
+        result = mae.restore(model, True, images, noise)
+        assert mae.restore(model, True, result.corrupted, noise).predicted.equal(result.predicted)
     assert (result.scored.sum(1) == 192).all() and (result.corrupted == 0.5).float().mean() == 0.75
     true = pretraining.patchify(model.encoder.standardize(images), 4)
     perfect = result._replace(predicted=(true - true.mean(-1, keepdim=True)) / true.std(-1, keepdim=True))
@@ -172,7 +178,7 @@ def test_byol_on_two_processes_resumes_exactly():
 
 @pytest.mark.parametrize(
     ("recipe", "words"),
-    [(mae, "monitor.panels=2"), (mae, "encoder.pool=mean"), (byol, "encoder.stem_stride=2"), (byol, "")],
+    [(mae, "monitor.previews=2"), (mae, "encoder.pool=mean"), (byol, "encoder.stem_stride=2"), (byol, "")],
 )
 def test_an_export_loads_in_timm_in_segment_and_here(recipe, words):
     train(recipe, f"steps=2 run.dir=a {words}")
@@ -194,7 +200,7 @@ def test_an_export_loads_in_timm_in_segment_and_here(recipe, words):
         np.testing.assert_allclose(features[0].detach(), saved["features"][1], atol=1e-4)
 
     cfg = segment.Config(model={"kind": "upernet", "backbone": "a/export", "width": 0.05})
-    model = segment.build_model(cfg, 2, (32, 64))
+    model = segment.build_model(cfg, segmentation_facts(2, (32, 64)))
     assert model(torch.rand(1, 3, 32, 64))[0].shape == (1, 2, 32, 64)
     kernels = [next(p for p in network.parameters() if p.ndim == 4) for network in (model.backbone, theirs)]
     assert kernels[0].equal(kernels[1])
@@ -207,7 +213,9 @@ def test_an_export_loads_in_timm_in_segment_and_here(recipe, words):
 @pytest.mark.parametrize("recipe", [mae, puzzle])
 def test_prompt_tuning_leaves_the_encoder_alone_and_exports_prompts_only(recipe):
     train(mae, "steps=1 run.dir=base")
-    words = "steps=3 encoder.name=base encoder.size=24 encoder.prompts=deep decoder.width=16 monitor.panels=0 run.dir=a"
+    words = (
+        "steps=3 encoder.name=base encoder.size=24 encoder.prompts=deep decoder.width=16 monitor.previews=0 run.dir=a"
+    )
     train(recipe, f"{words} run.checkpoint_every=2", FROM_A_RUN)
     earlier, tuned = load_file("a/checkpoints/step-00000002/export.safetensors"), weights("a")
     moved = {name for name in tuned if not tuned[name].equal(earlier[name])}
@@ -228,7 +236,7 @@ def test_a_u2net_decoder_trains_and_starts_a_segmentation_model(recipe):
     model = train(recipe, "steps=2 decoder.kind=u2net decoder.width=8 run.dir=a")
     assert all(parameter.grad is not None for parameter in model.parameters() if parameter.requires_grad)
     verb(recipe, "export", "run.dir=a")
-    segment.build_model(segment.Config(model={"width": 8 / 64}), 3, (32, 32)).load_state_dict(
+    segment.build_model(segment.Config(model={"width": 8 / 64}), segmentation_facts(3, (32, 32))).load_state_dict(
         load_file("a/export/decoder.safetensors")
     )
 

@@ -59,20 +59,20 @@ def test_from_a_folder_to_scores_and_masks(capsys):
         "overlays.png",
     }
     with pytest.raises(InputError, match="no test split, only train and val"):
-        verb(segment.evaluate, "run.dir=a evaluate.split=test")
+        verb(segment.evaluate, "run.dir=a split=test")
 
-    verb(segment.predict, "run.dir=a predict.images=data/images predict.overlays=false out=p")
+    verb(segment.predict, "run.dir=a images=data/images predict.overlays=false out=p")
     pixels = [np.ravel([Image.open(f"{root}/masks/{k}.png") for k in (4, 5, 6)]) for root in ("data", "p")]
     assert scores.means["mean_iou"] == pytest.approx(metrics.jaccard_score(*pixels, average="macro"))
     assert not Path("p/overlays").exists()
     with pytest.raises(InputError, match="predict did not write"):
-        verb(segment.predict, "run.dir=a predict.images=data/images out=data")
+        verb(segment.predict, "run.dir=a images=data/images out=data")
 
     shutil.rmtree("data")
     Path("new/broken.png").write_text("x")
     for _ in range(2):  # its own results inside the folder are not taken for input
         with pytest.raises(InputError, match=r"(?s)^1 masks are in.*broken.png"):
-            verb(segment.predict, "run.dir=a predict.images=new out=new/results predict.tta=true")
+            verb(segment.predict, "run.dir=a images=new out=new/results predict.tta=true")
     mask = Image.open("new/results/masks/deep/$a_b$.png")
     assert (mask.mode, mask.size) == ("P", (525, 350)) and (np.array(mask) == values[odd]).mean() > 0.7
     expected = TINTS[odd] // 2 + np.array(mask.convert("RGB")) // 2
@@ -90,8 +90,8 @@ def test_each_setting_of_the_step_acts(no_pictures):
         "optimizer.kind=adam",
         "optimizer.kind=sgd",
         "optimizer.momentum=0.5",
-        "schedule.kind=cosine",
-        "schedule.first_batch_size=2",
+        "optimizer.schedule=cosine",
+        "optimizer.first_batch_size=2",
         "augment.enabled=false",
         "augment.multi_scale=true",
         "data.fit=crop",
@@ -127,14 +127,14 @@ def test_other_data_is_scored_in_full_and_a_changed_split_is_refused(no_pictures
     Path("data/images/0.png").write_text("a broken training image is not in the way")
     assert verb(segment.evaluate, "run.dir=a").images == 3
     Path("data/images/0.png").unlink()
-    with pytest.raises(InputError, match=r"not the files that the run divided.*evaluate.images"):
+    with pytest.raises(InputError, match=r"not the files that the run divided.*images"):
         verb(segment.evaluate, "run.dir=a")
 
     shutil.rmtree("data")
-    words = "run.dir=a evaluate.images=new/a evaluate.masks=new/b"
-    with pytest.raises(InputError, match=r"hold 255.*evaluate.ignore_stray=true"):
+    words = "run.dir=a images=new/a masks=new/b"
+    with pytest.raises(InputError, match=r"hold 255.*ignore_stray=true"):
         verb(segment.evaluate, words)
-    assert verb(segment.evaluate, f"{words} evaluate.ignore_stray=true").confusion.sum(1).tolist() == [2048, 2048, 0]
+    assert verb(segment.evaluate, f"{words} ignore_stray=true").confusion.sum(1).tolist() == [2048, 2048, 0]
     assert "1 images have no mask" in capsys.readouterr().out
     saved = [json.loads(Path(f"a/evaluation/{name}/scores.json").read_text()) for name in ("val", "other")]
     assert [entry["images"] for entry in saved] == [3, 8] and saved[1]["settings"]["evaluate"]["ignore_stray"]
@@ -163,12 +163,12 @@ def test_the_best_checkpoint_is_kept_and_used(no_pictures, monkeypatch):
     write_pairs(count=7)
     with monkeypatch.context() as patch:
         hits = iter([1, 9, 3, 2])
-        scripted = lambda self: segmentation.Scores(np.ones((3, 3), int) + np.diag([next(hits)] * 3), tuple("012"), 3)  # noqa: E731
-        patch.setattr(segmentation.Evaluation, "total", scripted)
+        scripted = lambda *_: segmentation.Scores(np.ones((3, 3), int) + np.diag([next(hits)] * 3), tuple("012"), 3)  # noqa: E731
+        patch.setattr(segmentation, "score_split", scripted)
         train("steps=4 eval_every=1 run.dir=a run.keep_last=1")
     assert sorted(path.name[-1] for path in Path("a/checkpoints").iterdir()) == ["2", "4"]
     for choice, step in (("best", 2), ("last", 4)):
-        verb(segment.evaluate, f"run.dir=a predict.weights={choice} out={choice}")
+        verb(segment.evaluate, f"run.dir=a weights={choice} out={choice}")
         assert json.loads(Path(choice, "scores.json").read_text())["step"] == step
 
 
@@ -176,7 +176,7 @@ def test_the_best_checkpoint_is_kept_and_used(no_pictures, monkeypatch):
 def test_resume_is_exact_and_validation_leaves_training_alone(words, no_pictures):
     write_pairs(count=7, size=(40, 56))
     words += " steps=6 data.fit=crop data.size=32 data.rare_crops=0.5 data.crop_zoom=1.5 augment.multi_scale=true"
-    words += " schedule.kind=one_cycle schedule.first_batch_size=1 microbatch_size=3"
+    words += " optimizer.schedule=one_cycle optimizer.first_batch_size=1 microbatch_size=3"
     train(f"{words} run.dir=straight")
     train(f"{words} run.dir=a run.stop_at_step=3 eval_every=2 data.cache_gb=0")
     shutil.move("data", "moved")
@@ -231,11 +231,11 @@ def test_the_built_in_data_and_a_run_without_validation(no_pictures):
     assert list(json.loads(Path("a/evaluation/final/scores.json").read_text())["classes"])[1] == "disc"
     write_pairs()
     train("steps=1 data.val_names=[] data.val_fraction=0 run.dir=b")
-    verb(segment.predict, "run.dir=b predict.images=data/images/0.png")
+    verb(segment.predict, "run.dir=b images=data/images/0.png")
     assert Image.open("b/predictions/masks/0.png").size == (32, 24)
     for out, message in (("b/predictions", "masks of other classes"), ("one.png", "Name a folder")):
         with pytest.raises(InputError, match=message):
-            verb(segment.predict, f"run.dir=a predict.images=data/images out={out}")
+            verb(segment.predict, f"run.dir=a images=data/images out={out}")
 
 
 @pytest.mark.parametrize("preset", sorted((ROOT / "configs/segment").iterdir()), ids=lambda path: path.name)
@@ -255,7 +255,7 @@ def test_presets_hold_only_what_differs_from_the_defaults(preset):
         (segment.train, "augment.warp_degrees=30", "does nothing while augment.warp is 0"),
         (segment.train, "loss.cross_entropy=0 loss.class_weights=sqrt", "act on the cross-entropy"),
         (segment.train, "data.mask_threshold=9 data.ignore_index=128", "leave out ignore_index"),
-        (segment.predict, "", "Set predict.images"),
+        (segment.predict, "", "Set images"),
         (segment.evaluate, "", "needs a trained run"),
     ],
 )

@@ -9,7 +9,7 @@ SCRIPT = "recipes/template.py"
 
 def test_it_learns_the_spirals():
     template.train(template.Config(run={"dir": "a"}))
-    assert summary("a")["metrics"]["accuracy"] > 0.98
+    assert summary("a")["metrics"]["val_accuracy"] > 0.98
 
 
 @pytest.mark.parametrize("change", [{"jitter": 0}, {"lr": 0.1}, {"warmup_steps": 0}, {"batch_size": 8}])

@@ -57,7 +57,7 @@ def test_resume_is_exact_whatever_is_monitored(recipe, words, stop):
     if recipe is video_generator:
         train(video_decoder, "steps=1 run.dir=decoder")
     train(recipe, f"{words} steps=8 run.dir=straight")
-    train(recipe, f"{words} steps=8 run.dir=a run.stop_at_step={stop} monitor.every=3 monitor.previews=2")
+    train(recipe, f"{words} steps=8 run.dir=a run.stop_at_step={stop} eval_every=3 monitor.previews=2")
     shutil.rmtree("cache")
     train(recipe, f"{words} steps=8 run.dir=a run.workers=1")
     assert_identical(weights("a"), weights("straight"))
@@ -112,7 +112,7 @@ def test_the_adversarial_losses_and_where_their_gradients_go():
     assert video_decoder.coherence_loss(Difference(), real, fake) == pytest.approx((0 + 1.25 + 0.75) / 3)
 
     cfg = configure(video_decoder, ADVERSARIAL)
-    network, _ = video_decoder.build_model(cfg, video.Conditions(cfg.condition, ["a"]))
+    network, _ = video_decoder.start_model(cfg, video.Conditions(cfg.condition, ["a"]))
     latents = torch.arange(4.0).view(1, 4, 1, 1, 1).expand(50, 4, 12, 4, 4)
     batch = video_decoder.Batch((latents, torch.ones(50, 1, 1)), Noise(torch.arange(50)), slice(0, 50))
     _, real, fake = video_decoder.compute_losses(network, network.coder, network.denoiser, batch, cfg)
@@ -167,7 +167,7 @@ def test_captions_reach_both_stages_and_a_run_needs_only_its_text_encoder():
 @pytest.mark.parametrize("only_middle", [False, True])
 def test_control_reaches_the_skips_unless_it_is_for_the_middle(only_middle):
     cfg = configure(video_decoder, f"control.only_middle={only_middle}")
-    denoiser, seen = video_decoder.build_model(cfg, video.Conditions(cfg.condition, ["a"]))[0].denoiser, []
+    denoiser, seen = video_decoder.start_model(cfg, video.Conditions(cfg.condition, ["a"]))[0].denoiser, []
     for block in denoiser.unet.up_blocks:
         block.register_forward_pre_hook(
             lambda *call: seen.append(call[2]["res_hidden_states_tuple"][-1]), with_kwargs=True
@@ -332,7 +332,7 @@ def test_the_reference_presets_have_globers_shapes():
     preset = f"{ROOT}/configs/video_decoder/reference.yaml"
     cfg = configure(video_decoder, "vae=null clip.size=128 unet.name=null unet.widths=[320,640,1280,1280]", preset)
     with torch.device("meta"):
-        decoder, _ = video_decoder.build_model(cfg, video.Conditions(cfg.condition, []))
+        decoder, _ = video_decoder.start_model(cfg, video.Conditions(cfg.condition, []))
         coded = decoder.coder(torch.zeros(1, 8, 12, 32, 32), torch.zeros(1, 2, dtype=torch.long))
         steering = decoder.denoiser.steer(coded.features, coded.code, torch.zeros(1, 1, 1))
     assert key_frames(cfg.encoder, 16) == list(range(0, 16, 2)) and key_frames(video.EncoderSettings(), 16) == [

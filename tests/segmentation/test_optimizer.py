@@ -5,17 +5,17 @@ import torch
 from torch import nn
 
 from toolkit import InputError, guarded_step
-from toolkit.segmentation import OptimizerSettings, Schedule, ScheduleSettings, make_optimizer
+from toolkit.segmentation import OptimizerSettings, Schedule, make_optimizer
 
 
 def small_model():
     return nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4))
 
 
-def trace(kind="sgd", steps=100, momentum=0.9, **schedule):
+def trace(kind="sgd", steps=100, curve="linear", **options):
     """Each step's (rate of weights, rate of biases, momentum), for a peak rate of 0.01."""
-    optimizer = make_optimizer(small_model(), OptimizerSettings(kind=kind, lr=0.01, momentum=momentum), 8)
-    plan = Schedule.plan(ScheduleSettings(kind=schedule.pop("curve", "linear"), **schedule), momentum, 8, steps)
+    settings = OptimizerSettings(kind=kind, lr=0.01, schedule=curve, **options)
+    optimizer, plan = make_optimizer(small_model(), settings, 8), Schedule.plan(settings, 8, steps)
     groups = {group["kind"]: group for group in optimizer.param_groups}
     weights = groups["weights"]
     return [
@@ -70,11 +70,11 @@ def test_the_warm_up_lands_on_the_schedule_and_is_capped(curve):
 
 
 def test_the_batch_grows_and_epochs_are_seen_in_full():
-    plan = Schedule.plan(ScheduleSettings(warmup_steps=10, first_batch_size=8), 0.9, 48, 1, samples=5000)
+    plan = Schedule.plan(OptimizerSettings(warmup_steps=10, first_batch_size=8), 48, 1, samples=5000)
     sizes = [plan.batch_size_at(step) for step in range(plan.steps)]
     assert sizes[0:14:2] == [8, 16, 24, 32, 40, 48, 48] and sum(sizes[:-1]) < 5000 <= sum(sizes)
     with pytest.raises(InputError, match="not a multiple"):
-        Schedule.plan(ScheduleSettings(first_batch_size=5), 0.9, 48, 10)
+        Schedule.plan(OptimizerSettings(first_batch_size=5), 48, 10)
 
 
 def test_sgd_is_nesterovs_even_if_its_first_update_is_skipped(accelerator):

@@ -70,7 +70,7 @@ def train(cfg: Config):
                 run.log(loss=loss, extra=math.inf if hazard == "inf_loss" and last_rank else 0)
             ema.update(toolkit.guarded_step(optimizer, accelerator))
             run.log(lr=optimizer.param_groups[0]["lr"])
-            time.sleep(cfg.pause_seconds)
+            time.sleep(600 if hazard == "hang" and last_rank else cfg.pause_seconds)
 
             if hazard.startswith("file_limit"):
                 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

@@ -96,6 +96,12 @@ def test_a_long_export_outlasts_the_time_limit_of_a_steps_exchanges():
     assert summary("a")["status"] == "finished"
 
 
+def test_a_hang_after_the_gradients_were_exchanged_ends_the_run():
+    words = "hazard=hang", "hazard_step=2", "pause_seconds=0.6", "run.timeout_minutes=0.05"
+    assert "run.timeout_minutes" in fork(*RUN, *words, processes=2, status=1)
+    assert summary("a")["status"] == "failed"
+
+
 def test_user_signals_to_one_rank_save_and_print_stacks():
     with forked(*RUN, "steps=9999", "pause_seconds=0.02", processes=2) as (ranks, log):
         wait_until(lambda: has_logged("a"), log.read_text)

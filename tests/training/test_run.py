@@ -14,7 +14,7 @@ from torch import nn
 
 from tests.helpers import assert_identical, metric_rows, summary, weights
 from toolkit import EMA, InputError, RecipeConfig, Run, guarded_step, load_trained, make_accelerator, scale_lr
-from toolkit.training import checkpoints, saving
+from toolkit.training import checkpoints, run_folder, saving
 from toolkit.training import run as run_module
 from toolkit.training.config_files import load_config
 
@@ -271,6 +271,31 @@ def test_break_finishes_early_with_everything_saved(accelerator):
                 break
     assert (summary("a")["status"], saved_steps(), metric_rows("a")[-1]["count"]) == ("finished", [3], 1)
     assert_identical(weights("a"), dict(model.state_dict()))
+
+
+def test_repeating_a_run_that_ended_with_a_break_trains_no_further(accelerator):
+    model, seen = accelerator.prepare(nn.Linear(1, 1)), []
+    for _ in range(2):
+        with Run(Config(run={"dir": "a"}), accelerator, model) as run:
+            for step in run.steps():
+                seen.append(step)
+                if step == 1:
+                    break
+    assert seen == [0, 1] and (summary("a")["status"], summary("a")["step"]) == ("finished", 2)
+
+
+def test_a_checkpoint_that_is_saved_while_the_lock_is_awaited_is_resumed(monkeypatch):
+    train("run.stop_at_step=2")
+    lock_folder = run_folder.lock_folder
+
+    def after_another_run(folder):
+        monkeypatch.setattr(run_folder, "lock_folder", lock_folder)
+        train("run.stop_at_step=4")
+        return lock_folder(folder)
+
+    monkeypatch.setattr(run_folder, "lock_folder", after_another_run)
+    train("run.stop_at_step=5")
+    assert saved_steps() == [4, 5] and not list(Path("a").rglob("damaged*"))
 
 
 def test_what_a_checkpoint_could_not_hold_is_refused_at_the_start(accelerator):

@@ -5,25 +5,48 @@ import sys
 from pathlib import Path
 
 from toolkit.commands.checking import check_recipe
+from toolkit.commands.reporting import report_runs
+from toolkit.commands.shipped import copy_recipe, list_recipes, shipped_recipes
 from toolkit.training.errors import InputError
 
 __all__ = ["main"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("toolkit", description="Tools around Plainloop's recipes.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    about = "Run a few steps of a recipe in several ways, and say whether they agree."
-    check = commands.add_parser("check", help=about, description=about)
-    check.add_argument("recipe", type=Path, metavar="RECIPE.py")
-    check.add_argument(
-        "words", nargs="*", metavar="FILE.yaml | key=value", help="settings, as for training", default=[]
-    )
-    arguments = parser.parse_args()
+    arguments = _parser().parse_args()
     try:
-        sys.exit(0 if check_recipe(arguments.recipe, arguments.words) else 1)
+        if arguments.command == "list":
+            list_recipes()
+        elif arguments.command == "copy":
+            copy_recipe(arguments.name, arguments.target)
+        elif arguments.command == "report":
+            report_runs(arguments.runs, arguments.out)
+        else:
+            recipe = arguments.recipe
+            shipped = None if recipe.suffix else shipped_recipes().get(str(recipe))
+            sys.exit(0 if check_recipe(shipped or recipe, arguments.words) else 1)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("toolkit", description="Tools around Plainloop's recipes.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(name: str, about: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=about, description=about)
+
+    add("list", "Show the shipped recipes and their presets.")
+    copy = add("copy", "Copy a shipped recipe with its presets. Nothing is overwritten.")
+    copy.add_argument("name", metavar="NAME")
+    copy.add_argument("target", type=Path, nargs="?", metavar="FILE.py", help="by default NAME.py")
+    check = add("check", "Run a few steps of a recipe in several ways, and say whether they agree.")
+    check.add_argument("recipe", type=Path, metavar="RECIPE.py", help="or the name of a shipped one")
+    check.add_argument("words", nargs="*", metavar="FILE.yaml | key=value", help="as for training", default=[])
+    report = add("report", "Write one HTML page that shows a run, or compares several.")
+    report.add_argument("runs", type=Path, nargs="+", metavar="RUN")
+    report.add_argument("--out", type=Path, metavar="FILE.html", help="by default RUN/report.html or comparison.html")
+    return parser

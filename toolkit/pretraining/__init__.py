@@ -1,6 +1,6 @@
 """Self-supervised pre-training and the use of what it learns: images, encoders, decoders, optimizers and measures."""
 
-from toolkit.pretraining.building import make_encoder, open_source, trained_encoder
+from toolkit.pretraining.building import make_encoder, open_source
 from toolkit.pretraining.classification import ClassScores, save_predictions
 from toolkit.pretraining.curriculum import Curriculum, fixed_tile
 from toolkit.pretraining.data import ImageData, Samples, load_data, load_labelled
@@ -8,10 +8,10 @@ from toolkit.pretraining.decoders import Decoder, make_decoder
 from toolkit.pretraining.encoder import Encoder, check_batch_norms, synchronize_batch_norms
 from toolkit.pretraining.features import evaluating, extract
 from toolkit.pretraining.monitor import Monitor
-from toolkit.pretraining.optimizer import lr_factor, make_optimizer, peak_lr
-from toolkit.pretraining.patches import patchify, share_of, split_by_draws, unpatchify
+from toolkit.pretraining.optimizer import Schedule, make_optimizer
+from toolkit.pretraining.patches import patch_statistics, patchify, share_of, split_by_draws, unpatchify
 from toolkit.pretraining.products import embed_images, export_encoder, images_to_use
-from toolkit.pretraining.restoration import Restoration, held_out_loss, restoration_loss
+from toolkit.pretraining.restoration import Restoration, held_out_loss
 from toolkit.pretraining.settings import (
     CurriculumSettings,
     DataSettings,
@@ -21,7 +21,6 @@ from toolkit.pretraining.settings import (
     OptimizerSettings,
 )
 from toolkit.pretraining.sources import magnitude
-from toolkit.pretraining.tiles import shuffle_tiles
 
 __all__ = [
     "ClassScores",
@@ -38,6 +37,7 @@ __all__ = [
     "OptimizerSettings",
     "Restoration",
     "Samples",
+    "Schedule",
     "check_batch_norms",
     "embed_images",
     "evaluating",
@@ -48,20 +48,16 @@ __all__ = [
     "images_to_use",
     "load_data",
     "load_labelled",
-    "lr_factor",
     "magnitude",
     "make_decoder",
     "make_encoder",
     "make_optimizer",
     "open_source",
+    "patch_statistics",
     "patchify",
-    "peak_lr",
-    "restoration_loss",
     "save_predictions",
     "share_of",
-    "shuffle_tiles",
     "split_by_draws",
     "synchronize_batch_norms",
-    "trained_encoder",
     "unpatchify",
 ]

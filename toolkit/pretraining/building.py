@@ -1,5 +1,6 @@
 """From the settings to an encoder with its first weights."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -18,12 +19,17 @@ from toolkit.training.errors import InputError
 _LARGEST_SMALL_IMAGE = 64
 
 
-def open_source(settings: EncoderSettings) -> Source:
+def open_source(settings: EncoderSettings, facts: Mapping[str, Any] | None = None) -> Source:
+    """With the `facts` of a trained run, whose weights will follow, its first source is not needed."""
+    if facts is not None:
+        return Source(EncoderSpec.from_json(facts["encoder"]), trained=True)
     return find_source(settings.name, settings.pretrained, settings.size)
 
 
 def make_encoder(settings: EncoderSettings, source: Source, trains: Literal["all", "prompts", "nothing"]) -> Encoder:
     """Every weight of the source is loaded, or the source is refused. What is not to be trained is frozen."""
+    if source.trained:
+        return Encoder(source.spec)
     spec = _adapt(source, settings)
     if trains == "prompts" and not (spec.prompts and source.weights):
         raise InputError(

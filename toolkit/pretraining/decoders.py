@@ -70,7 +70,7 @@ def make_decoder(
         raise InputError(
             "This recipe needs a plain ViT with a class token. Set encoder.name, as to vit_base_patch16_224."
         )
-    if not source.weights:
+    if not (source.weights or source.trained):
         _initialize_encoder(encoder)
     for unused in (encoder.network.pos_embed, *encoder.network.fc_norm.parameters()):
         unused.requires_grad_(False)

@@ -1,6 +1,7 @@
 """Parameter groups with layer-wise rates, and the schedule that they share."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,20 +12,38 @@ from torch.optim import Optimizer
 from toolkit.pretraining.encoder import Encoder
 from toolkit.pretraining.lars import LARS
 from toolkit.pretraining.settings import OptimizerSettings
-from toolkit.training.schedules import warmup_cosine
+from toolkit.training.schedules import scale_lr, warmup_cosine
 
 
-def peak_lr(settings: OptimizerSettings, batch_size: int) -> float:
+def _peak_lr(settings: OptimizerSettings, batch_size: int) -> float:
     return settings.lr * batch_size / (settings.reference_batch_size or batch_size)
 
 
-def lr_factor(settings: OptimizerSettings, step: int, steps: int, steps_per_epoch: float) -> float:
-    warmup_steps = round(settings.warmup * steps)
-    if step < warmup_steps:
-        return step / warmup_steps
-    if settings.schedule == "steps":
-        return settings.drop_factor ** int(step / (steps_per_epoch * settings.drop_epochs) + 1e-9)
-    return warmup_cosine(step, steps, warmup_steps, settings.final_factor)
+@dataclass(frozen=True)
+class Schedule:
+    """Each step's learning rates, in a run of `steps` over a data set of `samples`."""
+
+    settings: OptimizerSettings
+    batch_size: int
+    steps: int
+    samples: int
+
+    @property
+    def epochs(self) -> float:
+        return self.steps / (self.samples / self.batch_size)
+
+    def apply(self, optimizer: Optimizer, step: int) -> float:
+        """Set the optimizer up for a step. Returns the rate of the weights that have no factor of their own."""
+        scale_lr(optimizer, factor := self._factor(step))
+        return factor * _peak_lr(self.settings, self.batch_size)
+
+    def _factor(self, step: int) -> float:
+        settings, warmup_steps = self.settings, round(self.settings.warmup * self.steps)
+        if step < warmup_steps:
+            return step / warmup_steps
+        if settings.schedule == "steps":
+            return settings.drop_factor ** int(step * self.batch_size / (self.samples * settings.drop_epochs) + 1e-9)
+        return warmup_cosine(step, self.steps, warmup_steps, settings.final_factor)
 
 
 def make_optimizer(
@@ -42,7 +61,7 @@ def make_optimizer(
     for parameter in model.parameters():
         if parameter.requires_grad:
             members.setdefault((factors.get(parameter, 1), parameter.ndim > 1), []).append(parameter)
-    lr = peak_lr(settings, batch_size)
+    lr = _peak_lr(settings, batch_size)
     groups: list[dict[str, Any]] = [
         {"params": parameters, "lr": lr * factor, "weight_decay": settings.weight_decay * decayed}
         | ({"trust": 0} if settings.kind == "lars" and not decayed else {})

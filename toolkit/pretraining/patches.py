@@ -39,11 +39,3 @@ def patch_statistics(patches: Tensor) -> tuple[Tensor, Tensor]:
     """Each patch's own mean and deviation, for the normalised-pixel loss."""
     variance, mean = torch.var_mean(patches, dim=-1, keepdim=True)
     return mean, (variance + 1e-6).sqrt()
-
-
-def restoration_errors(predicted: Tensor, true: Tensor, scored: Tensor, normalize: bool) -> Tensor:
-    """(B,) mean squared errors over the patches that the (B, N) mask `scored` marks."""
-    if normalize:
-        mean, deviation = patch_statistics(true)
-        true = (true - mean) / deviation
-    return torch.where(scored, (predicted.float() - true).square().mean(-1), 0).sum(1) / scored.sum(1)

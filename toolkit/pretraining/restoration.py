@@ -13,7 +13,7 @@ from toolkit.images.files import IMAGE_SUFFIXES
 from toolkit.images.views import centre_view
 from toolkit.pretraining.data import Images
 from toolkit.pretraining.encoder import Encoder
-from toolkit.pretraining.patches import patch_statistics, patchify, restoration_errors, unpatchify
+from toolkit.pretraining.patches import patch_statistics, patchify, unpatchify
 from toolkit.pretraining.settings import MonitorSettings
 from toolkit.training.errors import InputError
 from toolkit.training.files import writing_to
@@ -25,11 +25,7 @@ class Restoration(NamedTuple):
     corrupted: Tensor  # (B, 3, H, W) in [0, 1]: what the encoder was shown
     predicted: Tensor  # (B, N, P)
     scored: Tensor  # (B, N)
-
-
-def restoration_loss(images: Tensor, predicted: Tensor, scored: Tensor, encoder: Encoder, normalize: bool) -> Tensor:
-    """(B,) errors against the patches of the images, standardised as the encoder's input is."""
-    return restoration_errors(predicted, patchify(encoder.standardize(images), encoder.patch_size), scored, normalize)
+    errors: Tensor  # (B,)
 
 
 @torch.no_grad()
@@ -50,11 +46,10 @@ def held_out_loss(
     for index, (batch, noise) in enumerate(images.batches(accelerator, batch_size, settings.images)):
         originals = centre_view(batch.pixels, batch.aspects, encoder.spec.size)
         result = restore(originals, noise)
-        errors = restoration_loss(originals, result.predicted, result.scored, encoder, normalize)
-        totals += torch.stack([errors.sum(), torch.ones_like(errors).sum()])
-        if index == 0 and settings.panels and accelerator.is_main_process:
+        totals += torch.stack([result.errors.sum(), torch.ones_like(result.errors).sum()])
+        if index == 0 and settings.previews and accelerator.is_main_process:
             with writing_to(picture):
-                save_panels(picture, restoration_panels(originals, result, encoder, normalize)[: settings.panels])
+                save_panels(picture, restoration_panels(originals, result, encoder, normalize)[: settings.previews])
     total, count = torch.stack(gather_parts(accelerator, [totals.cpu()])).sum(0)
     return float(total / count)
 

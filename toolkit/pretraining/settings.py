@@ -120,15 +120,13 @@ class OptimizerSettings(Settings):
 
 
 class MonitorSettings(Settings):
-    every: PositiveInt | None = 500
-    """Steps between evaluations. The last step has one in any case."""
     images: PositiveInt = 10_000
     """The most images to take from each split."""
     neighbours: PositiveInt = 20
     """kNN's k."""
     temperature: PositiveFloat = 0.07
     """A neighbour's vote is exp(cosine similarity / this)."""
-    panels: NonNegativeInt = 6
+    previews: NonNegativeInt = 6
     """How many held-out images the previews of MAE and the puzzle show."""
 
 

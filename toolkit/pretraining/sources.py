@@ -39,6 +39,8 @@ class Source:
     weights: dict[str, Tensor] = field(default_factory=dict)
     """Named as in an `Encoder`; those of an MAE's decoder start with `decoder.`. Empty for a start from scratch."""
     decoder_heads: int | None = None
+    trained: bool = False
+    """Whether the spec is final, and the caller will load a run's weights."""
 
 
 def find_source(name: str, pretrained: bool | None, size: tuple[int, int] | None) -> Source:

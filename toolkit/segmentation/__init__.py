@@ -8,7 +8,6 @@ from toolkit.segmentation.evaluation import save_overlays, save_scores, score_sp
 from toolkit.segmentation.inference import Segmenter
 from toolkit.segmentation.inspection import save_samples
 from toolkit.segmentation.losses import (
-    IGNORE,
     Target,
     binary_cross_entropy,
     class_weights,
@@ -26,24 +25,19 @@ from toolkit.segmentation.prediction import find_images, find_previews, save_pre
 from toolkit.segmentation.settings import (
     AugmentSettings,
     DataSettings,
-    EvaluateSettings,
     OptimizerSettings,
     PredictSettings,
-    ScheduleSettings,
 )
 
 __all__ = [
-    "IGNORE",
     "AugmentSettings",
     "Backbone",
     "Classes",
     "DataSettings",
-    "EvaluateSettings",
     "LabelledImages",
     "OptimizerSettings",
     "PredictSettings",
     "Schedule",
-    "ScheduleSettings",
     "Scores",
     "Segmenter",
     "Target",

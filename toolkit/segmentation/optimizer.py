@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from toolkit.segmentation.settings import OptimizerSettings, ScheduleSettings
+from toolkit.segmentation.settings import OptimizerSettings
 from toolkit.training.errors import InputError
 
 _FINAL_FACTOR = 0.01  # of the linear and the cosine schedule
@@ -51,29 +51,26 @@ def make_optimizer(
 class Schedule:
     """The run's length, and each step's batch size, learning rates and momentum."""
 
-    settings: ScheduleSettings
-    momentum: float
+    settings: OptimizerSettings
     batch_size: int
     steps: int
     warmup_steps: int
 
     @staticmethod
-    def plan(
-        settings: ScheduleSettings, momentum: float, batch_size: int, steps: int, samples: float | None = None
-    ) -> "Schedule":
+    def plan(settings: OptimizerSettings, batch_size: int, steps: int, samples: float | None = None) -> "Schedule":
         """A run of `steps`, or else of as many as it takes to see `samples`."""
         if batch_size % (settings.first_batch_size or 1):
             raise InputError(
-                f"batch_size={batch_size} is not a multiple of schedule.first_batch_size={settings.first_batch_size}. "
-                "Change either, or set schedule.first_batch_size=null."
+                f"batch_size={batch_size} is not a multiple of optimizer.first_batch_size={settings.first_batch_size}. "
+                "Change either, or set optimizer.first_batch_size=null."
             )
         steps = steps if samples is None else math.ceil(samples / batch_size)
         warmup_steps = min(settings.warmup_steps, steps // 3)
-        schedule = Schedule(settings, momentum, batch_size, steps, warmup_steps)
+        schedule = Schedule(settings, batch_size, steps, warmup_steps)
         if samples is None:
             return schedule
         missed = sum(batch_size - schedule.batch_size_at(step) for step in range(warmup_steps))
-        return Schedule(settings, momentum, batch_size, math.ceil((samples + missed) / batch_size), warmup_steps)
+        return Schedule(settings, batch_size, math.ceil((samples + missed) / batch_size), warmup_steps)
 
     def batch_size_at(self, step: int) -> int:
         first = self.settings.first_batch_size or self.batch_size
@@ -98,16 +95,17 @@ class Schedule:
 
     def _curve(self, step: int) -> tuple[float, float]:
         """The factor on the peak rate, and the momentum, that the warm-up aims at."""
-        if self.settings.kind == "linear":
-            return 1 - (1 - _FINAL_FACTOR) * step / max(self.steps - 1, 1), self.momentum
-        if self.settings.kind == "cosine":
-            return _half_cosine(1, _FINAL_FACTOR, step / self.steps), self.momentum
+        momentum = self.settings.momentum
+        if self.settings.schedule == "linear":
+            return 1 - (1 - _FINAL_FACTOR) * step / max(self.steps - 1, 1), momentum
+        if self.settings.schedule == "cosine":
+            return _half_cosine(1, _FINAL_FACTOR, step / self.steps), momentum
         rise = max(_CYCLE_RISE * self.steps - 1, 1)
         if step > 2 * rise:
             progress = (step - 2 * rise) / (self.steps - 1 - 2 * rise)
-            return _half_cosine(_CYCLE_START, _CYCLE_END, progress), self.momentum
-        lowest = max(self.momentum - _CYCLE_MOMENTUM_DIP, self.momentum / 2)
-        return _half_cosine(_CYCLE_START, 1, step / rise), _half_cosine(self.momentum, lowest, step / rise)
+            return _half_cosine(_CYCLE_START, _CYCLE_END, progress), momentum
+        lowest = max(momentum - _CYCLE_MOMENTUM_DIP, momentum / 2)
+        return _half_cosine(_CYCLE_START, 1, step / rise), _half_cosine(momentum, lowest, step / rise)
 
 
 def _half_cosine(first: float, last: float, progress: float) -> float:

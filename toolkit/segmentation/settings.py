@@ -12,11 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from toolkit.training.settings import AbsolutePath, Adjustable, PerCommand, Settings, Size
-
-
-def _listed_if_single(value: object) -> object:
-    return value if isinstance(value, list | tuple) else (value,)
+from toolkit.training.settings import AbsolutePath, Adjustable, OneOrMore, Settings, Size
 
 
 def _as_mask_value(value: object) -> object:
@@ -48,7 +44,7 @@ class DataSettings(Settings):
     """The folder of validation images."""
     val_masks: Adjustable[AbsolutePath | None] = None
     """The folder of their masks."""
-    val_names: Annotated[tuple[str, ...], BeforeValidator(_listed_if_single)] = ()
+    val_names: OneOrMore[str] = ()
     """Where the data has no validation split: patterns of the names to hold out, such as '[patient7_*]'."""
     val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.15
     """Without those too: the share of the images to hold out."""
@@ -159,10 +155,7 @@ class OptimizerSettings(Settings):
     """If set, lr and weight_decay hold for this batch size, and are scaled in proportion to batch_size."""
     backbone_lr_factor: NonNegativeFloat = 0.3
     """Multiplies the learning rate of a pretrained backbone."""
-
-
-class ScheduleSettings(Settings):
-    kind: Literal["linear", "cosine", "one_cycle"] = "linear"
+    schedule: Literal["linear", "cosine", "one_cycle"] = "linear"
     """linear or cosine, down to 1% of the peak; or one_cycle, which peaks at 30% of the run while the momentum dips."""
     warmup_steps: NonNegativeInt = 50
     """Steps in which all moves from its first value onto that curve; at most a third of the run."""
@@ -174,30 +167,9 @@ class ScheduleSettings(Settings):
     """If set, the batch starts at this size and grows to batch_size in multiples of it."""
 
 
-class EvaluateSettings(Settings):
-    split: Literal["train", "val", "test"] = "val"
-    """The split of the run's data that evaluate scores: train, val or test."""
-    images: AbsolutePath | None = None
-    """A folder of other images, all of which are scored in its place."""
-    masks: AbsolutePath | None = None
-    """The folder of their masks, which must encode the classes as the training masks did."""
-    ignore_stray: bool = False
-    """Treat mask values that are none of the run's classes as unlabelled, in place of refusing them."""
-
-    @model_validator(mode="after")
-    def _need_both_folders(self) -> Self:
-        if (self.images is None) != (self.masks is None):
-            raise ValueError("set both evaluate.images and evaluate.masks, or neither")
-        return self
-
-
 class PredictSettings(Settings):
-    images: PerCommand[Annotated[tuple[AbsolutePath, ...], BeforeValidator(_listed_if_single)]] = ()
-    """The file or folder that predict reads, or a list of them."""
     overlays: bool = True
     """Whether predict writes a blended picture beside each mask."""
-    weights: Literal["best", "last"] = "best"
-    """For predict and evaluate: the checkpoint with the best validation mIoU, or the newest."""
     tta: bool = False
     """Average over three scales, with the flips that training used. This and the keys below apply to validation too."""
     window: Size | None = None

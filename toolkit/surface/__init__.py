@@ -2,7 +2,7 @@
 
 from toolkit.surface.alignment import align_depth_priors
 from toolkit.surface.angle_map import AngleMap
-from toolkit.surface.background import Background, make_background
+from toolkit.surface.background import make_background
 from toolkit.surface.corrections import CameraCorrections
 from toolkit.surface.deflection import angle_between, angle_gate, deflect
 from toolkit.surface.density import NeuSDensity, VolSDFDensity, composite, compositing_weights, unbias
@@ -50,7 +50,6 @@ from toolkit.surface.views import Views
 
 __all__ = [
     "AngleMap",
-    "Background",
     "BackgroundSettings",
     "CameraCorrections",
     "DeflectionField",

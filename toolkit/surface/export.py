@@ -41,7 +41,7 @@ def export_mesh(
 ) -> trimesh.Trimesh:
     """Write the surface with vertex colours and normals as PLY, OBJ or GLB, and return it.
 
-    The options are those of `MeshSettings`. `views_path` also gets a sheet of shaded views.
+    The options are those of `MeshSettings`. `views_path` also gets shaded views, with viewpoint.json beside it.
     With an `accelerator`, call it on all processes, which share the work.
     """
     if path.suffix.lower() not in _FORMATS or path.is_dir():

@@ -15,6 +15,8 @@ from toolkit.surface.rendering import Renderer, render_view
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.views import Views
 from toolkit.surface.visibility import shaded_view
+from toolkit.training.files import write_json
+from toolkit.training.report.mesh_view import VIEWPOINT_FILE
 from toolkit.training.sharing import on_main_process
 
 _LONGEST_SIDE = 640
@@ -92,15 +94,25 @@ def save_mesh_views(path: Path, mesh: trimesh.Trimesh, scene: Scene) -> None:
         cameras[f"from {frame.name}"] = (frame.intrinsics * [[zoom], [zoom], [1]], frame.camera_to_world, size)
     pictures = {label: shaded_view(mesh, *camera) for label, camera in cameras.items()}
     save_panels(path, [{label: pair[kind] for label, pair in pictures.items()} for kind in range(2)])
+    save_viewpoint(path.with_name(VIEWPOINT_FILE), scene)
+
+
+def save_viewpoint(path: Path, scene: Scene) -> None:
+    """Tells a report how to hold the mesh, as the input's coordinates may have any direction up."""
+    right, down = (scene.to_world[:3, :3] @ axis / scene.scale for axis in _usual_right_and_down(scene))
+    write_json(path, {"right": right.tolist(), "up": (-down).tolist(), "back": np.cross(down, right).tolist()})
+
+
+def _usual_right_and_down(scene: Scene) -> tuple[np.ndarray, np.ndarray]:
+    rotations = np.stack([frame.camera_to_world[:3, :3] for frame in scene.frames])
+    # The first photo's small extra vote settles the direction when the others cancel, as on a full turn.
+    _, down, ahead = (rotations.mean(0) + 0.05 * (rotations[0] + 0.5 * rotations[0][:, [2, 1, 0]])).T
+    return trimesh.unitize(np.cross(down, ahead)), trimesh.unitize(down)
 
 
 def _overview_camera(mesh: trimesh.Trimesh, scene: Scene) -> tuple[np.ndarray, np.ndarray, tuple[int, int]]:
     """Behind and above the photographer, where up is what was up in the average photo."""
-    rotations = np.stack([frame.camera_to_world[:3, :3] for frame in scene.frames])
-    # The first photo's small extra vote settles the direction when the others cancel, as on a full turn.
-    _, down, ahead = (rotations.mean(0) + 0.05 * (rotations[0] + 0.5 * rotations[0][:, [2, 1, 0]])).T
-    down = trimesh.unitize(down)
-    right = trimesh.unitize(np.cross(down, ahead))
+    right, down = _usual_right_and_down(scene)
     forward = trimesh.unitize(np.cross(right, down) + 0.7 * down)
     pose = np.eye(4)
     pose[:3, :3] = np.column_stack([right, np.cross(forward, right), forward])

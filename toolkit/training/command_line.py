@@ -5,14 +5,15 @@ import json
 import os
 import sys
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_type_hints
 
 import torch
 
-from toolkit.training.config_files import is_override, load_config, recipe_file, recipe_name
+from toolkit.training.config_files import is_override, load_config
 from toolkit.training.errors import InputError, did_you_mean
+from toolkit.training.recipe_files import presets_of, recipe_name
 from toolkit.training.settings import RecipeConfig, flatten, leaf_fields
 
 Verb = Callable[[Any], object]
@@ -49,10 +50,11 @@ def main(train: Verb, *other_verbs: Verb) -> None:
         torch.distributed.destroy_process_group()
 
 
-def config_of(train: Verb) -> type[RecipeConfig]:
-    config = get_type_hints(train).get(next(iter(inspect.signature(train).parameters), ""))
+def config_of(function: Callable[..., object]) -> type[RecipeConfig]:
+    config = get_type_hints(function).get(next(iter(inspect.signature(function).parameters), ""))
     if not (isinstance(config, type) and issubclass(config, RecipeConfig)):
-        raise InputError(f"{train.__name__} must take a RecipeConfig. Annotate it, as in def train(cfg: Config).")
+        name = function.__name__
+        raise InputError(f"{name} must take a RecipeConfig. Annotate it, as in def {name}(cfg: Config).")
     return config
 
 
@@ -70,18 +72,11 @@ def check_words(words: Sequence[str], verbs: dict[str, Verb]) -> None:
         raise InputError(f"{word} is not {a_verb}a YAML file or key=value.{hint}")
 
 
-def _presets(config: type[RecipeConfig]) -> list[Path]:
-    """Recipes lie beside their presets' folder, in a checkout and in the installed package alike."""
-    source = recipe_file(config)
-    found = sorted((source.resolve().parents[1] / "configs" / source.stem).glob("*.yaml")) if source else []
-    return [path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path for path in found]
-
-
 def _mention_presets(config: type[RecipeConfig], words: list[str]) -> None:
     own_data = any(word.startswith("data.path=") for word in words)
     first_process = os.environ.get("RANK", "0") == "0"
-    if first_process and own_data and all(map(is_override, words)) and (presets := _presets(config)):
-        print(f"The defaults suit the small built-in data. Presets: {', '.join(map(str, presets))}")
+    if first_process and own_data and all(map(is_override, words)) and (presets := presets_of(config)):
+        print(f"The defaults suit the small built-in data. Presets: {', '.join(path.name for path in presets)}")
 
 
 def _help(config: type[RecipeConfig], verbs: dict[str, Verb]) -> str:
@@ -89,13 +84,22 @@ def _help(config: type[RecipeConfig], verbs: dict[str, Verb]) -> str:
     lines = [f"usage: {recipe_name(config)}.py [VERB] [FILE.yaml ...] [key=value ...]", "", about, "", "verbs:"]
     for name, verb in verbs.items():
         lines.append(f"  {name:10} {(inspect.getdoc(verb) or '').partition(chr(10))[0]}")
-    if presets := _presets(config):
-        lines += ["", "presets:", *(f"  {path}" for path in presets)]
+    if presets := presets_of(config):
+        lines += ["", f"presets, in {presets[0].parent}:", *(f"  {path.name}" for path in presets)]
     lines += ["", "settings, with their defaults:"]
+    for key, default, meaning in describe_settings(config):
+        lines.append(f"  {key}={default}")
+        lines += textwrap.wrap(meaning, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join(lines)
+
+
+def describe_settings(config: type[RecipeConfig]) -> Iterator[tuple[str, str, str]]:
+    """Each key, its default as it would be typed, and its meaning. The recipe's own come before those of all runs."""
     defaults = flatten(config.model_construct().model_dump(mode="json"))
-    # The recipe's own keys come before the many that all recipes share.
     for key, field, _ in sorted(leaf_fields(config), key=lambda entry: entry[0].startswith("run.")):
         default = defaults.get(key, "(required)")
-        lines.append(f"  {key}={default if isinstance(default, str) else json.dumps(default)}")
-        lines += textwrap.wrap(field.description or "", 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
-    return "\n".join(lines)
+        yield (
+            key,
+            default if isinstance(default, str) else json.dumps(default),
+            " ".join((field.description or "").split()),
+        )

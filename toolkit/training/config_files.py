@@ -1,6 +1,5 @@
 """Layered configuration: defaults, a run's saved settings, YAML files from left to right, overrides."""
 
-import inspect
 import os
 import re
 from collections.abc import Hashable, Sequence
@@ -12,6 +11,7 @@ import yaml
 from toolkit.training.checkpoints import newest_checkpoint
 from toolkit.training.errors import InputError
 from toolkit.training.reading import MOST_SETTINGS_BYTES, check_yaml_size, read_text
+from toolkit.training.recipe_files import presets_of, recipe_name
 from toolkit.training.run_folder import find_resume_source
 from toolkit.training.settings import (
     EpochConfig,
@@ -83,22 +83,26 @@ def is_override(word: str) -> bool:
     return _OVERRIDE.fullmatch(word) is not None and not os.path.isfile(word)  # noqa: PTH113
 
 
-def recipe_file(config: type[RecipeConfig]) -> Path | None:
-    """The file that defines a config class, unless that was a notebook cell."""
-    try:
-        path = Path(inspect.getfile(config))
-    except (OSError, TypeError):
-        return None
-    return path if path.is_file() else None
-
-
-def recipe_name(config: type[RecipeConfig]) -> str:
-    path = recipe_file(config)
-    return path.stem if path else "notebook"
+def _find_file(word: str, config: type[RecipeConfig]) -> Path:
+    """A file that is not there may be one of the recipe's presets: NAME.yaml, or configs/RECIPE/NAME.yaml."""
+    path = Path(word)
+    if path.exists() or not (presets := presets_of(config)):
+        return path
+    if path.parent not in (Path(), Path("configs", presets[0].parent.name)):
+        return path
+    if found := next((preset for preset in presets if preset.name == path.name), None):
+        return found
+    raise InputError(f"{word} does not exist, and is none of the presets: {', '.join(each.name for each in presets)}.")
 
 
 def load_config(config: type[ConfigT], words: Sequence[str], trained: bool = False) -> ConfigT:
-    """Build a config from a command line's files and `key=value` words, to train or to use a `trained` run."""
+    """Build a config as a command line would, from files, presets and `key=value` words.
+
+    It is for training, or else for using the `trained` run in run.dir.
+    """
+    if isinstance(words, str):
+        raise InputError(f"load_config takes a list of words, as in {words.split()!r}.")
+    words = list(map(str, words))
     fields = {key: field for key, field, _ in leaf_fields(config)}
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
@@ -113,7 +117,7 @@ def load_config(config: type[ConfigT], words: Sequence[str], trained: bool = Fal
         if rival and value is not None and issubclass(config, EpochConfig) and origins.get(rival) != origin:
             values[rival] = None  # the later layer decides how the run's length is measured
 
-    for path in (Path(word) for word in words if not is_override(word)):
+    for path in (_find_file(word, config) for word in words if not is_override(word)):
         for key, value in read_settings_file(path).items():
             add(key, value, f"{path}: ")
     for word in filter(is_override, words):

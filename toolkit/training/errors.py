@@ -29,5 +29,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise InputError(
-            f"This needs {error.name}, which is not installed. In Plainloop's folder, run: pip install -e '.[{extra}]'"
+            f"This needs {error.name}, which is not installed. Run: pip install 'plainloop[{extra}]'"
         ) from None

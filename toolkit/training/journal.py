@@ -13,12 +13,14 @@ from safetensors import SafetensorError
 from torch import nn
 
 from toolkit.training import checkpoints
-from toolkit.training.config_files import recipe_file, recipe_name
 from toolkit.training.files import write_json, write_text, written_atomically
-from toolkit.training.run_folder import describe_environment, keep_source, resume_command
+from toolkit.training.recipe_files import next_command, recipe_file, recipe_name, resume_command
+from toolkit.training.report import write_report
+from toolkit.training.report.records import read_runs
+from toolkit.training.run_folder import describe_environment, keep_source
 from toolkit.training.saving import config_text, first_not_finite
 from toolkit.training.settings import RecipeConfig, flatten
-from toolkit.training.tracking import Recorder, finite_or_none, read_rows
+from toolkit.training.tracking import Recorder, finite_or_none, format_values, read_rows
 from toolkit.training.weights import save_weights
 
 
@@ -27,6 +29,7 @@ class Progress:
     done: int = 0  # steps
     saved: int = 0  # the step of the newest checkpoint
     latest: dict[str, float] = field(default_factory=dict)  # each metric's last value
+    reported: set[str] = field(default_factory=set)  # the metrics that are results
     started: float = field(default_factory=time.monotonic)  # moved back by the time of earlier starts
 
     @property
@@ -35,6 +38,7 @@ class Progress:
 
     def resume(self, manifest: Mapping[str, Any]) -> None:
         self.done = self.saved = manifest["step"]
+        self.reported = set(manifest["reported"])
         self.started -= manifest["seconds"]
         self.latest = {name: math.nan if value is None else value for name, value in manifest["metrics"].items()}
 
@@ -52,11 +56,13 @@ class Journal(Recorder):
         super().__init__(folder, accelerator)
         self._cfg, self._progress, self._export, self._facts = cfg, progress, export, facts
         self._checkpoint: Path | None = None
+        self.suggestion: tuple[Sequence[str], str | None] = (), None
 
     def open(self, checkpoint: Path | None, model: nn.Module, remarks: Sequence[str]) -> None:
         config, folder, done = type(self._cfg), self._folder, self._progress.done
         self._checkpoint = checkpoint
         self.write_summary("running")  # first, as it marks the folder as a run's
+        (folder / "report.html").unlink(missing_ok=True)  # it would show an earlier end
         write_text(folder / "config.yaml", config_text(self._cfg))
         environment = describe_environment(self._accelerator)
         write_json(folder / "environment.json", environment)
@@ -75,23 +81,30 @@ class Journal(Recorder):
         progress = self._progress
         summary = {"status": status, "step": progress.done, "processes": self._accelerator.num_processes}
         summary |= {"seconds": progress.seconds, "metrics": finite_or_none(progress.latest)}
+        summary["reported"] = sorted(progress.reported)
         write_json(self._folder / "summary.json", summary)
 
     def write_weights(self, path: Path) -> None:
         with written_atomically(path) as partial:
             save_weights(partial, self._export, self._cfg, self._progress.done, self._facts)
 
-    def finished(self) -> None:
+    def finished(self, score_name: str | None) -> None:
+        progress = self._progress
         self.write_summary("finished")
+        main = {name: progress.latest[name] for name in ("loss", score_name) if name and name in progress.latest}
         self.say(
-            f"Finished {self._progress.done} steps in {self._progress.seconds:.0f} s. Results are in {self._folder}"
+            f"Finished {progress.done} steps in {progress.seconds:.0f} s" + f": {format_values(main)}" * bool(main)
         )
+        if self._write_report():
+            self.say(f"Report: {self._folder / 'report.html'}")
+        self.say(f"Next: {next_command(recipe_file(type(self._cfg)), self._folder, *self.suggestion)}")
 
     def stopped(self) -> None:
         self.close_bar()
         self.write_summary("stopped")
         self.say(f"Stopped after step {self._progress.done}.")
         self._say_how_to_continue()
+        self._write_report()
 
     def failed(self, cause: str, resumable: bool = True) -> None:
         """Each part is tried, as the disk or the device may be what failed."""
@@ -105,9 +118,21 @@ class Journal(Recorder):
             if self._progress.done > self._progress.saved and not first_not_finite([self._export]):
                 self.write_weights(self._folder / "rescue" / "model.safetensors")
                 self.say(
-                    f"The weights as they were then are in {self._folder / 'rescue'}, without the optimizer's state. "
+                    f"The weights as of the failure, after step {self._progress.done}, are in "
+                    f"{self._folder / 'rescue'}, without the optimizer's state. "
                     "A new run takes them if run.init_from names that folder."
                 )
+        self._write_report(quietly=True)
+
+    def _write_report(self, quietly: bool = False) -> bool:
+        """Everything else is on the disk by now, and a report can be made again, so its failure is not the run's."""
+        try:
+            write_report(self._folder / "report.html", read_runs([self._folder]))
+        except Exception as error:
+            if not quietly:
+                self.say(f"warning: report.html was not written: {error!r}. `toolkit report` tries again.")
+            return False
+        return True
 
     def _say_how_to_continue(self) -> None:
         source = self._folder if checkpoints.list_checkpoints(self._folder) else self._checkpoint

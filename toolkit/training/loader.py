@@ -7,9 +7,10 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from toolkit.training.sample_order import Draw, SampleOrder
 from toolkit.training.settings import RecipeConfig
 
 _STEPS_AT_ONCE, _BYTES_AT_ONCE = 64, 2**20
+_with_workers: "WeakSet[StepLoader]" = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class StepLoader:
             raise InputError("This data is held in memory, so workers have nothing to load. Set run.workers=0.")
         self._batches: Iterator[tuple[Any, Tensor]] = iter(())
         self._next_step: int | None = None
+        self._worker_pool: Any = None
 
     def batch(self, step: int) -> Batch:
         """This process's samples for a step. Consecutive steps are prefetched."""
@@ -113,9 +116,22 @@ class StepLoader:
         # Workers inherit the block. Set later, it would miss the threads that they start before their init function.
         previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         try:
-            return map(functools.partial(send_to_device, device=device, non_blocking=True), iter(loader))
+            batches = iter(loader)
+            if self._workers:
+                self._worker_pool = batches
+                _with_workers.add(self)
+            return map(functools.partial(send_to_device, device=device, non_blocking=True), batches)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def end_workers(accelerator: Accelerator) -> None:
+    """Left to the garbage collector they would stay, as a notebook keeps the frames of its last exception."""
+    for loader in [each for each in _with_workers if each._accelerator is accelerator]:
+        _with_workers.remove(loader)
+        loader._next_step = None
+        with suppress(RuntimeError):  # a worker has died, which the run has reported
+            loader._worker_pool._shutdown_workers()
 
 
 def _index(dataset: Any, draws: Iterator[Draw], size: int | None, device: torch.device) -> Iterator[tuple[Any, Tensor]]:

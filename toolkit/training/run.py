@@ -16,15 +16,16 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 from toolkit.training import checkpoints
-from toolkit.training.config_files import recipe_name
 from toolkit.training.ema import EMA
 from toolkit.training.errors import InputError
 from toolkit.training.failures import ErrorFile, cannot_write, why_full
 from toolkit.training.journal import Journal, Progress
+from toolkit.training.loader import end_workers
 from toolkit.training.metrics import PendingMeans, peak_memory, pending_of
 from toolkit.training.randomness import derive_seed, seed_host_generators
+from toolkit.training.recipe_files import recipe_name
 from toolkit.training.resume import check_resumable, check_saveable, describe_resume, restore
-from toolkit.training.run_folder import choose_folder, lock_folder
+from toolkit.training.run_folder import choose_checkpoint, claim_folder
 from toolkit.training.saving import describe_layout, first_unequal, prepared_models, write_checkpoint
 from toolkit.training.settings import RecipeConfig
 from toolkit.training.sharing import Agreement, Interruptions, on_main_process
@@ -117,7 +118,8 @@ class Run:
             scored = cfg.keep_best > 0 and self._score_name in self._reported
             save_requested |= signals.take_save_request()  # it stands until the processes next agree
             requests = [signals.received, out_of_time, overdue or scored or save_requested]
-            stop_signal, timed_out, save = agreement.poll(requests, now=paused or last)
+            patience = math.inf if paused else 60 * cfg.timeout_minutes
+            stop_signal, timed_out, save = agreement.poll(requests, paused or last, patience)
             if stop_signal or (timed_out and not last):
                 signals.received = signals.received or stop_signal
                 self._stop()
@@ -156,6 +158,10 @@ class Run:
             self._interruptions.cancel()
         except Stopped:
             self._interruptions.leave()
+            if self._in_step:
+                self.say(
+                    f"The stop cut short the evaluation of step {self._current_step}. A resume does not repeat it."
+                )
         finally:
             self._interruptions.cancel()
 
@@ -169,6 +175,7 @@ class Run:
         if self._journal and metrics:
             values = {name: float(value) for name, value in metrics.items()}
             self._reported |= values
+            self._progress.reported |= values.keys()
             self.say(f"step {self._current_step}: {format_values(values)}")
 
     def show(self, picture: Path) -> None:
@@ -180,6 +187,11 @@ class Run:
         """Print once, clear of the progress bar, and keep the text in train.log."""
         if self._journal:
             self._journal.say(text)
+
+    def suggest(self, *words: str, recipe: str | None = None) -> None:
+        """Name the command that the finished run prints last: a verb with settings, or another `recipe`'s settings."""
+        if self._journal:
+            self._journal.suggestion = words, recipe
 
     @property
     def preview_path(self) -> Path:
@@ -223,9 +235,9 @@ class Run:
             self._release()
 
     def _claim_folder(self) -> tuple[Path, Path | None]:
-        folder, checkpoint = choose_folder(self._cfg.run, recipe_name(type(self._cfg)))
-        self._lock = lock_folder(folder)
-        return folder, checkpoint
+        recipe = recipe_name(type(self._cfg))
+        folder, self._lock = claim_folder(self._cfg.run, recipe)
+        return folder, choose_checkpoint(self._cfg.run, recipe, folder)
 
     def _release(self) -> None:
         self._signals.stop_watching()
@@ -235,13 +247,15 @@ class Run:
         if self._lock:
             self._lock.release()
         self._signals.remove()
+        end_workers(self._accelerator)
 
     def _initialize(self) -> list[str]:
         cfg = self._cfg.run
         if cfg.init_from is None:
             return []
         tensors, _ = read_weights(cfg.init_from)
-        report = load_matching(self._model, tensors, cfg.init_from, cfg.init_skip, cfg.init_strict)
+        advice = "List such names in run.init_skip, or set run.init_strict=false."
+        report = load_matching(self._model, tensors, cfg.init_from, advice, cfg.init_skip, cfg.init_strict)
         for holder in self._state.values():
             if isinstance(holder, EMA):
                 holder.restart()
@@ -254,6 +268,8 @@ class Run:
             raise InputError(f"{checkpoint} is past steps={self._steps}. Raise steps, or use a new run.dir.")
         restore(checkpoint, self._accelerator, self._state)
         self._progress.resume(manifest)
+        if manifest["ended early"] and not changes:  # or repeating the command would undo the recipe's `break`
+            self._steps = manifest["step"]
         return describe_resume(checkpoint, self._cfg, changes, describe_layout(self._cfg, self._accelerator))
 
     def _open_journal(self, checkpoint: Path | None, remarks: list[str]) -> None:
@@ -293,11 +309,12 @@ class Run:
         score = self._score_sign * self._reported.get(self._score_name or "", math.nan)
         return score if math.isfinite(score) else None
 
-    def _save(self) -> None:
+    def _save(self, ended_early: bool = False) -> None:
         progress, score = self._progress, self._score()
         self._write_row()  # raises on a value that is not finite, before it can reach a checkpoint
         manifest = {"step": progress.done, "seconds": progress.seconds, "facts": self._facts, "score": score}
-        manifest["metrics"] = finite_or_none(progress.latest)
+        manifest |= {"metrics": finite_or_none(progress.latest), "reported": sorted(progress.reported)}
+        manifest["ended early"] = ended_early
         if name := first_unequal(self._accelerator):
             self.say(f"warning: the processes hold different values of {name}. `toolkit check` finds the cause.")
         write_checkpoint(self.folder, self._cfg, self._accelerator, self._state, self._export, manifest)
@@ -322,7 +339,7 @@ class Run:
     def _finish(self) -> None:
         if self._in_step:  # the loop was left by a break
             self._count_step(0)
-            self._save()
+            self._save(ended_early=True)
             self._export_weights()
         if not self._journal:
             return
@@ -334,7 +351,7 @@ class Run:
                 checkpoints.set_score(last, score)
                 checkpoints.prune(self.folder, self._cfg.run.keep_last, self._cfg.run.keep_best)
         self._progress.latest |= self._reported | peak_memory(self._accelerator.device)
-        self._journal.finished()
+        self._journal.finished(self._score_name)
 
     def _end_early(self, error: BaseException) -> bool:
         """Record a stop or a failure. Returns whether the program goes on after the `with` block."""

@@ -4,7 +4,6 @@ import importlib.metadata
 import json
 import os
 import platform
-import shlex
 import sys
 import time
 from pathlib import Path
@@ -19,7 +18,16 @@ from toolkit.training.errors import InputError
 from toolkit.training.files import write_text
 from toolkit.training.settings import RunSettings
 
-_OWN_FILES = ("config.yaml", "recipe.py", "environment.json", "train.log", "metrics.jsonl", "summary.json", "error.txt")
+_OWN_FILES = (
+    "config.yaml",
+    "recipe.py",
+    "environment.json",
+    "train.log",
+    "metrics.jsonl",
+    "summary.json",
+    "error.txt",
+    "report.html",
+)
 
 
 def find_resume_source(resume: str | Path, recipe: str) -> Path:
@@ -40,28 +48,34 @@ def find_resume_source(resume: str | Path, recipe: str) -> Path:
     raise InputError(f"run.resume: {path} {cause}. Check the path, or leave run.resume out to start anew.")
 
 
-def choose_folder(run: RunSettings, recipe: str) -> tuple[Path, Path | None]:
-    """The folder to write to, and the checkpoint to continue from, if any."""
+def claim_folder(run: RunSettings, recipe: str) -> tuple[Path, FileLock]:
+    """The folder to write to, and its lock."""
     source = None if run.resume is None else find_resume_source(run.resume, recipe)
     in_a_run = source is not None and source.parent.name == "checkpoints"
     folder = run.dir or (source.parents[1] if source and in_a_run else _new_folder(recipe))
+    foreign = [name for name in _OWN_FILES if (folder / name).exists()]
+    if foreign and not (list_checkpoints(folder) or _is_run_folder(folder)):
+        raise InputError(f"run.dir: {folder} is no run folder, and its {foreign[0]} would be lost. Use another.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"run.dir: cannot create {folder}: {error.strerror}. Use another.") from None
+    return folder, lock_folder(folder)
+
+
+def choose_checkpoint(run: RunSettings, recipe: str, folder: Path) -> Path | None:
+    """The one to continue from. Call it with the lock held: until then, an earlier run may still be saving."""
+    source = None if run.resume is None else find_resume_source(run.resume, recipe)
     own = newest_checkpoint(folder)
     if source and own and source.parent.samefile(own.parent) and source.name != own.name:
         raise InputError(
             f"{folder} has trained on to {own.name}, which resuming {source.name} there would overwrite. "
             "Add a new run.dir to branch off."
         )
-    foreign = [name for name in _OWN_FILES if (folder / name).exists()]
     if own is None and (folder / "model.safetensors").exists():
         raise InputError(f"run.dir: {folder} holds trained weights but no checkpoint. Use another, with run.init_from.")
-    if own is None and foreign and not _is_run_folder(folder):
-        raise InputError(f"run.dir: {folder} is no run folder, and its {foreign[0]} would be lost. Use another.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"run.dir: cannot create {folder}: {error.strerror}. Use another.") from None
     # A branch that has saved before continues from its own checkpoint, so that requeueing works.
-    return folder, own or source
+    return own or source
 
 
 def lock_folder(folder: Path) -> FileLock:
@@ -105,19 +119,6 @@ def _new_folder(recipe: str) -> Path:
             raise InputError(f"Cannot create {folder}: {error.strerror}. Set run.dir.") from None
         else:
             return folder
-
-
-def resume_command(recipe: Path | None, folder: Path, processes: int) -> str:
-    if recipe is None or Path(sys.argv[0]).resolve() != recipe.resolve():
-        return f"the same call, with run={{'dir': {str(folder)!r}}} in its config"
-    if int(os.environ.get("LOCAL_WORLD_SIZE", processes)) < processes:
-        return f"the same launch on each machine, and {shlex.quote(f'run.resume={folder}')}"
-    launcher = ["accelerate", "launch"]
-    if processes > 1:
-        launcher += ["--multi_gpu", "--num_processes", str(processes)]
-    if (precision := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) != "no":
-        launcher += ["--mixed_precision", precision]
-    return shlex.join([*launcher, sys.argv[0], f"run.resume={folder}"])
 
 
 def describe_environment(accelerator: Accelerator) -> dict[str, Any]:

@@ -36,6 +36,9 @@ AbsolutePath = Annotated[Path, AfterValidator(lambda path: Path(os.path.abspath(
 Size = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(lambda v: (v, v) if isinstance(v, int | str) else v)]
 """[height, width], or one number for both."""
 
+OneOrMore = Annotated[tuple[T, ...], BeforeValidator(lambda v: v if isinstance(v, list | tuple) else (v,))]
+"""A list, or a single value in place of a list of one."""
+
 
 class Settings(BaseModel):
     """A section of settings. A field's docstring is its `--help`; bad values raise `InputError`."""
@@ -127,6 +130,12 @@ class RecipeConfig(Settings):
     out: PerCommand[AbsolutePath | None] = None
     """Where a verb other than train writes; by default into the run folder."""
     run: RunSettings = RunSettings()
+
+    def in_run(self, *names: str) -> Path:
+        """A path in the folder of the trained run that a verb works on."""
+        if self.run.dir is None:
+            raise InputError("This needs a trained run. Set run.dir to its folder.")
+        return self.run.dir.joinpath(*names)
 
 
 class EpochConfig(RecipeConfig):

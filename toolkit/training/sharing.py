@@ -1,8 +1,9 @@
 """Exchanges among the processes outside a step's gradients: shared work, and agreeing to stop.
 
-They go over CPU sockets, so no GPU waits, and have no time limit, as one process may export for hours.
+They go over CPU sockets, so no GPU waits, and have no time limit of their own: one may export for hours.
 """
 
+import math
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -77,12 +78,14 @@ def _patient_group(accelerator: Accelerator) -> Any:
     return _patient_groups[accelerator]
 
 
-def _take_maximum(values: torch.Tensor, group: Any) -> None:
+def _take_maximum(values: torch.Tensor, group: Any, patience: float = math.inf) -> None:
     """Waits in Python, where a signal's handler can run. Inside the exchange it would not until the others came."""
     work: Any = dist.all_reduce(values, dist.ReduceOp.MAX, group=group, async_op=True)
     started = time.monotonic()
     while not work.is_completed():
-        time.sleep(min((time.monotonic() - started) / 10, 0.05))
+        if (waited := time.monotonic() - started) > patience:
+            raise TimeoutError(f"Another process has not ended its step in {waited:.0f} s (run.timeout_minutes).")
+        time.sleep(min(waited / 10, 0.05))
     work.wait()
 
 
@@ -151,7 +154,7 @@ class Agreement:
         self._steps_since_poll, self._steps_between_polls = 0, 1
         self._polled_at = time.monotonic()
 
-    def poll(self, requests: list[int], now: bool) -> list[int]:
+    def poll(self, requests: list[int], now: bool, patience: float) -> list[int]:
         """Call on every process after every step. Returns each request's maximum, or zeros between polls."""
         if self._group is None:
             return requests
@@ -160,7 +163,7 @@ class Agreement:
             return [0] * len(requests)
         seconds_per_step = (time.monotonic() - self._polled_at) / self._steps_since_poll
         message = torch.tensor([*requests, seconds_per_step])
-        _take_maximum(message, self._group)
+        _take_maximum(message, self._group, patience)
         *agreed, slowest = message.tolist()
         self._steps_between_polls = min(int(_SECONDS_BETWEEN_POLLS / max(slowest, 1e-6)), 100)
         self._steps_since_poll, self._polled_at = 0, time.monotonic()

@@ -51,13 +51,13 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 def trained_facts(cfg: RecipeConfig, *names: str) -> dict[str, Any]:
     """These facts about its data that the run in `cfg.run.dir` saved, for a verb that has no data."""
-    facts = _read_trained(cfg.run.dir)[1]["facts"]
+    facts = read_trained(cfg.run.dir)[1]["facts"]
     if missing := [name for name in names if name not in facts]:
         raise InputError(f"{cfg.run.dir} saved no {missing[0]}, so another recipe trained it. Check run.dir.")
     return {name: facts[name] for name in names}
 
 
-def _read_trained(path: Path | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_trained(path: Path | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if path is None:
         raise InputError("This needs a trained run. Set run.dir to its folder.")
     tensors, about = read_weights(path)
@@ -74,7 +74,7 @@ def load_trained(
     `best` takes those with the best score, if any checkpoint has one.
     """
     checkpoint = best_checkpoint(cfg.run.dir) if best and cfg.run.dir else None
-    tensors, about = _read_trained(checkpoint or cfg.run.dir)
+    tensors, about = read_trained(checkpoint or cfg.run.dir)
     assert cfg.run.dir is not None
     changes = changed_settings(about["config"], cfg) + changed_facts(about["facts"], facts or {})
     if changes and not cfg.run.allow_changes:
@@ -82,12 +82,17 @@ def load_trained(
             f"{cfg.run.dir} was trained otherwise:\n  " + "\n  ".join(changes) + "\n"
             "Use the saved values, or set run.allow_changes=true."
         )
-    load_matching(model, tensors, cfg.run.dir, skip=(), strict=True)
+    load_matching(model, tensors, cfg.run.dir, "Use the recipe that trained it: recipe.py in its folder.")
     return about["step"]
 
 
 def load_matching(
-    model: nn.Module, tensors: Mapping[str, Tensor], source: Path, skip: Sequence[str], strict: bool
+    model: nn.Module,
+    tensors: Mapping[str, Tensor],
+    source: Path,
+    advice: str,
+    skip: Sequence[str] = (),
+    strict: bool = True,
 ) -> str:
     """Load the tensors that fit and are not skipped. Returns a report of those that were left out."""
     own = model.state_dict()
@@ -106,9 +111,6 @@ def load_matching(
     report = "".join(f"\n  {kind}: {', '.join(sorted(found))}" for kind, found in left_out.items() if found)
     loaded = shared - faults["of another shape"]
     if not loaded or (strict and any(faults.values())):
-        raise InputError(
-            f"The weights in {source} do not fit the model:{report}\n"
-            "With run.init_from, list such names in run.init_skip or set run.init_strict=false."
-        )
+        raise InputError(f"The weights in {source} do not fit the model:{report}\n{advice}")
     model.load_state_dict({name: tensors[name] for name in loaded}, strict=False)
     return f"Loaded {len(loaded)} of {len(own)} tensors from {source}{report}"

@@ -233,8 +233,6 @@ class OutputSettings(Settings):
 
 
 class MonitorSettings(Settings):
-    every: PositiveInt | None = 500
-    """Steps between validations. The last step has one in any case."""
     clips: PositiveInt = 32
     """The most held-out clips to score."""
     previews: NonNegativeInt = 4

@@ -77,9 +77,11 @@ def _layout_checks(trials: Trials, reference: Outcome) -> Rows:
         yield _MICROBATCHES, Verdict("not checked", "The loop does not split its batch with loader.microbatches.")
     elif difference := first_difference_beyond_rounding(steps, split.steps):
         once, twice = (trials.run(f"copies-{n}", word, follow=leader, first_rows=size, copies=n) for n in (1, 2))
+        joined = trials.run("joined", f"microbatch_size={2 * size}", follow=leader, first_rows=size, copies=2)
+        verdict = unfinished(once, twice, joined)
         yield (
             _MICROBATCHES,
-            unfinished(once, twice) or verdicts.judge_accumulation(difference, steps, once.steps, twice.steps),
+            verdict or verdicts.judge_accumulation(difference, steps, once.steps, twice.steps, joined.steps),
         )
     else:
         yield _MICROBATCHES, Verdict("ok", "to rounding")
@@ -87,7 +89,12 @@ def _layout_checks(trials: Trials, reference: Outcome) -> Rows:
     alone = [split.steps, steps] if not split.error else [steps]
     words, on_cpu = [] if split.error else [word], trials.gpus == 1  # two processes cannot share a GPU
     if on_cpu:
-        alone = [trials.run("split-on-cpu", *words, follow=leader, on_cpu=True).steps]
+        one = trials.run("split-on-cpu", *words, follow=leader, on_cpu=True)
+        if one.error:
+            for title in (_PROCESSES, _RANKS):
+                yield title, Verdict("not checked", f"With one GPU this needs the CPU, where it failed: {one.error}")
+            return
+        alone = [one.steps]
     two = trials.run("two", *words, processes=2, on_cpu=on_cpu, follow=leader, evaluate_after=(len(steps) - 1,))
     yield _PROCESSES, verdicts.judge_processes(two, steps, *alone)
     yield _RANKS, verdicts.judge_ranks(two)

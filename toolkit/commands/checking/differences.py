@@ -1,5 +1,6 @@
 """The first place where two trials part."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -65,6 +66,16 @@ def first_difference_beyond_rounding(a: Steps, b: Steps) -> Difference | None:
                 sizes = f", by {error / length:.0%} ({ratio:.2f} times as long)" if length else ""
                 return Difference(step, f"the gradient of {name}", sizes)
     return None
+
+
+def length_ratio(a: Steps, b: Steps) -> float:
+    """How long b's whole gradient is beside a's, in the median step. Other noise changes it far less than a factor."""
+
+    def length(snapshot: Snapshot) -> float:
+        return math.hypot(*(float(np.linalg.norm(gradient)) for gradient in snapshot.gradients.values()))
+
+    ratios = [length(b[step]) / length(a[step]) for step in a.keys() & b.keys() if length(a[step])]
+    return float(np.median(ratios)) if ratios else 1.0
 
 
 def list_some(names: Iterable[str], most: int = 3) -> str:

@@ -70,7 +70,7 @@ class Trials:
         variables = {"ACCELERATE_USE_CPU": "true"} if on_cpu else {}
         started = time.monotonic()
         with Ranks(action, processes, log, "fork" if fork else "spawn", **variables) as ranks:
-            patience = None if processes == 1 or on_cpu else 60 + 10 * (self._longest or 0)
+            patience = None if processes == 1 else 60 + 10 * (self._longest or 0)
             statuses = ranks.wait(patience)
         self._longest = max(self._longest or 0, time.monotonic() - started)
         if first and not self.gpus and (modules := notes / "modules.txt").exists():
@@ -99,7 +99,10 @@ def _load_train(recipe: Path) -> Callable[[Any], object]:
         raise InputError(f"{recipe} is not a Python file. Name a recipe, such as recipes/template.py.")
     sys.path.insert(0, str(recipe.absolute().parent))  # as Python does for a script
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except (SyntaxError, ImportError) as error:
+        raise InputError(f"{recipe} cannot be imported: {error}. Correct it, so that `python` can run it.") from None
     if not callable(train := getattr(module, "train", None)):
         raise InputError(f"{recipe} has no function train(cfg: Config). See recipes/template.py.")
     return train

@@ -9,6 +9,7 @@ from toolkit.commands.checking.differences import (
     differing,
     first_difference_beyond_rounding,
     first_exact_difference,
+    length_ratio,
     list_some,
     unequal_gradients,
 )
@@ -118,11 +119,20 @@ def judge_parameters(reference: Steps) -> Verdict:
     return Verdict("ok", f"all {len(keys)} tensors") if keys else Verdict("FAILED", "No parameter is trainable.")
 
 
-def judge_accumulation(difference: Difference, reference: Steps, once: Steps, twice: Steps) -> Verdict:
-    """One microbatch given twice must have the gradient that it has alone, however the method couples its samples."""
+def judge_accumulation(difference: Difference, reference: Steps, once: Steps, twice: Steps, joined: Steps) -> Verdict:
+    """One microbatch given twice must have the gradient that it has alone, however the method couples its samples.
+
+    `twice` gives the copies in two passes, and `joined` in one.
+    """
+    if (ratio := length_ratio(once, joined)) > _OFF_BY_A_FACTOR:
+        return Verdict(
+            "FAILED",
+            f"The same samples twice in a microbatch give a gradient {ratio:.1f} times as long. Likely cause: the loss "
+            "sums over the samples. Take their mean.",
+        )
     if not (fault := first_difference_beyond_rounding(once, twice)):
         return Verdict("explained", f"They accumulate correctly, but {_coupling(reference)}")
-    if any(snapshot.drew_outside for snapshot in reference.values()):
+    if _only_drew_otherwise(reference, once, twice):
         return Verdict("explained", f"{difference} {_OUTSIDE_DRAWS}")
     return Verdict(
         "FAILED",
@@ -131,6 +141,14 @@ def judge_accumulation(difference: Difference, reference: Steps, once: Steps, tw
     )
 
 
+def _only_drew_otherwise(reference: Steps, a: Steps, b: Steps) -> bool:
+    """Other draws give another gradient, but neither another rate nor one that is twice or half as long throughout."""
+    drew = any(snapshot.drew_outside for snapshot in reference.values())
+    same_rates = all(a[step].rates == b[step].rates for step in a.keys() & b.keys())
+    return drew and same_rates and 1 / (_OFF_BY_A_FACTOR + 0.25) < length_ratio(a, b) < _OFF_BY_A_FACTOR
+
+
+_OFF_BY_A_FACTOR = 1.5  # the lower limit is wider, as a mean of two draws is shorter than one
 _OUTSIDE_DRAWS = (
     "The step draws from the global generators outside its microbatches, which depends on the layout. "
     "batch.noise does not."
@@ -189,7 +207,7 @@ def judge_processes(two: Outcome, reference: Steps, *alone: Steps) -> Verdict:
     if any(unequal_gradients(two.ranks[0][step], two.ranks[1][step]) for step in two.steps):
         return Verdict("FAILED", f"{differences[0]} {_AROUND_DDP}")
     last = reference[max(reference)]
-    if any(snapshot.drew_outside for snapshot in reference.values()):
+    if _only_drew_otherwise(reference, alone[0], two.steps):
         return Verdict("explained", f"{differences[0]} {_OUTSIDE_DRAWS}")
     if last.batch_norms and not last.passes:
         return Verdict("explained", f"BatchNorm ({list_some(last.batch_norms, 1)}) sees each process's samples alone.")

@@ -16,7 +16,7 @@ from toolkit.segmentation.data.layouts import Layout, Pair, find_layout, pair_fo
 from toolkit.segmentation.data.masks import Runs
 from toolkit.segmentation.data.scan import scan
 from toolkit.segmentation.geometry import Size, round_up, scaled
-from toolkit.segmentation.settings import DataSettings, EvaluateSettings
+from toolkit.segmentation.settings import DataSettings
 from toolkit.training.errors import InputError
 from toolkit.training.randomness import derive_seed
 from toolkit.training.sharing import on_main_process
@@ -91,28 +91,35 @@ def load_data(settings: DataSettings, accelerator: Accelerator) -> LabelledImage
 
 
 def load_split(
-    wanted: EvaluateSettings, settings: DataSettings, facts: Mapping[str, Any], accelerator: Accelerator
+    wanted: str | tuple[Path, Path],
+    settings: DataSettings,
+    facts: Mapping[str, Any],
+    accelerator: Accelerator,
+    ignore_stray: bool = False,
 ) -> tuple[Split, list[str]]:
-    """Scan only the pairs to be scored, as the run that saved `facts` read its own. Also returns the scan's notes."""
-    root, classes = None if wanted.images else _root(settings), Classes.from_json(facts["classes"])
+    """A split by name, or a folder of images and one of masks, read as the run that saved `facts` read its own.
+
+    Also returns the scan's notes.
+    """
+    root, classes = _root(settings) if isinstance(wanted, str) else None, Classes.from_json(facts["classes"])
 
     def load() -> tuple[Split, list[str]]:
         notes: list[str] = []
-        if wanted.images and wanted.masks:
-            pairs = pair_folders(wanted.images, wanted.masks, notes)
+        if not isinstance(wanted, str):
+            pairs = pair_folders(*wanted, notes)
         else:
             layout = find_layout(settings, root)
-            _check_split_exists(wanted.split, layout.splits)
-            pairs, notes = layout.splits[wanted.split], layout.notes
-            divided = layout.held_out_here and wanted.split != "test"
+            _check_split_exists(wanted, layout.splits)
+            pairs, notes = layout.splits[wanted], layout.notes
+            divided = layout.held_out_here and wanted != "test"
             if divided and _identify(layout.splits["train"]) != facts["training images"]:
                 raise InputError(
                     "These are not the files that the run divided into train and val, so it may have trained on what "
-                    "would be held out now. To score all pairs of two folders, set evaluate.images and evaluate.masks."
+                    "would be held out now. To score all pairs of two folders, set images and masks."
                 )
         masks = scan(pairs, cache_folder(settings), notes)
-        advice = "set evaluate.ignore_stray=true if those pixels are unlabelled"
-        check_strays(masks, classes, settings.ignore_stray or wanted.ignore_stray, advice, notes)
+        advice = "set ignore_stray=true if those pixels are unlabelled"
+        check_strays(masks, classes, settings.ignore_stray or ignore_stray, advice, notes)
         split = _count(pairs, [masks[pair.mask] for pair in pairs], classes)
         if not split.pixels.any():
             raise InputError(f"There is nothing to score: {pairs[0].mask} and the others have no labelled pixel.")

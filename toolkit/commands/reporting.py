@@ -1,0 +1,20 @@
+"""`toolkit report`: a page for one run, or one that compares several."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from toolkit.training.errors import InputError
+from toolkit.training.report import write_report
+from toolkit.training.report.records import read_runs
+
+
+def report_runs(folders: Sequence[Path], out: Path | None) -> None:
+    runs = read_runs(folders)
+    out = out or (runs[0].folder / "report.html" if len(runs) == 1 else Path("comparison.html"))
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out {out} must end in .html, as the report is one page.")
+    try:
+        write_report(out, runs)
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}. Name another place with --out.") from None
+    print(f"The report is {out}")

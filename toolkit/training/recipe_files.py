@@ -1,0 +1,71 @@
+"""Where a recipe and its presets lie, and the commands that run it again."""
+
+import inspect
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from toolkit.training.settings import RecipeConfig
+
+
+def recipe_file(config: type) -> Path | None:
+    """The file that defines a config class, unless that was a notebook cell."""
+    try:
+        path = Path(inspect.getfile(config))
+    except (OSError, TypeError):
+        return None
+    return path if path.is_file() else None
+
+
+def recipe_name(config: type[RecipeConfig]) -> str:
+    path = recipe_file(config)
+    return path.stem if path else "notebook"
+
+
+def presets_beside(recipe: Path) -> list[Path]:
+    """configs/NAME lies beside a copied recipe, and beside recipes/ in a checkout and in the installed package."""
+    folders = (parent / "configs" / recipe.stem for parent in recipe.resolve().parents[:2])
+    return next((found for folder in folders if (found := sorted(folder.glob("*.yaml")))), [])
+
+
+def presets_of(config: type[RecipeConfig]) -> list[Path]:
+    """A config that extends a recipe's, as in a notebook, has that recipe's presets."""
+    own = [base for base in config.__mro__ if base.__module__ != RecipeConfig.__module__]
+    files = (recipe_file(base) for base in own if issubclass(base, RecipeConfig))
+    return next((found for file in files if file and (found := presets_beside(file))), [])
+
+
+def _as_launched(recipe: Path | None) -> list[str] | None:
+    """The words that named this recipe on the command line, unless something else has imported it."""
+    if recipe is None or not sys.argv or Path(sys.argv[0]).resolve() != recipe.resolve():
+        return None
+    module = getattr(sys.modules["__main__"], "__spec__", None)
+    return ["-m", module.name] if module and module.origin == sys.argv[0] else [sys.argv[0]]
+
+
+def resume_command(recipe: Path | None, folder: Path, processes: int) -> str:
+    if (script := _as_launched(recipe)) is None:
+        return f"the same call, with run={{'dir': {str(folder)!r}}} in its config"
+    if int(os.environ.get("LOCAL_WORLD_SIZE", processes)) < processes:
+        return f"the same launch on each machine, and {shlex.quote(f'run.resume={folder}')}"
+    launcher = ["accelerate", "launch"]
+    if processes > 1:
+        launcher += ["--multi_gpu", "--num_processes", str(processes)]
+    if (precision := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) != "no":
+        launcher += ["--mixed_precision", precision]
+    return shlex.join([*launcher, *script, f"run.resume={folder}"])
+
+
+def next_command(recipe: Path | None, folder: Path, words: Sequence[str], other_recipe: str | None) -> str:
+    """A verb of this recipe or the training of another, or else what suits any finished run."""
+    if recipe is None or (script := _as_launched(recipe)) is None:
+        return f"toolkit.load_run({str(folder)!r}, build_model)"
+    if other_recipe:
+        sibling = Path(script[0]).with_name(f"{other_recipe}.py")
+        script = (
+            [str(sibling)] if script[0] != "-m" and sibling.is_file() else ["-m", f"toolkit.recipes.{other_recipe}"]
+        )
+        return shlex.join(["accelerate", "launch", *script, *words])
+    return shlex.join(["python", *script, *words] if words else ["toolkit", "check", sys.argv[0]])

@@ -1,0 +1,15 @@
+"""report.html: one or several runs in a single file that needs no network."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from toolkit.training.files import write_text
+from toolkit.training.report.markup import document, tag
+from toolkit.training.report.records import RunRecord
+from toolkit.training.report.sections import meshes, overview, pictures, plots, results, settings
+
+
+def write_report(path: Path, runs: Sequence[RunRecord]) -> None:
+    title = runs[0].name if len(runs) == 1 else f"{len(runs)} runs compared"
+    sections = (section(runs) for section in (overview, results, meshes, pictures, plots, settings))
+    write_text(path, document(title, tag("main", tag("h1", title), *sections, class_="plainloop"), "report.css"))

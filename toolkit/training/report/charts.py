@@ -1,0 +1,66 @@
+"""Curves as SVG. matplotlib would take seconds for a run's metrics, and a stopped run has few before it is killed."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from toolkit.training.report.markup import Markup, tag
+from toolkit.training.report.records import Curve
+
+_COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")  # safe for colour blindness
+_WIDTH, _HEIGHT = 340, 190
+_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 322, 10, 168
+_MOST_POINTS, _MOST_DOTS = 270, 30
+_LOG_SCALE_RATIO = 50
+
+
+def color(index: int) -> str:
+    return _COLORS[index % len(_COLORS)]
+
+
+def chart(name: str, curves: Sequence[Curve]) -> Markup:
+    """One curve for each run, which may be empty."""
+    curves = [thinned(curve) for curve in curves]
+    values = [value for curve in curves for _, value in curve]
+    last_step = max(curve[-1][0] for curve in curves if curve) or 1
+    logarithmic = min(values) > 0 and max(values) > _LOG_SCALE_RATIO * min(values) and name != "lr"
+    scale = math.log10 if logarithmic else float
+    low, high = scale(min(values)), scale(max(values))
+    margin = 0.05 * (high - low if high - low > 1e-6 * abs(high) else abs(high) or 1)
+    low, high = low - margin, high + margin
+
+    def x(step: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * step / last_step, 1)
+
+    def y(scaled: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * (scaled - low) / (high - low), 1)
+
+    parts = []
+    for tick in round_ticks(low, high, whole=logarithmic):
+        parts.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=y(tick), y2=y(tick)))
+        parts.append(tag("text", f"{10**tick if logarithmic else tick:.5g}", x=_LEFT - 5, y=y(tick) + 4, class_="y"))
+    for tick in round_ticks(0, last_step, whole=True):
+        parts.append(tag("text", f"{tick:,.0f}", x=x(tick), y=_HEIGHT - 6, class_="x"))
+    for index, curve in enumerate(curves):
+        points = " ".join(f"{x(step)},{y(scale(value))}" for step, value in curve)
+        parts.append(tag("polyline", points=points, stroke=color(index), stroke_dasharray=4 * (index // len(_COLORS))))
+        for step, value in curve if len(curve) <= _MOST_DOTS else curve[-1:]:
+            hint = tag("title", f"step {step:,}: {value:.4g}")
+            parts.append(tag("circle", hint, cx=x(step), cy=y(scale(value)), r=2.5, fill=color(index)))
+    drawing = tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=f"{name} by step")
+    return tag("figure", tag("figcaption", name, tag("small", " log scale" * logarithmic)), drawing)
+
+
+def thinned(curve: Curve) -> Curve:
+    """Means of neighbouring points, about one for each pixel."""
+    size = math.ceil(len(curve) / _MOST_POINTS) or 1
+    groups = (curve[start : start + size] for start in range(0, len(curve), size))
+    return [(group[-1][0], fmean(value for _, value in group)) for group in groups]
+
+
+def round_ticks(low: float, high: float, whole: bool = False) -> list[float]:
+    """At most six multiples of 1, 2 or 5 times a power of ten."""
+    least = max((high - low) / 5, whole)
+    unit = 10.0 ** math.floor(math.log10(least))
+    spacing = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= least)
+    return [index * spacing for index in range(math.ceil(low / spacing), math.floor(high / spacing) + 1)]

@@ -1,0 +1,95 @@
+"""A mesh that can be turned, in a report or a notebook.
+
+trimesh's own viewer embeds all faces and 600 kB of script, and knows nothing of which way was up in the photos.
+"""
+
+import base64
+import json
+import math
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from toolkit.training.errors import InputError
+from toolkit.training.reading import read_json
+from toolkit.training.report.markup import Markup, asset, document, join, tag
+
+VIEWPOINT_FILE = "viewpoint.json"
+_MOST_FACES = 200_000
+_GREY = (190, 190, 190)
+
+
+class MeshView:
+    """A notebook displays it. Faces are drawn from the front alone, so a room's near walls do not hide it."""
+
+    def __init__(self, path: Path, run_folder: Path) -> None:
+        self._vertices, self._faces, self._colors = _read_mesh(path)
+        self._name, self._full_count = path.name, len(self._faces)
+        if (viewpoint := run_folder / "previews" / VIEWPOINT_FILE).is_file():
+            axes = read_json(viewpoint)
+            self._vertices = self._vertices @ np.array([axes["right"], axes["up"], axes["back"]]).T
+        self._vertices, self._faces, self._colors = simplify(self._vertices, self._faces, self._colors, _MOST_FACES)
+
+    def __repr__(self) -> str:
+        return f"<{self._name}: {self._full_count:,} faces>"
+
+    def _repr_html_(self) -> str:
+        return str(self.frame())
+
+    def frame(self) -> Markup:
+        """In a frame of its own, the script meets neither another mesh's nor a notebook's."""
+        low, high = np.quantile(self._vertices, [0.002, 0.998], axis=0)  # a stray speck must not shrink the view
+        centred = self._vertices - (low + high) / 2
+        reach = float(np.abs(centred).max()) or 1.0
+        parts = self._faces.astype("<u4"), np.rint(centred / reach * 32767).astype("<i2"), self._colors.astype("u1")
+        packed = base64.b64encode(zlib.compress(b"".join(part.tobytes() for part in parts), 1)).decode()
+        radius = float(np.quantile(np.linalg.norm(centred, axis=1), 0.998)) / reach or 1.0
+        mesh = {"faces": len(self._faces), "vertices": len(centred), "radius": radius, "packed": packed}
+        count = f"{len(self._faces):,} of " * (len(self._faces) < self._full_count) + f"{self._full_count:,} faces"
+        hint = f"Drag to turn, shift-drag to move, click and scroll to zoom, double-click to reset. {count}."
+        body = [
+            tag("canvas", tabindex=0, data_mesh=json.dumps(mesh)),
+            tag("footer", tag("label", Markup('<input type="checkbox" checked>'), " colours"), tag("span", hint)),
+            tag("script", asset("mesh_view.js")),
+        ]
+        page, style = document(self._name, join(body), "mesh_view.css"), "width: 100%; height: 520px; border: 0"
+        return tag("iframe", srcdoc=page, title=self._name, style=style)
+
+
+def _read_mesh(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    import trimesh  # here, as most runs have no mesh
+
+    try:
+        mesh = trimesh.load_mesh(path, process=False)
+    except Exception as error:  # each of its readers raises kinds of its own
+        raise InputError(f"{path} cannot be read as a mesh: {error}. Export it again.") from None
+    if not len(mesh.faces) or not np.isfinite(mesh.vertices).all():
+        raise InputError(f"{path} holds no surface. Export it again.")
+    coloured = mesh.visual is not None and mesh.visual.kind == "vertex"
+    colors = mesh.visual.vertex_colors[:, :3] if coloured else np.full(mesh.vertices.shape, _GREY)  # type: ignore[union-attr]
+    return np.asarray(mesh.vertices), np.asarray(mesh.faces), np.asarray(colors)
+
+
+def simplify(
+    vertices: np.ndarray, faces: np.ndarray, colors: np.ndarray, most_faces: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Merge the vertices in each cell of a grid, which grows until few enough faces are left."""
+    if len(faces) <= most_faces:
+        return vertices, faces, colors
+    corners = vertices[faces[:: len(faces) // 2000 + 1]]
+    mean_area = (
+        np.linalg.norm(np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0]), axis=1).mean() / 2
+    )
+    # A surface keeps about three faces for each cell's worth of area.
+    cell = max(math.sqrt(3 * mean_area * len(faces) / most_faces), np.ptp(vertices) / 2**20, 1e-30)
+    while True:
+        places = ((vertices - vertices.min(0)) / cell).astype(np.int64)
+        _, merged, counts = np.unique(places @ [2**42, 2**21, 1], return_inverse=True, return_counts=True)
+        kept = merged[faces]
+        kept = kept[(kept != np.roll(kept, 1, axis=1)).all(1)]
+        if len(kept) <= most_faces:
+            break
+        cell *= 1.2
+    means = np.column_stack([np.bincount(merged, column) for column in (*vertices.T, *colors.T)]) / counts[:, None]
+    return means[:, :3], kept, means[:, 3:].round()

@@ -1,0 +1,97 @@
+"""What a run folder says about its run, whether that has ended or not."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from toolkit.training.errors import InputError
+from toolkit.training.reading import MOST_SETTINGS_BYTES, check_yaml_size, read_json, read_text
+from toolkit.training.settings import flatten
+
+Curve = list[tuple[int, float]]
+
+
+@dataclass
+class RunRecord:
+    folder: Path
+    name: str
+
+    def __post_init__(self) -> None:
+        path = self.folder / "summary.json"
+        summary = read_json(path) if path.is_file() else None
+        if not (isinstance(summary, dict) and {"status", "step", "seconds", "metrics"} <= summary.keys()):
+            inner = sorted(self.folder.glob("*/summary.json"))
+            advice = f"Did you mean {inner[-1].parent}?" if inner else "Name a folder that holds a run's summary.json."
+            raise InputError(
+                f"{self.folder} {'is no run folder' if self.folder.exists() else 'does not exist'}. {advice}"
+            )
+        self.summary: dict[str, Any] = summary
+
+    @cached_property
+    def curves(self) -> dict[str, Curve]:
+        """Each metric's finite values, by step."""
+        curves: dict[str, Curve] = {}
+        path = self.folder / "metrics.jsonl"
+        for line in path.read_text(errors="replace").splitlines() if path.is_file() else ():
+            with suppress(ValueError, KeyError, TypeError, AttributeError):  # the line that a kill cut short
+                row = json.loads(line)
+                step = int(row.pop("step"))
+                for name, value in row.items():
+                    if isinstance(value, int | float) and math.isfinite(value):
+                        curves.setdefault(name, []).append((step, value))
+        return curves
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        if not (path := self.folder / "config.yaml").is_file():
+            return {}
+        check_yaml_size(text := read_text(path, MOST_SETTINGS_BYTES), path)
+        try:
+            return flatten(yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        except (yaml.YAMLError, AttributeError):
+            raise InputError(f"{path} does not hold settings. Restore it from a checkpoint's config.yaml.") from None
+
+    @cached_property
+    def environment(self) -> dict[str, Any]:
+        return read_json(path) if (path := self.folder / "environment.json").is_file() else {}
+
+    @property
+    def error(self) -> str:
+        path = self.folder / "error.txt"
+        return path.read_text(errors="replace") if self.summary["status"] == "failed" and path.is_file() else ""
+
+    @property
+    def previews(self) -> list[Path]:
+        """Those of single steps, oldest first."""
+        return self._up_to_last_step(".png")
+
+    @property
+    def other_pictures(self) -> list[Path]:
+        found = (*self.folder.glob("previews/[!.]*.png"), *self.folder.glob("evaluation/final/[!.]*.png"))
+        return sorted(path for path in found if not path.name.startswith("step-"))
+
+    @property
+    def mesh(self) -> Path | None:
+        """The final one, or else the newest on the way."""
+        final = self.folder / "mesh.ply"
+        return final if final.is_file() else next(reversed(self._up_to_last_step(".ply")), None)
+
+    def _up_to_last_step(self, suffix: str) -> list[Path]:
+        """A run that fell back to an earlier checkpoint still has the files of the steps that it lost."""
+        numbered = ((path.stem.removeprefix("step-"), path) for path in self.folder.glob(f"previews/step-*{suffix}"))
+        return sorted(path for step, path in numbered if step.isdecimal() and int(step) <= self.summary["step"])
+
+
+def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
+    """Each is named by as much of its path as tells it from the others."""
+    paths = list(dict.fromkeys(Path(os.path.abspath(folder.expanduser())) for folder in folders))  # noqa: PTH100
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [RunRecord(path, str(path.relative_to(shared))) for path in paths]

@@ -1,0 +1,92 @@
+"""A run folder, opened from Python."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from toolkit.training.checkpoints import best_checkpoint
+from toolkit.training.command_line import config_of
+from toolkit.training.config_files import load_config
+from toolkit.training.errors import InputError
+from toolkit.training.report import sections
+from toolkit.training.report.markup import asset, tag
+from toolkit.training.report.mesh_view import MeshView
+from toolkit.training.report.records import RunRecord, read_runs
+from toolkit.training.settings import RecipeConfig
+from toolkit.training.weights import load_matching, read_trained
+
+
+class TrainedRun:
+    """What `load_run` returns. A notebook displays its status, results, previews and curves."""
+
+    def __init__(self, record: RunRecord, loaded: tuple[nn.Module, RecipeConfig] | None) -> None:
+        self._record, self._loaded = record, loaded
+
+    @property
+    def folder(self) -> Path:
+        return self._record.folder
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The content of summary.json."""
+        return self._record.summary
+
+    @property
+    def curves(self) -> dict[str, list[tuple[int, float]]]:
+        """Each metric's (step, value) pairs."""
+        return self._record.curves
+
+    @property
+    def model(self) -> nn.Module:
+        return self._built()[0]
+
+    @property
+    def cfg(self) -> RecipeConfig:
+        return self._built()[1]
+
+    def show_mesh(self, path: str | Path | None = None) -> MeshView:
+        """For a notebook to display in 3-D: the run's mesh, or another file in its coordinates."""
+        if (file := Path(path) if path else self._record.mesh) is None:
+            raise InputError(f"{self.folder} has no mesh yet. Finish the run, or use its recipe's mesh verb.")
+        return MeshView(file, self.folder)
+
+    def __repr__(self) -> str:
+        return f"<{self.folder}: {self.summary['status']} at step {self.summary['step']}>"
+
+    def _repr_html_(self) -> str:
+        shown = (sections.overview, sections.results, sections.pictures, sections.plots)
+        parts = (section([self._record]) for section in shown)
+        return str(tag("div", tag("style", asset("report.css")), *parts, class_="plainloop"))
+
+    def _built(self) -> tuple[nn.Module, RecipeConfig]:
+        if self._loaded is None:
+            raise InputError("This run was loaded without its model. Pass the recipe's build_model to load_run.")
+        return self._loaded
+
+
+def load_run(
+    folder: str | Path,
+    build_model: Callable[..., nn.Module] | None = None,
+    *words: str,
+    best: bool = False,
+    device: str | torch.device | None = None,
+) -> TrainedRun:
+    """Open a run. With its recipe's `build_model`, its newest or `best` weights are loaded too, in eval mode.
+
+    `build_model` gets the saved settings, changed by any `key=value` words, as the config class that its first
+    argument is annotated with. If it has arguments named `facts` or `step`, it gets the run's. The model goes to
+    `device`, by default to a GPU if there is one.
+    """
+    (record,) = read_runs([Path(folder)])
+    if build_model is None:
+        return TrainedRun(record, None)
+    cfg = load_config(config_of(build_model), [*words, f"run.dir={record.folder}"], trained=True)
+    tensors, about = read_trained((best_checkpoint(record.folder) if best else None) or record.folder)
+    wanted = inspect.signature(build_model).parameters
+    model = build_model(cfg, **{name: about[name] for name in ("facts", "step") if name in wanted})
+    load_matching(model, tensors, record.folder, advice="Use the build_model that the run was trained with.")
+    return TrainedRun(record, (model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval(), cfg))
