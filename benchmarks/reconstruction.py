@@ -15,7 +15,7 @@ import trimesh
 from scipy.spatial import KDTree
 from timing import timed_training
 
-from toolkit.images import read_integer_map
+from toolkit.images.files import read_integer_map
 
 THRESHOLD, FARTHEST_MEASUREMENT, BEHIND_MEASUREMENT = 0.05, 3.5, 0.1  # metres
 SAMPLES_PER_SQUARE_METRE = 10_000

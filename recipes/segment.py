@@ -222,7 +222,8 @@ def evaluate(cfg: Config) -> Scores:
     scores = segmentation.score_split(segmenter, split, classes, accelerator)
     if accelerator.is_main_process:
         out = cfg.out or cfg.in_run("evaluation", "other" if cfg.images else cfg.split)
-        settings = cfg.model_dump(mode="json", include={"data", "predict", "split", "images", "masks", "weights"})
+        keys = {"data", "predict", "split", "images", "masks", "ignore_stray", "weights"}
+        settings = cfg.model_dump(mode="json", include=keys)
         print(scores.table())
         segmentation.save_scores(out, scores, step=step, settings=settings)
         segmentation.save_overlays(out / "overlays.png", segmenter, split, classes)

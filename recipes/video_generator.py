@@ -125,6 +125,7 @@ def preview(
 def train(cfg: Config) -> VideoGenerator:
     """Train on the global codes of the clips in data.path, and return the generator with its decoder."""
     accelerator = toolkit.make_accelerator(cfg.run)
+    video.diffusers_class("PixArtTransformer2DModel")  # a missing extra comes before a missing decoder
     decoder, its_run = video.read_decoder(find_decoder(cfg))
     if cfg.data.path is None and (its_data := its_run["config"]["data"]["path"]):
         raise InputError(f"The decoder was trained on {its_data}, not on the built-in clips. Set data.path.")

@@ -34,6 +34,9 @@ def write_data(name, decoder=""):
         call("video_decoder", "train", f"{WORDS['video_decoder']} {decoder} steps=4 run.dir=decoder")
 
 
+def recipe(name):
+    return importlib.import_module(f"recipes.{name}")
+
+
 def call(name, verb, words):
-    recipe = importlib.import_module(f"recipes.{name}")
-    return getattr(recipe, verb)(load_config(recipe.Config, words.split(), trained=verb != "train"))
+    return getattr(recipe(name), verb)(load_config(recipe(name).Config, words.split(), trained=verb != "train"))

@@ -5,7 +5,8 @@ import pytest
 from PIL import Image
 
 from toolkit import InputError
-from toolkit.images import read_integer_map, read_rgb
+from toolkit.images import read_rgb
+from toolkit.images.files import read_integer_map
 
 
 @pytest.mark.parametrize(

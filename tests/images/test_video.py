@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from toolkit.images import read_video, write_video
+from toolkit.images.video import read_video, write_video
 
 
 def corner_marked(height, width):

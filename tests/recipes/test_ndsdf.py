@@ -60,7 +60,7 @@ def test_the_built_in_room_scores_itself_and_writes_previews_and_meshes():
         (4, True, True),
     ]
     names = {"step-00000002.png", "step-00000004.png", "step-00000003.ply", "step-00000003.mesh.png", "mesh.png"}
-    assert {path.name for path in Path("a/previews").iterdir()} == names
+    assert {path.name for path in Path("a/previews").iterdir()} == names | {"viewpoint.json"}
     assert np.asarray(Image.open("a/previews/mesh.png")).std() > 10
 
 

@@ -12,7 +12,8 @@ from skimage.metrics import peak_signal_noise_ratio
 from recipes import ndsdf
 from tests.helpers import fork, launch, summary
 from tests.surface import ball
-from toolkit.images import read_rgb, read_video
+from toolkit.images import read_rgb
+from toolkit.images.video import read_video
 from toolkit.training.config_files import load_config
 
 QUICK = """

@@ -3,11 +3,12 @@ import importlib
 import pytest
 
 from tests.helpers import ROOT
+from tests.tiny import RECIPES
 from toolkit.training.config_files import load_config, read_settings_file
 from toolkit.training.settings import flatten
 
 
-@pytest.mark.parametrize("name", ["mae", "puzzle", "byol", "classify", "frame_vae", "video_decoder", "video_generator"])
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "template"])
 def test_presets_hold_only_what_differs_from_the_defaults(name):
     config, presets = importlib.import_module(f"recipes.{name}").Config, list((ROOT / "configs" / name).iterdir())
     for preset in presets:

@@ -14,7 +14,8 @@ from recipes import frame_vae, video_decoder, video_generator
 from tests.helpers import ROOT, assert_identical, fork, metric_rows, summary, weights
 from tests.video.folders import COMMON, TINY, configure, train, verb, write_clips, write_stable_diffusion
 from toolkit import InputError, Noise, video
-from toolkit.images import read_rgb, read_video
+from toolkit.images import read_rgb
+from toolkit.images.video import read_video
 from toolkit.video.models.decoder import key_frames
 
 ADVERSARIAL = "adversarial.weight=0.1 adversarial.widths=[8,8]"

@@ -16,7 +16,7 @@ from tests.helpers import launch
 from tests.surface import ball
 from tests.surface.scenes_on_disk import all_rays, write_rgbd
 from toolkit import InputError
-from toolkit.images import write_video
+from toolkit.images.video import write_video
 from toolkit.surface import PrepareSettings, SceneSettings, load_scene, prepare_scene, preparing
 from toolkit.surface.preparing.networks import Network
 from toolkit.surface.preparing.priors import depth_from_disparity

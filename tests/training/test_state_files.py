@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from toolkit.training import written_atomically
+from toolkit.training.files import written_atomically
 from toolkit.training.state_files import load_state, save_state
 
 

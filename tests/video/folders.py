@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.images import write_image, write_video
+from toolkit.images import write_image
+from toolkit.images.video import write_video
 from toolkit.training.config_files import load_config
 
 COMMON = "data.path=data data.cache_dir=cache batch_size=4 run.threads=1 run.trackers=[]"

@@ -10,8 +10,8 @@ import torch
 
 from tests.video.folders import ramp, write_frames
 from toolkit import InputError
-from toolkit.images import write_video
 from toolkit.images.generated import user_cache
+from toolkit.images.video import write_video
 from toolkit.video import ClipSettings, Conditions, ConditionSettings, DataSettings, load_clips
 from toolkit.video.data.listing import list_videos
 from toolkit.video.data.tables import read_lines

@@ -12,7 +12,6 @@ from accelerate import Accelerator
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset, default_collate
-from tqdm.auto import tqdm
 
 from toolkit.images.files import read_header, read_rgb
 from toolkit.images.generated import generated_folder, user_cache
@@ -21,6 +20,7 @@ from toolkit.pretraining.listing import NO_LABEL, Files, list_data, list_files
 from toolkit.pretraining.settings import DataSettings
 from toolkit.pretraining.textures import write_textures
 from toolkit.training.errors import InputError
+from toolkit.training.progress_bars import progress_bar
 from toolkit.training.randomness import Noise, derive_seed
 
 _MOST_SUBSTITUTES, _MOST_NAMED, _HEADERS_SAMPLED = 50, 10, 32
@@ -65,7 +65,7 @@ class Images(Dataset):
                 pixels, torch.empty(count), torch.empty(count, dtype=torch.long), torch.empty(count).bool()
             )
             samples = read_ahead(self.__getitem__, range(count))
-            for index, sample in enumerate(tqdm(samples, "Decoding", count, leave=False, delay=2, disable=None)):
+            for index, sample in enumerate(progress_bar(samples, "Decoding", total=count, leave=False, delay=2)):
                 for column, value in zip(memory, sample, strict=True):
                     column[index] = value
             self._memory = memory

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 from accelerate import Accelerator
-from tqdm.auto import tqdm
 
 from toolkit.images.files import IMAGE_SUFFIXES, images_below, read_rgb, write_image
 from toolkit.images.threads import read_ahead
@@ -15,6 +14,7 @@ from toolkit.segmentation.figures import overlay
 from toolkit.segmentation.inference import Segmenter
 from toolkit.training.errors import InputError
 from toolkit.training.files import write_json, writing_to
+from toolkit.training.progress_bars import progress_bar
 from toolkit.training.reading import read_text
 from toolkit.training.sharing import gather_parts, on_main_process
 
@@ -71,9 +71,8 @@ def save_predictions(
     on_main_process(accelerator, lambda: _claim(out, classes))
     names = list(images)[accelerator.process_index :: accelerator.num_processes]
     decoded: Iterable[np.ndarray | str] = read_ahead(_read_or_explain, (images[name] for name in names), threads=1)
-    hidden = None if accelerator.is_main_process else True
     faults = []
-    for name, image in zip(names, tqdm(decoded, total=len(names), unit="image", delay=2, disable=hidden), strict=True):
+    for name, image in zip(names, progress_bar(decoded, total=len(names), unit="image", delay=2), strict=True):
         if isinstance(image, str):
             faults.append(image)
             continue

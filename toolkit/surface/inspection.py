@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
-from toolkit.images import false_color
+from toolkit.images.figures import false_color
 from toolkit.surface.scenes.axes_check import better_convention
 from toolkit.surface.scenes.depth_maps import back_project
 from toolkit.surface.scenes.frames import Frame, evenly_spaced

@@ -11,9 +11,11 @@ from accelerate import Accelerator
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation, Slerp
-from tqdm.auto import tqdm
 
-from toolkit.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, psnr, ssim, to_bytes, write_image, write_video
+from toolkit.images import psnr, ssim, write_image
+from toolkit.images.figures import to_bytes
+from toolkit.images.files import IMAGE_SUFFIXES
+from toolkit.images.video import VIDEO_SUFFIXES, write_video
 from toolkit.surface.previews import direction_colors
 from toolkit.surface.rendering import Renderer, render_view
 from toolkit.surface.scenes.frames import Frame, Maps
@@ -22,6 +24,7 @@ from toolkit.surface.verb_settings import RenderSettings
 from toolkit.surface.views import Views
 from toolkit.training.errors import InputError, import_extra
 from toolkit.training.files import write_json, writing_to
+from toolkit.training.progress_bars import progress_bar
 from toolkit.training.sharing import on_main_process, place_among_processes, share_work
 
 _FRAMES_PER_SECOND = 15
@@ -79,8 +82,7 @@ def _fly_through(
     intrinsics = np.array([[focal, 0, width / 2], [0, focal, height / 2], [0, 0, 1]])
     blank, bare_scene = Maps(np.zeros((height, width, 3), np.uint8)), replace(scene, maps=frozenset())
     poses = camera_path(np.stack([frame.camera_to_world for frame in scene.frames]), settings.video_frames)
-    hidden = True if place_among_processes(accelerator)[0] else None
-    for pose in tqdm(poses, "fly-through", disable=hidden, leave=False):
+    for pose in progress_bar(poses, "fly-through", leave=False):
         frame = Frame("", (height, width), intrinsics, pose, lambda: blank)
         maps = render_view(renderer, Views(bare_scene, [frame], like.device), 0, accelerator=accelerator)
         normals = 1 + maps["opacity"][..., None] * (direction_colors(maps["normal"], pose[:3, :3]) - 1)

@@ -8,7 +8,8 @@ import torch
 import trimesh
 from accelerate import Accelerator
 
-from toolkit.images import false_color, psnr, save_panels
+from toolkit.images import psnr, save_panels
+from toolkit.images.figures import false_color
 from toolkit.surface.deflection import deflect
 from toolkit.surface.losses import fit_scale_shift
 from toolkit.surface.rendering import Renderer, render_view

@@ -73,8 +73,11 @@ class Journal(Recorder):
         self.start_metrics(read_rows(checkpoint.parents[1], done) if checkpoint and in_a_run else [], done)
         self.start_trackers(self._cfg.run.trackers, recipe_name(config), flatten(self._cfg.model_dump(mode="json")))
         parameters = sum(p.numel() for p in model.parameters() if p.requires_grad)
-        layout = "{device}, processes {processes}, threads {threads}, mixed precision {precision}"
-        for line in (f"Run folder: {folder}", f"{parameters:,} parameters on {layout.format(**environment)}", *remarks):
+        for line in (
+            f"Run folder: {folder}",
+            f"{parameters:,} parameters on {_layout_in_words(environment)}",
+            *remarks,
+        ):
             self.say(line)
 
     def write_summary(self, status: str) -> None:
@@ -143,3 +146,9 @@ class Journal(Recorder):
         else:
             command = resume_command(recipe_file(type(self._cfg)), self._folder, self._accelerator.num_processes)
             self.say(f"Continue from step {self._progress.saved} with: {command}")
+
+
+def _layout_in_words(environment: Mapping[str, Any]) -> str:
+    processes, threads, precision = (environment[name] for name in ("processes", "threads", "precision"))
+    workers = f"{processes} process{'es' * (processes > 1)} with {threads} thread{'s' * (threads > 1)}"
+    return f"{environment['device']}, {workers}, {'float32' if precision == 'no' else f'{precision} mixed precision'}"

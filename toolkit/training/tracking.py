@@ -15,10 +15,11 @@ import numpy as np
 from accelerate import Accelerator
 from accelerate.tracking import WandBTracker, filter_trackers, get_available_trackers
 from PIL import Image
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from toolkit.training.errors import InputError, did_you_mean
 from toolkit.training.files import write_text
+from toolkit.training.progress_bars import progress_bar
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -98,8 +99,8 @@ class Recorder:
 
     def start_bar(self, step: int, steps: int) -> None:
         self._steps = steps
-        if sys.stderr.isatty() or "ipykernel" in sys.modules:
-            self._bar = tqdm(initial=step, total=steps, unit="step", dynamic_ncols=True)
+        bar = progress_bar(initial=step, total=steps, unit="step")
+        self._bar = None if bar.disable else bar
 
     def advance(self) -> None:
         if self._bar is not None:
@@ -112,7 +113,7 @@ class Recorder:
 
     def say(self, text: str) -> None:
         with suppress(OSError):  # the terminal may have gone
-            tqdm.write(text)
+            (tqdm if self._bar is None else self._bar).write(text)
             sys.stdout.flush()
         # A full disk is reported by the next row or checkpoint, and must not silence that report.
         with suppress(OSError), (self._folder / "train.log").open("a", encoding="utf-8", errors="replace") as log:

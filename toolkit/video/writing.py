@@ -10,13 +10,13 @@ import numpy as np
 from accelerate import Accelerator
 from PIL import Image, ImageDraw
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from toolkit.images.figures import to_bytes
 from toolkit.images.files import write_image
 from toolkit.images.video import write_video
 from toolkit.training.errors import InputError
 from toolkit.training.files import write_json, writing_to, written_atomically
+from toolkit.training.progress_bars import progress_bar
 from toolkit.training.sharing import gather_parts
 from toolkit.video.settings import OutputSettings
 
@@ -86,7 +86,7 @@ class ClipFolder:
         numbers, size = range(first, count, stride), self._settings.batch_size
         batches = [list(numbers[start : start + size]) for start in range(0, len(numbers), size)]
         own = batches[self._accelerator.process_index :: self._accelerator.num_processes]
-        for batch in tqdm(own, "Drawing", leave=False, disable=None if self._accelerator.is_main_process else True):
+        for batch in progress_bar(own, "Drawing", leave=False):
             whole = "sheet" in self._settings.formats and not self._sheet(batch).exists()
             pending = [number for number in batch if whole or not self._finished(number)]
             if "sheet" in self._settings.formats and pending:

@@ -5,7 +5,6 @@ import random
 
 import numpy as np
 from torch.utils.data import Dataset
-from tqdm.auto import tqdm
 
 from toolkit.images.files import read_rgb
 from toolkit.images.threads import read_ahead
@@ -13,6 +12,7 @@ from toolkit.segmentation.data.cache import cache_folder, fingerprint, store
 from toolkit.segmentation.data.labelled import LabelledImages
 from toolkit.segmentation.geometry import Letterbox, Size, paste, resize_image, resize_labels, scaled
 from toolkit.segmentation.settings import DataSettings
+from toolkit.training.progress_bars import progress_bar
 
 _PIXEL = np.dtype([("rgb", "u1", 3), ("label", "<i2")])
 _MOST_PIXELS_SEARCHED = 2**16
@@ -53,7 +53,7 @@ class TrainingSamples(Dataset):
         """Decode this part of what the cache lacks. Whatever is still missing later is decoded on its first use."""
         mine = range(part, len(self._file_names), parts)
         missing = [index for index in mine if not (self._folder / self._file_names[index]).exists()]
-        for _ in tqdm(read_ahead(self._pixels, missing), "Caching", len(missing), leave=False, delay=2, disable=None):
+        for _ in progress_bar(read_ahead(self._pixels, missing), "Caching", total=len(missing), leave=False, delay=2):
             pass
 
     def _stored_size(self, size: Size) -> Size:

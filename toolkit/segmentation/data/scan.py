@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from toolkit.images.files import read_header, read_rgb
 from toolkit.images.threads import read_ahead
@@ -14,6 +13,7 @@ from toolkit.segmentation.data.cache import fingerprint, store
 from toolkit.segmentation.data.layouts import Pair, some
 from toolkit.segmentation.data.masks import Runs, count_values, read_runs
 from toolkit.training.errors import InputError
+from toolkit.training.progress_bars import progress_bar
 
 _MOST_FAULTS_SHOWN = 10
 _MOST_VALUES = 2**16
@@ -54,7 +54,7 @@ def _from_json(mask: list[Any], brightest: int, turned_alone: bool) -> _Finding:
 
 
 def _examine_all(pairs: Sequence[Pair]) -> list[_Finding]:
-    results = list(tqdm(read_ahead(_examine, pairs), "Scanning", len(pairs), leave=False, delay=2, disable=None))
+    results = list(progress_bar(read_ahead(_examine, pairs), "Scanning", total=len(pairs), leave=False, delay=2))
     faults = [result for result in results if isinstance(result, str)]
     if faults:
         more = [f"and {len(faults) - _MOST_FAULTS_SHOWN:,} more"] * (len(faults) > _MOST_FAULTS_SHOWN)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from toolkit.images import VIDEO_SUFFIXES, list_images
+from toolkit.images import list_images
+from toolkit.images.video import VIDEO_SUFFIXES
 from toolkit.surface.preparing.networks import Network
 from toolkit.surface.preparing.poses import estimate_poses
 from toolkit.surface.preparing.selection import write_frames

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image
 from scipy import ndimage
-from tqdm.auto import tqdm
 
-from toolkit.images import read_rgb, read_video
+from toolkit.images import read_rgb
+from toolkit.images.video import read_video
 from toolkit.training.errors import InputError
+from toolkit.training.progress_bars import progress_bar
 
 _MEASURED_SIDE = 480
 # What COLMAP takes its first guess of the focal length from, and what tells cameras apart.
@@ -21,7 +22,7 @@ _LENS_TAGS = (ExifTags.Base.FocalLength, ExifTags.Base.FocalLengthIn35mmFilm)
 def choose_frames(pictures: Iterable[np.ndarray], most: int) -> list[int]:
     """Cut the sequence into parts with equal amounts of change, and take the sharpest picture of each."""
     sharpness, changes, previous = [], [], None
-    for picture in tqdm(pictures, "looking at frames", disable=None, leave=False):
+    for picture in progress_bar(pictures, "looking at frames", leave=False):
         grey = Image.fromarray(picture).convert("L")
         grey.thumbnail((_MEASURED_SIDE, _MEASURED_SIDE))
         sharpness.append(ndimage.laplace(np.asarray(grey, dtype=np.float32)).var())

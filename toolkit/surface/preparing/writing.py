@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import trimesh
-from tqdm.auto import tqdm
 
-from toolkit.images import to_bytes, write_image
+from toolkit.images import write_image
+from toolkit.images.figures import to_bytes
 from toolkit.surface.preparing.networks import Network
 from toolkit.surface.preparing.priors import axis_votes, depth_from_disparity, derived_normals
 from toolkit.surface.scenes.depth_maps import back_project, find_anchors
@@ -19,6 +19,7 @@ from toolkit.surface.scenes.readers.meta_data import MAP_KEYS
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.scenes.sparse_points import oriented_normals
 from toolkit.training.files import write_json, written_atomically
+from toolkit.training.progress_bars import progress_bar
 
 PRIORS_FOLDER = "priors"
 FRAME_FOLDERS = ["rgb", PRIORS_FOLDER, *(kind for kind in MAP_KEYS if not kind.startswith("prior"))]
@@ -75,7 +76,7 @@ def write_scene(scene: Scene, folder: Path, make_priors: Callable[[Frame, Maps],
     predicted = ("prior_depth", "prior_normal") if make_priors else ()
     kinds = [kind for kind in MAP_KEYS if kind in present or kind in predicted]
     entries = []
-    for index, frame in enumerate(tqdm(scene.frames, "writing frames", disable=None, leave=False)):
+    for index, frame in enumerate(progress_bar(scene.frames, "writing frames", leave=False)):
         names = {kind: _file_name(kind, index) for kind in ["rgb", *kinds]}
         if missing := [kind for kind, name in names.items() if not (folder / name).is_file()]:
             maps = frame.load()

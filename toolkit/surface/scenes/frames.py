@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from toolkit.images import read_header, read_rgb
+from toolkit.images import read_rgb
+from toolkit.images.files import read_header
 from toolkit.surface.scenes.capture import MapKind, Shot
 from toolkit.surface.scenes.depth_maps import register
 from toolkit.surface.scenes.lens import Lens, Size, pinhole_within, resized, undistortion_grid

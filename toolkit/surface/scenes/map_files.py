@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.images import IMAGE_SUFFIXES, read_integer_map, read_rgb
+from toolkit.images import read_rgb
 from toolkit.images.arrays import read_array
+from toolkit.images.files import IMAGE_SUFFIXES, read_integer_map
 from toolkit.surface.scenes.capture import MapKind, MapSource
 from toolkit.training.errors import InputError
 

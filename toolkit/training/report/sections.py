@@ -80,7 +80,7 @@ def meshes(runs: Runs) -> Markup:
 
 def settings(runs: Runs) -> Markup:
     columns = [{key: _as_typed(value) for key, value in run.settings.items()} for run in runs]
-    keys = list(dict.fromkeys(key for column in columns for key in column))
+    keys = sorted(dict.fromkeys(key for column in columns for key in column), key=lambda key: key.startswith("run."))
     differing = [key for key in keys if key != "run.dir" and len({column.get(key) for column in columns}) > 1]
     everything = _folded("All settings", _table(runs, keys, columns))
     if len(runs) == 1:

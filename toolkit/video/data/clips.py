@@ -13,10 +13,10 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
-from tqdm.auto import tqdm
 
 from toolkit.images.threads import read_ahead
 from toolkit.training.errors import InputError, import_extra
+from toolkit.training.progress_bars import progress_bar
 from toolkit.training.randomness import Noise, derive_seed
 from toolkit.training.sharing import gather_parts
 from toolkit.video.conditions import Conditions
@@ -193,8 +193,7 @@ def load_clips(
         return found if isinstance(found, str) else Entry(video, file, found)
 
     own = videos[accelerator.process_index :: accelerator.num_processes]
-    hidden = None if accelerator.is_main_process else True
-    scanned = dict(zip(own, tqdm(read_ahead(scan, own), "Scanning", len(own), leave=False, delay=2, disable=hidden)))  # noqa: B905
+    scanned = dict(zip(own, progress_bar(read_ahead(scan, own), "Scanning", total=len(own), leave=False, delay=2)))  # noqa: B905
     gather_parts(accelerator, [])  # a wait with no time limit
     # The other processes' entries are now in the cache, unless they are on machines that do not share it.
     results = [scanned.get(video) or scan(video) for video in videos]

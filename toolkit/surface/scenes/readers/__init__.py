@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from toolkit.images import VIDEO_SUFFIXES, list_images
+from toolkit.images import list_images
+from toolkit.images.video import VIDEO_SUFFIXES
 from toolkit.surface.scenes.capture import Capture
 from toolkit.surface.scenes.readers.cameras_npz import read_cameras_npz
 from toolkit.surface.scenes.readers.colmap import find_model, read_colmap

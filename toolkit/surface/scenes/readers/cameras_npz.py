@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 from scipy.linalg import rq
 
-from toolkit.images import list_images, natural_order
+from toolkit.images import list_images
 from toolkit.images.arrays import read_array
+from toolkit.images.files import natural_order
 from toolkit.surface.scenes.capture import Capture, MapKind, Shot
 from toolkit.surface.scenes.lens import Size
 from toolkit.surface.scenes.map_files import map_file

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from toolkit.images import natural_order
+from toolkit.images.files import natural_order
 from toolkit.surface.scenes.capture import Capture, MapKind, MapSource, Shot, SparsePoints
 from toolkit.surface.scenes.lens import Lens
 from toolkit.surface.scenes.map_files import map_file

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from toolkit.images import IMAGE_SUFFIXES
+from toolkit.images.files import IMAGE_SUFFIXES
 from toolkit.training.errors import InputError
 
 ModelT = TypeVar("ModelT", bound=BaseModel)

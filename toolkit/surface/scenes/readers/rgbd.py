@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.images import natural_order, read_header
+from toolkit.images.files import natural_order, read_header
 from toolkit.surface.scenes.capture import Capture, Shot
 from toolkit.surface.scenes.lens import Size
 from toolkit.surface.scenes.map_files import map_file

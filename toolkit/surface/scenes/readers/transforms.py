@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, Field, PositiveFloat
 
-from toolkit.images import natural_order
+from toolkit.images.files import natural_order
 from toolkit.surface.scenes.capture import Capture, MapKind, MapSource, Shot
 from toolkit.surface.scenes.lens import Lens, Size
 from toolkit.surface.scenes.map_files import map_file

@@ -1,0 +1,31 @@
+"""Progress bars for a terminal or a notebook. Output that goes to a file gets none."""
+
+import importlib.util
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+
+def progress_bar(items: Iterable[Any] | None = None, title: str | None = None, **options: Any) -> tqdm:
+    """`options` are tqdm's. Only the first process shows a bar."""
+    first = os.environ.get("RANK", "0") == "0"
+    if first and _in_a_notebook():
+        # A rank that notebook_launcher forked can print into the cell, but cannot own a widget.
+        if importlib.util.find_spec("ipywidgets") and multiprocessing.parent_process() is None:
+            from tqdm import notebook
+
+            return notebook.tqdm(items, title, **options)  # type: ignore[arg-type]
+        return tqdm(items, title, file=sys.stdout, **options)  # type: ignore[arg-type]
+    # stdout first, as `accelerate launch` turns a single process's stderr into a pipe.
+    terminal = next((stream for stream in (sys.stdout, sys.stderr) if stream and stream.isatty()), None)
+    hidden = not (first and terminal)
+    return tqdm(items, title, file=terminal, disable=hidden, dynamic_ncols=True, **options)  # type: ignore[arg-type]
+
+
+def _in_a_notebook() -> bool:
+    """Libraries import ipykernel too, so look for a shell that has a kernel."""
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
