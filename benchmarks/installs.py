@@ -29,7 +29,7 @@ def run(folder: Path, program: str, *words: object, allowed: tuple[int, ...] = (
 
 def install(folder: Path, as_wheel: bool) -> None:
     subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
-    source: object = f"plainloop @ git+{ROOT.as_uri()}"
+    source: object = f"git+{ROOT.as_uri()}"
     if as_wheel:
         run(folder, "pip", "wheel", "--no-deps", source)
         (source,) = folder.glob("*.whl")

@@ -38,7 +38,7 @@ RECIPES = {
     "byol": "eval_every=15",
     "classify": "eval_every=10",
     "frame_vae": "eval_every=10 monitor.clips=4 monitor.previews=0",
-    "video_decoder": f"{VIDEO} auxiliary_warmup=0.3 adversarial.weight=0.1",
+    "video_decoder": f"{VIDEO} auxiliary_warmup_fraction=0.3 adversarial.weight=0.1",
     "video_generator": f"{VIDEO} decoder=video_decoder-twin",
 }
 MOMENTS = ("at the start", "in training", "in training", "in a save", "in a save")

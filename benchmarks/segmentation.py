@@ -44,7 +44,9 @@ def train_preset(name: str, data: Path, out: Path, settings: list[str]) -> dict[
     places = f"data.path={data}", f"run.dir={out / 'run'}", f"data.cache_dir={out / 'cache'}"
     figures = launch(ROOT / f"configs/segment/{name}.yaml", *places, *settings)
     rows = [json.loads(line) for line in (out / "run/metrics.jsonl").read_text().splitlines()]
-    return figures | {"data_share_of_step": mean(row["data_seconds"] * row["steps_per_second"] for row in rows)}
+    return figures | {
+        "data_share_of_step": mean(row["load_and_augment_seconds"] * row["steps_per_second"] for row in rows)
+    }
 
 
 def read_camvid(data: Path, split: str, device: torch.device) -> tuple[Tensor, Tensor]:

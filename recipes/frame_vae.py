@@ -117,7 +117,7 @@ def train(cfg: Config) -> Autoencoder:
                 error, kl = (restored - frames).square().mean(), divergence.mean()
                 loss = error + cfg.kl_weight * kl
                 accelerator.backward(loss * batch.share)
-                run.log(loss=loss, error=error, kl=kl)
+                run.log(loss=loss, mse=error, kl=kl)
             toolkit.guarded_step(optimizer, accelerator, cfg.optimizer.max_grad_norm)
             run.log(lr=optimizer.param_groups[0]["lr"])
 
@@ -125,8 +125,7 @@ def train(cfg: Config) -> Autoencoder:
                 with run.interruptible():
                     review(run, network, data, cfg, accelerator)
         review(run, network, data, cfg, accelerator)
-        same_data = [f"data.path={cfg.data.path}"] if cfg.data.path else []
-        run.suggest(f"vae={run.folder}", *same_data, recipe="video_decoder")
+        run.suggest(f"vae={run.folder}", *cfg.data.as_words(), recipe="video_decoder")
     return network
 
 

@@ -49,7 +49,7 @@ class DeflectionSettings(Settings):
     """Their colour loss counts up to 1 + this times as much."""
     color_slope: PositiveFloat = 25.0
     """How steeply that weight rises, per radian."""
-    color_midpoint: NonNegativeFloat = 15.0
+    color_midpoint_degrees: NonNegativeFloat = 15.0
     """The angle at which it is halfway, in degrees."""
     unbias: bool = True
     """Their VolSDF density is unbiased, so that rays can pass close to a thin part."""
@@ -113,13 +113,13 @@ class OptimizerSettings(Settings):
     """The rate at which the poses are refined once all levels are active, as a multiple of lr. Try 0.03."""
     exposure_lr_factor: NonNegativeFloat = 0.0
     """The rate of a gain per image and colour channel, as a multiple of lr. Try 1."""
-    schedule: Literal["exponential", "two_step"] = "exponential"
-    """exponential, or two_step, which warms up over the first grid level and later falls tenfold twice."""
+    schedule: Literal["exponential", "steps"] = "exponential"
+    """exponential; or steps, which warms up over the first grid level and later falls tenfold twice."""
     final_factor: PositiveFloat = 0.1
     """The share to which exponential takes all rates."""
     drops: tuple[Fraction, Fraction] = (0.6, 0.8)
-    """The fractions of the run at which two_step falls."""
-    cooldown: Fraction = 0.0
+    """The fractions of the run at which schedule=steps falls."""
+    cooldown_fraction: Fraction = 0.0
     """The last fraction of the run, over which all rates fall to 0. Updates shift the whole surface to and fro."""
     weight_decay: NonNegativeFloat = 0.01
     """AdamW's, on every parameter."""
@@ -269,10 +269,15 @@ class Model(nn.Module):
         )
 
 
-def build_model(cfg: Config, scene: Scene | None = None, step: int | None = None) -> Model:
+def build_model(
+    cfg: Config, scene: Scene | None = None, step: int | None = None, facts: Mapping[str, Any] | None = None
+) -> Model:
     """For the scene in cfg.data unless it is given, with the schedules at `step`, or else at their end."""
     torch.set_float32_matmul_precision("highest")  # TF32 would round positions by millimetres
-    model = Model(cfg, scene or surface.load_scene(cfg.data))
+    scene = scene or surface.load_scene(cfg.data)
+    if facts not in (None, scene.facts) and not cfg.run.allow_changes:
+        raise InputError("This is not the scene that the run was trained on. Check data.path.")
+    model = Model(cfg, scene)
     model.set_step(cfg.steps if step is None else step)
     return model
 
@@ -291,7 +296,7 @@ def photo_losses(model: Model, render: Render, rays: Rays, coverage: Terms, nois
     cfg, difference = model.cfg, render.rgb - rays.rgb
     error = difference.abs().mean(-1)
     if model.guided:
-        gate = angle_gate(render.angle, cfg.deflection.color_slope, cfg.deflection.color_midpoint)
+        gate = angle_gate(render.angle, cfg.deflection.color_slope, cfg.deflection.color_midpoint_degrees)
         error = error * (1 + cfg.deflection.color_gain * gate * render.foreground)
     errors = {"color": error, "color_mse": difference.square().mean(-1)}
     if rays.object_mask is not None:
@@ -367,8 +372,8 @@ def build_optimizer(model: Model, settings: OptimizerSettings) -> torch.optim.Op
 
 
 def lr_factor(cfg: Config, step: int) -> float:
-    cooling = ramp((1 - cfg.optimizer.cooldown, 1, 1, 0), step / cfg.steps)
-    if cfg.optimizer.schedule == "two_step":
+    cooling = ramp((1 - cfg.optimizer.cooldown_fraction, 1, 1, 0), step / cfg.steps)
+    if cfg.optimizer.schedule == "steps":
         return cooling * toolkit.stepped_decay(step, cfg.steps, cfg.steps_per_level, cfg.optimizer.drops)
     return cooling * toolkit.exponential_decay(step, cfg.steps, cfg.optimizer.final_factor)
 
@@ -459,7 +464,7 @@ def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) ->
                 angles[part.rows], foreground[part.rows] = render.angle, render.foreground
                 counts[part.rows] = samples.counts + (model.background.samples if model.background else 0)
                 run.log(loss=loss, **terms, beta=beta, angle_degrees=render.angle.mean().rad2deg())
-                run.log(training_psnr=-10 * terms["color_mse"].clamp(min=1e-10).log10())
+                run.log(psnr=-10 * terms["color_mse"].clamp(min=1e-10).log10())
             exchange_tables()
             toolkit.guarded_step(optimizer, accelerator, cfg.optimizer.max_grad_norm)
             run.log(lr=cfg.optimizer.lr * lr_factor(cfg, step), levels=model.sdf.grid.active_levels)

@@ -4,18 +4,43 @@ With no arguments it learns generated textures from scratch. B images, N patches
 """
 
 import math
+import random
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from accelerate import Accelerator
-from pydantic import PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 import toolkit
 from toolkit import AbsolutePath, Adjustable, EpochConfig, InputError, Noise, PerCommand, Run, pretraining, segmentation
 from toolkit.images import ViewSettings, random_view
 from toolkit.pretraining import Decoder, Encoder, ImageData, Restoration, Samples, patchify, unpatchify
+
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+WARMUP_TILE = 32
+
+
+class CurriculumSettings(toolkit.Settings):
+    sizes: Literal["fixed", "linear", "reverse", "loop", "random", "loss_back", "loss_hold"] = "fixed"
+    """How the tile side changes: fixed, linear, reverse, loop, random, loss_back or loss_hold."""
+    ratios: Literal["fixed", "decay", "loss_back", "loss_hold"] = "fixed"
+    """How the share of fixed tiles changes: fixed, decay, loss_back or loss_hold."""
+    tile: PositiveInt | None = None
+    """The fixed tile side in pixels, which the held-out loss always uses; by default the patch side."""
+    ratio: BelowOne = 0.25
+    """The fixed share, which the held-out loss always uses. A changing one falls from three times this."""
+    thinning: Literal["all", "odd", "even"] = "all"
+    """Use all possible sides; the 1st, 3rd, 5th and so on (odd); or the 1st, 2nd, 4th and so on (even)."""
+    loop_epochs: PositiveInt = 3
+    """Epochs that loop spends on each side."""
+    size_threshold: PositiveFloat | None = None
+    """An epoch's loss below this makes the tiles smaller; by default the first loss that is compared."""
+    ratio_threshold: PositiveFloat | None = None
+    """The same for making the fixed share smaller."""
+    threshold_decay: Annotated[float, Field(gt=0, le=1)] = 0.933
+    """Multiplies a threshold each time that the loss is below it."""
 
 
 class Config(EpochConfig):
@@ -27,7 +52,7 @@ class Config(EpochConfig):
     view: ViewSettings = ViewSettings(crop_area=0.8, crop_aspect=1, flip_vertical=0.5)
     encoder: pretraining.EncoderSettings = pretraining.EncoderSettings(name="micro_vit")
     decoder: pretraining.DecoderSettings = pretraining.DecoderSettings()
-    curriculum: pretraining.CurriculumSettings = pretraining.CurriculumSettings()
+    curriculum: CurriculumSettings = CurriculumSettings()
     normalize_pixels: bool = False
     """Predict each patch relative to its own mean and deviation."""
     optimizer: pretraining.OptimizerSettings = pretraining.OptimizerSettings(lr=4e-2)
@@ -36,6 +61,100 @@ class Config(EpochConfig):
     monitor: Adjustable[pretraining.MonitorSettings] = pretraining.MonitorSettings()
     images: PerCommand[AbsolutePath | None] = None
     """The file or folder that embed reads."""
+
+
+def tile_sizes(size: tuple[int, int], patch_size: int) -> list[int]:
+    """The sides of whole patches that tile an image into more than one piece, in ascending order."""
+    common = math.gcd(*size)
+    sides = [side for side in range(patch_size, common + 1, patch_size) if common % side == 0]
+    return [side for side in sides if (side, side) != size] or sides
+
+
+def fixed_tile(settings: CurriculumSettings, size: tuple[int, int], patch_size: int) -> int:
+    sizes = tile_sizes(size, patch_size)
+    if settings.tile not in (None, *sizes):
+        raise InputError(
+            f"curriculum.tile={settings.tile} must be a multiple of the patch side and divide the image. "
+            f"Choose from {', '.join(map(str, sizes))}."
+        )
+    return settings.tile or sizes[0]
+
+
+class Curriculum:
+    """How hard the puzzle is in each epoch. Smaller tiles and fewer fixed ones are harder.
+
+    Feed it each step's loss. It reads their mean once an epoch, and only if a strategy goes by the loss.
+    """
+
+    def __init__(
+        self,
+        settings: CurriculumSettings,
+        size: tuple[int, int],
+        patch_size: int,
+        epochs: float,
+        warmup_fraction: float,
+        seed: int,
+    ) -> None:
+        sizes = tile_sizes(size, patch_size)
+        self.fixed_tile = fixed_tile(settings, size, patch_size)
+        self._sizes = {"all": sizes, "odd": sizes[::2], "even": sizes[:1] + sizes[1::2]}[settings.thinning]
+        self._settings, self._epochs, self._warmup_epochs, self._seed = settings, epochs, warmup_fraction * epochs, seed
+        self._epoch, self._losses = 0, torch.zeros(2)  # their sum and their count
+        self._thresholds = {"sizes": settings.size_threshold, "ratios": settings.ratio_threshold}
+        self._moves = {"sizes": 0, "ratios": 0}  # 1 is harder than planned, -1 easier
+
+    def at(self, epoch: int, step: int) -> tuple[int, float]:
+        """The tile side and the share of fixed tiles."""
+        if epoch != self._epoch:
+            self._start_epoch(epoch)
+        progress = (epoch - self._warmup_epochs) / (self._epochs - self._warmup_epochs)
+        return self._tile(epoch, step, progress), self._ratio(progress)
+
+    def observe(self, loss: Tensor) -> None:
+        """Give all processes the same value."""
+        self._losses = self._losses.to(loss.device) + torch.stack([loss.detach(), torch.ones_like(loss)])
+
+    def _start_epoch(self, epoch: int) -> None:
+        self._epoch, losses, self._losses = epoch, self._losses, torch.zeros_like(self._losses)
+        for name, threshold in self._thresholds.items():
+            strategy = getattr(self._settings, name)
+            if not strategy.startswith("loss_") or epoch < self._warmup_epochs or not losses[1]:
+                continue
+            loss = float(losses[0] / losses[1])
+            if threshold is None:
+                self._thresholds[name] = loss
+            elif loss < threshold:
+                self._thresholds[name], self._moves[name] = threshold * self._settings.threshold_decay, 1
+            else:
+                self._moves[name] = -1 if strategy == "loss_back" else 0
+
+    def _tile(self, epoch: int, step: int, progress: float) -> int:
+        strategy, sizes = self._settings.sizes, self._sizes
+        if strategy == "fixed":
+            return self.fixed_tile
+        if strategy == "random":
+            return sizes[int(random.Random(f"{self._seed} {step}").random() * len(sizes))]
+        if progress < -1e-9:
+            return min(sizes, key=lambda side: abs(side - WARMUP_TILE))
+        if strategy == "loop":
+            return sizes[int((epoch - self._warmup_epochs) / self._settings.loop_epochs + 1e-9) % len(sizes)]
+        index = min(max(int(progress * len(sizes) + 1e-9) + self._moves["sizes"], 0), len(sizes) - 1)
+        return sizes[index if strategy == "linear" else -1 - index]
+
+    def _ratio(self, progress: float) -> float:
+        base = self._settings.ratio
+        if self._settings.ratios == "fixed" or progress < -1e-9:
+            return base
+        highest = min(3 * base, 0.9)
+        lowest = min(max(base / 2, 0.2), highest)
+        return min(max((1 - 0.1 * self._moves["ratios"]) * (1 - progress) * highest, lowest), highest)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self._epoch, "losses": self._losses, "thresholds": self._thresholds, "moves": self._moves}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._epoch, self._losses = state["epoch"], state["losses"]
+        self._thresholds, self._moves = state["thresholds"], state["moves"]
 
 
 def shuffle_tiles(
@@ -126,8 +245,13 @@ def train(cfg: Config) -> ShuffledAutoencoder:
     data = pretraining.load_data(cfg.data, size)
     steps = cfg.total_steps(len(data.train))
     schedule = pretraining.Schedule(cfg.optimizer, cfg.batch_size, steps, len(data.train))
-    curriculum = pretraining.Curriculum(
-        cfg.curriculum, size, encoder.patch_size, cfg.epochs or schedule.epochs, cfg.optimizer.warmup, cfg.run.seed
+    curriculum = Curriculum(
+        cfg.curriculum,
+        size,
+        encoder.patch_size,
+        cfg.epochs or schedule.epochs,
+        cfg.optimizer.warmup_fraction,
+        cfg.run.seed,
     )
     loader = toolkit.StepLoader(data.train.for_training(cfg.batch_size, cfg.run.workers), accelerator, cfg)
     monitor = pretraining.Monitor(encoder, data, cfg.monitor, accelerator)
@@ -187,7 +311,7 @@ def evaluate(cfg: Config) -> dict[str, float]:
     model = build_model(cfg, facts).to(accelerator.device)
     step, data = toolkit.load_trained(model, cfg), pretraining.load_data(cfg.data, model.encoder.spec.size)
     data.check_held_out(facts["training images"])
-    tile = pretraining.fixed_tile(cfg.curriculum, model.encoder.spec.size, model.encoder.patch_size)
+    tile = fixed_tile(cfg.curriculum, model.encoder.spec.size, model.encoder.patch_size)
     results = validate(model, data, tile, cfg, accelerator, cfg.out or cfg.in_run("held-out.png"))
     accelerator.print(
         data.describe(), *(f"step {step}: {name} {value:.4g}" for name, value in results.items()), sep="\n"

@@ -79,8 +79,6 @@ class Config(EpochConfig):
     """The files or folders that predict reads; or one folder that evaluate scores in place of a split."""
     masks: PerCommand[AbsolutePath | None] = None
     """The masks of that folder, which must encode the classes as the training masks did."""
-    ignore_stray: PerCommand[bool] = False
-    """evaluate treats mask values that are none of the run's classes as unlabelled, in place of refusing them."""
     weights: PerCommand[Literal["best", "last"]] = "best"
     """For the other verbs: the checkpoint with the best validation mIoU, or the last."""
     run: RunSettings = RunSettings(keep_best=1)
@@ -174,7 +172,9 @@ def train(cfg: Config) -> nn.Module:
             batch = loader.batch(step)
             images, labels = batch.data  # (B, H, W, 3) uint8 and (B, H, W)
             images, labels = segmentation.augment(images, labels, batch.noise, cfg.augment, size, background)
-            run.log(data_seconds=time.perf_counter() - started, lr=lr, batch_size=schedule.batch_size_at(step))
+            run.log(
+                load_and_augment_seconds=time.perf_counter() - started, lr=lr, batch_size=schedule.batch_size_at(step)
+            )
             run.log(input_height=size[0], input_width=size[1])
 
             # Means over the global batch, so that a labelled pixel counts the same wherever it is computed.
@@ -217,12 +217,12 @@ def evaluate(cfg: Config) -> Scores:
     if len(cfg.images) != (cfg.masks is not None):
         raise toolkit.InputError("To score other pairs, set both images and masks, each to one folder.")
     wanted = (cfg.images[0], cfg.masks) if cfg.masks else cfg.split
-    split, notes = segmentation.load_split(wanted, cfg.data, facts, accelerator, cfg.ignore_stray)
+    split, notes = segmentation.load_split(wanted, cfg.data, facts, accelerator)
     accelerator.print("".join(f"note: {note}\n" for note in notes), end="")
     scores = segmentation.score_split(segmenter, split, classes, accelerator)
     if accelerator.is_main_process:
         out = cfg.out or cfg.in_run("evaluation", "other" if cfg.images else cfg.split)
-        keys = {"data", "predict", "split", "images", "masks", "ignore_stray", "weights"}
+        keys = {"data", "predict", "split", "images", "masks", "weights"}
         settings = cfg.model_dump(mode="json", include=keys)
         print(scores.table())
         segmentation.save_scores(out, scores, step=step, settings=settings)

@@ -46,11 +46,11 @@ class Config(EpochConfig):
     """Frames, those among them, whose clean latents the control branch is asked for directly."""
     auxiliary_weight: NonNegativeFloat = 1
     """The weight of that loss, which makes a small model learn motion. At 0 there is no such head."""
-    auxiliary_warmup: BelowOne = 0.55
+    auxiliary_warmup_fraction: BelowOne = 0.55
     """The share of the steps that train on it alone, without the UNet, and so are quick."""
     kl_weight: NonNegativeFloat = 1e-6
     """The weight of the code's KL divergence, summed over the code."""
-    dropout: BelowOne = 0.05
+    condition_dropout: BelowOne = 0.05
     """The chance that a clip loses its condition, and apart from that its key frames. Guidance needs it."""
     adversarial: AdversarialSettings = AdversarialSettings()
     optimizer: video.OptimizerSettings = video.OptimizerSettings()
@@ -65,15 +65,15 @@ class Config(EpochConfig):
     output: PerCommand[video.OutputSettings] = video.OutputSettings()
     videos: PerCommand[AbsolutePath | None] = None
     """A video or a folder for reconstruct and evaluate, in place of the held-out ones."""
-    count: PerCommand[PositiveInt] = 8
-    """The most clips that reconstruct draws."""
+    clips: PerCommand[PositiveInt | None] = None
+    """The most clips that reconstruct draws, by default 8; or that evaluate scores, by default monitor.clips."""
     weights: PerCommand[Literal["last", "best"]] = "last"
     """For the verbs: the last checkpoint, or that of run.keep_best with the lowest validation loss."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.auxiliary_warmup and not self.auxiliary_weight:
-            raise ValueError("auxiliary_warmup needs an auxiliary_weight. Set both to 0, or neither")
+        if self.auxiliary_warmup_fraction and not self.auxiliary_weight:
+            raise ValueError("auxiliary_warmup_fraction needs an auxiliary_weight. Set both to 0, or neither")
         if self.adversarial.weight and self.denoised_frames < 2:
             raise ValueError("The adversarial loss judges pairs. Set denoised_frames=2")
         if self.wanted_frames > self.clip.frames:
@@ -111,7 +111,7 @@ def start_model(cfg: Config, conditions: Conditions) -> tuple[VideoDecoder, bool
         vae=codec.config,
         unet=video.own_config(unet),
         auxiliary=cfg.auxiliary_weight > 0,
-        dropout=cfg.dropout > 0,
+        dropout=cfg.condition_dropout > 0,
     )
     decoder = VideoDecoder(spec, codec, unet, pretrained_unet=cfg.unet.name is not None)
     decoder.null_tokens.copy_(conditions.encode([""], torch.device("cpu"))[0])
@@ -140,7 +140,7 @@ def compute_losses(
     order = noise.rand("wanted", cfg.clip.frames).argsort(stable=True)
     wanted = torch.cat([order[:, :count].sort().values, order[:, count : cfg.wanted_frames]], dim=1)
     targets = latents.take_along_dim(wanted[..., None, None, None], 1)
-    has_keys = noise.rand("drop key frames", 1, 1, 1, 1) >= cfg.dropout
+    has_keys = noise.rand("drop key frames", 1, 1, 1, 1) >= cfg.condition_dropout
     coded = coder(latents[:, network.key_frames] * has_keys, wanted, noise.randn("code", *network.code_shape))
 
     divergence = coded.mean.square() + coded.log_variance.exp() - 1 - coded.log_variance
@@ -150,7 +150,9 @@ def compute_losses(
     if denoiser is None:
         return Losses(terms)
 
-    tokens = torch.where(noise.rand("drop condition", 1, 1) >= cfg.dropout, samples.tokens, network.null_tokens)
+    tokens = torch.where(
+        noise.rand("drop condition", 1, 1) >= cfg.condition_dropout, samples.tokens, network.null_tokens
+    )
     noised = network.diffusion.add_noise(targets[:, :count], noise)
     features = [maps[:, :count] for maps in coded.features]
     predicted = denoiser(noised.values, noised.timesteps, features, coded.code, tokens)
@@ -201,7 +203,7 @@ def train(cfg: Config) -> VideoDecoder:
     if unmeasured:
         network.coder.standardize.measure(data.train.read(data.train.places(256), accelerator.device).frames)
     loader, steps = toolkit.StepLoader(data.train, accelerator, cfg), cfg.total_steps(len(data.train))
-    warmup_steps = math.floor(cfg.auxiliary_warmup * steps)
+    warmup_steps = math.floor(cfg.auxiliary_warmup_fraction * steps)
     weights = {
         "diffusion": 1,
         "auxiliary": cfg.auxiliary_weight,
@@ -246,8 +248,8 @@ def train(cfg: Config) -> VideoDecoder:
                 accelerator.backward(loss * part.share)
                 run.log(loss=loss, **terms)
             applied = toolkit.guarded_step(optimizer, accelerator, cfg.optimizer.max_grad_norm)
-            if ema:
-                ema.update(applied, video.ema_decay(cfg.ema_decay, step))
+            if ema:  # its decay starts low, so that it soon forgets the first weights
+                ema.update(applied, min(cfg.ema_decay, (2 + step) / (11 + step)))
             run.log(lr=optimizer.param_groups[0]["lr"])
 
             if pairs:
@@ -263,8 +265,7 @@ def train(cfg: Config) -> VideoDecoder:
                 with run.interruptible():
                     review(run, network, exported, data, cfg, accelerator)
         review(run, network, exported, data, cfg, accelerator)
-        same_data = [f"data.path={cfg.data.path}"] if cfg.data.path else []
-        run.suggest(f"decoder={run.folder}", *same_data, recipe="video_generator")
+        run.suggest(f"decoder={run.folder}", *cfg.data.as_words(), recipe="video_generator")
     return exported
 
 
@@ -286,10 +287,11 @@ def evaluate(cfg: Config) -> dict[str, dict[str, float]]:
     data.check_held_out(toolkit.trained_facts(cfg, "training videos")["training videos"])
     if data.val is None:
         raise InputError("No video is held out. Name others with videos=FOLDER.")
-    scores = video.reconstruction_scores(decoder, data.val, cfg.monitor.clips, cfg.decoding, accelerator)
-    losses = video.decoder_losses(decoder, data.val, cfg.monitor.clips, accelerator)
+    count = cfg.clips or cfg.monitor.clips
+    scores = video.reconstruction_scores(decoder, data.val, count, cfg.decoding, accelerator)
+    losses = video.decoder_losses(decoder, data.val, count, accelerator)
     scores["sampled"]["loss"] = losses["val_loss"]
-    scores |= {name: {"loss": losses[f"{name}_loss"]} for name in ("wrong_position", "wrong_code")}
+    scores |= {name: {"loss": losses[f"val_{name}_loss"]} for name in ("wrong_position", "wrong_code")}
     if accelerator.is_main_process:
         print(video.save_scores(out, scores, step))
     return scores
@@ -300,7 +302,7 @@ def reconstruct(cfg: Config) -> Path:
     accelerator = toolkit.make_accelerator(cfg.run)
     decoder, data, step = load_model(cfg, accelerator)
     clips = data.val or data.train
-    places = clips.places(cfg.count)
+    places = clips.places(cfg.clips or 8)
     about = [
         {"video": place.entry.video.name, "start": place.start / cfg.data.phases / cfg.clip.fps} for place in places
     ]

@@ -29,7 +29,7 @@ class Config(EpochConfig):
     condition: video.ConditionSettings = video.ConditionSettings()
     transformer: video.TransformerSettings = video.TransformerSettings()
     diffusion: video.DiffusionSettings = video.DiffusionSettings()
-    dropout: BelowOne = 0.1
+    condition_dropout: BelowOne = 0.1
     """The chance that a clip loses its condition. Guidance needs it."""
     optimizer: video.OptimizerSettings = video.OptimizerSettings(lr=1.5e-3)
     ema_decay: BelowOne = 0
@@ -48,7 +48,7 @@ class Config(EpochConfig):
     repeats: PerCommand[PositiveInt] = 1
     """How often generate goes through them."""
     output: PerCommand[video.OutputSettings] = video.OutputSettings()
-    scored_clips: PerCommand[PositiveInt] = 48
+    clips: PerCommand[PositiveInt] = 48
     """How many clips evaluate generates."""
     weights: PerCommand[Literal["last", "best"]] = "last"
     """For the verbs: the last checkpoint, or that of run.keep_best with the lowest validation loss."""
@@ -78,7 +78,7 @@ def start_model(cfg: Config, decoder: VideoDecoder) -> tuple[VideoGenerator, Pro
         transformer=cfg.transformer,
         diffusion=cfg.diffusion,
         condition=conditions.spec,
-        dropout=cfg.dropout > 0,
+        dropout=cfg.condition_dropout > 0,
         decoder=decoder.spec,
     )
     generator = VideoGenerator(spec, decoder)
@@ -96,7 +96,7 @@ def compute_loss(
     samples, noise = Samples(*batch.data), batch.noise
     with accelerator.autocast():
         codes = network.transformer.standardize(network.decoder.encode(samples.frames))
-    kept = noise.rand("drop condition", 1, 1) >= cfg.dropout
+    kept = noise.rand("drop condition", 1, 1) >= cfg.condition_dropout
     tokens = torch.where(kept, samples.tokens, network.transformer.null_tokens)
     noised = network.diffusion.add_noise(codes, noise)
     return F.mse_loss(model(noised.values, noised.timesteps, tokens), noised.target)
@@ -173,15 +173,15 @@ def train(cfg: Config) -> VideoGenerator:
                 accelerator.backward(loss * batch.share)
                 run.log(loss=loss)
             applied = toolkit.guarded_step(optimizer, accelerator, cfg.optimizer.max_grad_norm)
-            if ema:
-                ema.update(applied, video.ema_decay(cfg.ema_decay, step))
+            if ema:  # its decay starts low, so that it soon forgets the first weights
+                ema.update(applied, min(cfg.ema_decay, (2 + step) / (11 + step)))
             run.log(lr=optimizer.param_groups[0]["lr"])
 
             if run.every(cfg.eval_every, last=False):
                 with run.interruptible():
                     review(run)
         review(run)
-        run.suggest("generate", f"run.dir={run.folder}", f"prompt={examples[0]}")
+        run.suggest("generate", f"run.dir={run.folder}")
     return exported
 
 
@@ -221,7 +221,7 @@ def evaluate(cfg: Config) -> dict[str, dict[str, float]]:
     data.check_held_out(toolkit.trained_facts(cfg, "training videos")["training videos"])
     sampling, sheet = (cfg.sampling, cfg.decoding), out.with_name(f"{out.stem}-clips.png")
     scores = video.generation_scores(
-        generator, prompter, data, cfg.scored_clips, cfg.output.seed, sampling, accelerator, sheet
+        generator, prompter, data, cfg.clips, cfg.output.seed, sampling, accelerator, sheet
     )
     if accelerator.is_main_process:
         print(f"{data.describe()}\n{video.save_scores(out, scores, step)}, and all generated clips in {sheet}")

@@ -115,7 +115,7 @@ def test_the_python_examples_run(capsys):
     for block in blocks("docs/notebooks.md", "python")[:2]:
         exec(block, names)
     assert names["run"].summary["step"] == 300
-    names = vars(names["template"]) | {"toolkit": toolkit}
+    names = dict(vars(names["template"]))
     exec(blocks("docs/recipes.md", "python")[0], names)
     names["predict"](load_config(names["Config"], ["run.dir=runs/first"], trained=True))
-    assert capsys.readouterr().out.splitlines()[-1] in "012"
+    assert capsys.readouterr().out.splitlines()[-1] in ("0", "1", "2")

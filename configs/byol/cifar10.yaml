@@ -2,5 +2,5 @@
 epochs: 36
 first_view: {crop_area: 0.3, blur: 0}
 second_view: {crop_area: 0.3, blur: 0, solarize: 0}
-optimizer: {warmup: 0.05}
+optimizer: {warmup_fraction: 0.05}
 eval_every: 1500

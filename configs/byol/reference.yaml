@@ -7,7 +7,7 @@ hidden_width: 4096
 output_width: 256
 target_momentum: 0.99
 momentum_schedule: constant
-optimizer: {kind: adam, lr: 3e-4, weight_decay: 0, beta2: 0.999, schedule: steps, warmup: 0}
+optimizer: {kind: adam, lr: 3e-4, weight_decay: 0, beta2: 0.999, schedule: steps, warmup_fraction: 0}
 eval_every: 5000
 run: {workers: 8}
 predictor_lr_factor: 1

@@ -6,5 +6,5 @@ view:
   crop_area: 0.5
 optimizer:
   lr: 4e-3
-  warmup: 0.05
+  warmup_fraction: 0.05
 eval_every: 1600

@@ -2,7 +2,7 @@
 steps: 10000
 batch_size: 16
 rays_per_image: 512
-optimizer: {cooldown: 0.1}
+optimizer: {cooldown_fraction: 0.1}
 eval_every: 2500
 grid: {levels: 12, finest: 1024, log2_rows: 19}
 density: {final_beta: 0.002}

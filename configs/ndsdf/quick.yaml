@@ -1,6 +1,6 @@
 # A room within about 2 minutes on two CPU cores.
 steps: 1500
-optimizer: {kind: lazy_adamw, cooldown: 0.1}
+optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}
 eval_every: null
 preview_downscale: 2
 mesh:

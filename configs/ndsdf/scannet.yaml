@@ -16,7 +16,7 @@ deflection:
   anneal_end: 0.25
   color_gain: 0.5
   color_slope: 8
-  color_midpoint: 30
+  color_midpoint_degrees: 30
 loss:
   color: 1
   depth: 0.05

@@ -6,6 +6,6 @@ group_size: 8
 encoder: {name: google/vit-base-patch16-224, prompts: deep}
 decoder: {width: 512, depth: 8, heads: 16}
 curriculum: {sizes: loop, ratios: decay}
-optimizer: {lr: 1.5e-4, warmup: 0.05}
+optimizer: {lr: 1.5e-4, warmup_fraction: 0.05}
 eval_every: 5000
 run: {workers: 8}

@@ -11,10 +11,10 @@ control: {kind: stages}
 unet: {name: stable-diffusion-v1-5/stable-diffusion-v1-5}
 diffusion: {prediction: noise, timesteps: uniform}
 auxiliary_weight: 0
-auxiliary_warmup: 0
+auxiliary_warmup_fraction: 0
 kl_weight: 1e-7
-dropout: 0.1
-optimizer: {lr: 1e-4, beta2: 0.999, warmup_steps: 0, cooldown: 0, max_grad_norm: null}
+condition_dropout: 0.1
+optimizer: {lr: 1e-4, beta2: 0.999, warmup_steps: 0, cooldown_fraction: 0, max_grad_norm: null}
 checkpointing: true
 eval_every: 1000
 decoding: {steps: 50, spacing: leading, video_scale: 3, text_scale: 3, shared_noise: false}

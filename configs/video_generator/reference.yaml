@@ -5,7 +5,7 @@ microbatch_size: 24
 data: {mirror: true, sample_by: videos}
 transformer: {width: 1152, depth: 28, heads: 16, patch_size: 1}
 diffusion: {prediction: noise, timesteps: uniform}
-optimizer: {lr: 1e-5, beta2: 0.999, warmup_steps: 0, cooldown: 0, max_grad_norm: null}
+optimizer: {lr: 1e-5, beta2: 0.999, warmup_steps: 0, cooldown_fraction: 0, max_grad_norm: null}
 checkpointing: true
 eval_every: 5000
 sampling: {steps: 50, spacing: leading}

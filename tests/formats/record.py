@@ -46,7 +46,7 @@ def record_run(name):
         shutil.move("decoder/model.safetensors", "decoder.safetensors")
     for folder in ("straight", "cache", "decoder"):
         shutil.rmtree(folder, ignore_errors=True)
-    for path in Path().glob("*/environment.json"):  # it describes the machine that recorded it
+    for path in (*Path().glob("*/environment.json"), *Path().glob("*/report.html")):  # they describe this machine
         path.unlink()
 
 

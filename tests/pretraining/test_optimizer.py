@@ -18,7 +18,12 @@ def test_rate_check_values():
 
     assert rates({"lr": 1.5e-4}, 1024, 1000, 5, (0, 10, 20, 110)) == [0, 3e-4, 6e-4, 3e-4]
     assert rates({"lr": 0.1, "reference_batch_size": None, "final_factor": 0.2}, 7, 1000, 5, (20, 110)) == [0.1, 0.06]
-    assert rates({"lr": 1, "schedule": "steps", "warmup": 0}, 256, 700, 7, (0, 14, 15, 60)) == [1, 1, 0.2, 1 / 625]
+    assert rates({"lr": 1, "schedule": "steps", "warmup_fraction": 0}, 256, 700, 7, (0, 14, 15, 60)) == [
+        1,
+        1,
+        0.2,
+        1 / 625,
+    ]
 
 
 def test_layer_wise_rates_and_what_is_decayed():

@@ -5,17 +5,16 @@ import pytest
 import torch
 
 from recipes import mae, puzzle
-from recipes.puzzle import shuffle_tiles
+from recipes.puzzle import Curriculum, CurriculumSettings, shuffle_tiles, tile_sizes
 from toolkit import InputError, Noise
-from toolkit.pretraining import Curriculum, CurriculumSettings, patchify, share_of, unpatchify
-from toolkit.pretraining.curriculum import tile_sizes
+from toolkit.pretraining import patchify, share_of, unpatchify
 from toolkit.pretraining.patches import sincos_positions
 
 EPOCHS = (19, 20, 23, 26, 80, 140, 199)
 
 
 def curriculum(size=224, **settings):
-    return Curriculum(CurriculumSettings(**settings), (size, size), 16, epochs=200, warmup=0.1, seed=0)
+    return Curriculum(CurriculumSettings(**settings), (size, size), 16, epochs=200, warmup_fraction=0.1, seed=0)
 
 
 def test_patches_run_by_row_with_the_channel_fastest():

@@ -98,10 +98,10 @@ def test_every_parameter_is_trained(words):
 CHANGES = {
     "room": """
         batch_size=2 rays_per_image=8 optimizer.kind=adam optimizer.kind=lazy_adamw
-        optimizer.lr=0.003 optimizer.grid_lr_factor=3 optimizer.code_lr_factor=1 optimizer.schedule=two_step
+        optimizer.lr=0.003 optimizer.grid_lr_factor=3 optimizer.code_lr_factor=1 optimizer.schedule=steps
         optimizer.final_factor=0.5 optimizer.weight_decay=1 optimizer.max_grad_norm=0.01
         initial_levels=1 levels_end=1 sensor_band=0.2
-        optimizer.pose_lr_factor=1 optimizer.exposure_lr_factor=1 optimizer.cooldown=0.5 data.held_out=0
+        optimizer.pose_lr_factor=1 optimizer.exposure_lr_factor=1 optimizer.cooldown_fraction=0.5 data.held_out=0
         data.frames=[1,2] data.every=2 data.downscale=2 data.max_megapixels=0.002
         data.ignore=[prior_depth] data.mode=object data.bounds_scale=2 data.collider=sphere
         grid.levels=5 grid.levels=0 grid.coarsest=8 grid.finest=64 grid.log2_rows=9 grid.interpolation=smoothstep
@@ -112,13 +112,13 @@ CHANGES = {
         sampler.cached.refresh_every=1 background.kind=nerf++ background.white=true
         deflection.enabled=false deflection.head.width=8 deflection.head.depth=2 deflection.head.code_size=4
         deflection.anneal_end=0.9 deflection.sampling_gain=0 deflection.color_gain=0 deflection.color_slope=8
-        deflection.color_midpoint=30 deflection.unbias=false
+        deflection.color_midpoint_degrees=30 deflection.unbias=false
         loss.color=[0,1,1,0] loss.color_mse=1 loss.s3im=1 loss.normal=1 loss.depth=0 loss.plain_normal=1
         loss.plain_depth=1 loss.eikonal=1 loss.smoothness=1 loss.adaptive_smoothness=1 loss.curvature=0.1
         loss.enclosure=0 loss.sensor_depth=0 loss.free_space=0 loss.near_surface=0 run.precision=bf16""",
     "priors": "loss.aligned_depth=0",
     "room density.final_beta=null": "optimizer.density_lr_factor=3",
-    "room optimizer.schedule=two_step": "optimizer.drops=[0.2,0.4]",
+    "room optimizer.schedule=steps": "optimizer.drops=[0.2,0.4]",
     "room sdf.depth=2": "sdf.skip=1",
     "room sampler.kind=error_bounded sampler.error_bounded.queries=8": """
         sampler.error_bounded.queries=9 sampler.error_bounded.rounds=1 sampler.error_bounded.samples=4
@@ -342,7 +342,7 @@ def test_shortening_a_preset_scales_its_schedules(name, steps, steps_per_level):
 )
 def test_presets_have_the_published_values(names, published):
     keys = "initial_levels sdf.octaves sampler.error_bounded.queries loss.normal loss.depth loss.s3im "
-    keys += "deflection.anneal_end deflection.color_slope deflection.color_midpoint deflection.color_gain"
+    keys += "deflection.anneal_end deflection.color_slope deflection.color_midpoint_degrees deflection.color_gain"
     for name in names.split():
         values = flatten(load_config(ndsdf.Config, [str(ROOT / f"configs/ndsdf/{name}.yaml")]).model_dump())
         assert tuple(values[key] for key in keys.split()) == published

@@ -134,10 +134,10 @@ def test_other_data_is_scored_in_full_and_a_changed_split_is_refused(no_pictures
     words = "run.dir=a images=new/a masks=new/b"
     with pytest.raises(InputError, match=r"hold 255.*ignore_stray=true"):
         verb(segment.evaluate, words)
-    assert verb(segment.evaluate, f"{words} ignore_stray=true").confusion.sum(1).tolist() == [2048, 2048, 0]
+    assert verb(segment.evaluate, f"{words} data.ignore_stray=true").confusion.sum(1).tolist() == [2048, 2048, 0]
     assert "1 images have no mask" in capsys.readouterr().out
     saved = [json.loads(Path(f"a/evaluation/{name}/scores.json").read_text()) for name in ("val", "other")]
-    assert [entry["images"] for entry in saved] == [3, 8] and saved[1]["settings"]["ignore_stray"]
+    assert [entry["images"] for entry in saved] == [3, 8] and saved[1]["settings"]["data"]["ignore_stray"]
 
 
 def test_deep_supervision_sums_all_outputs():

@@ -11,18 +11,19 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from recipes import frame_vae, video_decoder, video_generator
+from tests import tiny
 from tests.helpers import ROOT, assert_identical, fork, metric_rows, summary, weights
 from tests.video.folders import COMMON, TINY, configure, train, verb, write_clips, write_stable_diffusion
-from toolkit import InputError, Noise, video
+from toolkit import EMA, InputError, Noise, video
 from toolkit.images import read_rgb
 from toolkit.images.video import read_video
 from toolkit.video.models.decoder import key_frames
 
 ADVERSARIAL = "adversarial.weight=0.1 adversarial.widths=[8,8]"
-REFERENCE = "encoder.kind=query encoder.widths=[8,8] control.kind=stages auxiliary_weight=0 auxiliary_warmup=0"
+REFERENCE = "encoder.kind=query encoder.widths=[8,8] control.kind=stages auxiliary_weight=0 auxiliary_warmup_fraction=0"
 FROM_SD = (
     f"{COMMON} vae=sd unet.name=sd condition.kind=captions condition.text_encoder=sd condition.tokens=9 clip.size=16 "
-    "clip.frames=4 encoder.widths=[8] auxiliary_warmup=0 optimizer.warmup_steps=0 decoding.steps=1 "
+    "clip.frames=4 encoder.widths=[8] auxiliary_warmup_fraction=0 optimizer.warmup_steps=0 decoding.steps=1 "
     "diffusion.prediction=noise"
 )
 
@@ -73,7 +74,9 @@ def first_moments(run, name="optimizer.bin"):
     return torch.cat([each["exp_avg"].flatten() for each in state.values()])
 
 
-@pytest.mark.parametrize("words", [f"{ADVERSARIAL} auxiliary_warmup=0", f"{REFERENCE} control.only_middle=true"])
+@pytest.mark.parametrize(
+    "words", [f"{ADVERSARIAL} auxiliary_warmup_fraction=0", f"{REFERENCE} control.only_middle=true"]
+)
 def test_microbatches_and_checkpointing_change_nothing_and_every_weight_has_a_gradient(words):
     model = train(video_decoder, f"{words} steps=1 run.dir=a")
     train(video_decoder, f"{words} steps=1 run.dir=b microbatch_size=3 checkpointing=true")
@@ -252,7 +255,7 @@ def test_all_three_stages_every_format_and_the_scores():
     assert np.shape(list(read_video(out / "00001.mp4", fps=14))) == np.shape(frames) == (7, 16, 32, 3)
     assert len(list(read_video(out / "00001.gif", fps=100))) == 50
 
-    out = verb(video_decoder, "reconstruct", "run.dir=decoder count=3")
+    out = verb(video_decoder, "reconstruct", "run.dir=decoder clips=3")
     assert (
         len(list(out.glob("*.mp4"))) == 3
         and json.loads((out / "records/00000.json").read_text())["video"][:4] == "val/"
@@ -260,7 +263,7 @@ def test_all_three_stages_every_format_and_the_scores():
     scores = verb(video_decoder, "evaluate", "run.dir=decoder")
     assert scores["sampled"]["loss"] == summary("decoder")["metrics"]["val_loss"]
     assert scores["mean_frame"]["psnr"] > scores["first_frame"]["psnr"] and scores["real"]["change"] > 10
-    scores = verb(video_generator, "evaluate", "run.dir=a scored_clips=4")
+    scores = verb(video_generator, "evaluate", "run.dir=a clips=4")
     assert (
         scores["train"]["accuracy"] == 1 and scores["generated"]["nearest"] > 0 and Path("a/scores-clips.png").exists()
     )
@@ -272,7 +275,8 @@ def test_all_three_stages_every_format_and_the_scores():
         (frame_vae, "kl_weight=1 swap_colors=1 optimizer.reference_batch_size=8 optimizer.warmup_steps=0 clip.fps=4"),
         (
             video_decoder,
-            "kl_weight=1 dropout=0.9 auxiliary_weight=9 auxiliary_frames=2 denoised_frames=3 encoder.key_stride=1 "
+            "kl_weight=1 condition_dropout=0.9 auxiliary_weight=9 auxiliary_frames=2 "
+            "denoised_frames=3 encoder.key_stride=1 "
             "diffusion.timesteps=uniform diffusion.betas=[0.01,0.02] augment.reverse=1 optimizer.max_grad_norm=0.01",
         ),
     ],
@@ -296,7 +300,7 @@ def test_settings_act(recipe, changes):
         (frame_vae, "clip.size=18", "multiples of 4"),
         (video_decoder, "unet.lock=all", "freeze random weights"),
         (video_decoder, "clip.size=20", r"clip.size='\[16, 16\]'"),
-        (video_decoder, "dropout=0 decoding.video_scale=1", "cannot be guided"),
+        (video_decoder, "condition_dropout=0 decoding.video_scale=1", "cannot be guided"),
         (video_decoder, "encoder.key_frames=5", "lacks the key frames"),
         (video_decoder, "vae=./absent/folder/here", "neither a folder nor a hub name"),
         (video_decoder, "vae=data", "Cannot load vae"),
@@ -321,7 +325,7 @@ def test_a_decoder_knows_its_data_and_whether_its_unet_has_learnt():
     folders = set()
     for name in ("across", "down"):
         shutil.copy(f"data/val/{name}/0.mp4", "new.mp4")
-        folders.add(verb(video_decoder, "reconstruct", "run.dir=decoder videos=new.mp4 count=1"))
+        folders.add(verb(video_decoder, "reconstruct", "run.dir=decoder videos=new.mp4 clips=1"))
     assert len(folders) == 2
     Path("data/train/down/0.mp4").unlink()
     with pytest.raises(InputError, match="not the run's"):
@@ -355,4 +359,13 @@ def test_on_a_gpu(architecture, words):
     assert next(model.parameters()).is_cuda and metric_rows("decoder")[-1]["skipped_updates"] < 0.5
     assert strips(verb(video_generator, "generate", "run.dir=a output.formats=strip decoding.video_scale=1"))
     assert verb(video_decoder, "evaluate", "run.dir=decoder")["sampled"]["psnr"] > 0
-    assert verb(video_generator, "evaluate", "run.dir=a scored_clips=4")["generated"]["change"] > 0
+    assert verb(video_generator, "evaluate", "run.dir=a clips=4")["generated"]["change"] > 0
+
+
+@pytest.mark.parametrize("name", ["video_decoder", "video_generator"])
+def test_the_averages_decay_climbs_to_its_limit(name, monkeypatch):
+    tiny.write_data(name)
+    decays = []
+    monkeypatch.setattr(EMA, "update", lambda self, applied, decay: decays.append(decay))
+    tiny.call(name, "train", f"{tiny.WORDS[name]} steps=4 ema_decay=0.3")
+    assert decays == [2 / 11, 3 / 12, 0.3, 0.3]

@@ -136,3 +136,11 @@ def test_a_setting_may_be_required_but_not_a_dict():
 
         class Loose(RecipeConfig):
             weights: dict[str, float]
+
+
+def test_a_section_that_is_given_as_an_object_keeps_the_recipes_defaults():
+    class Own(RecipeConfig):
+        run: RunSettings = RunSettings(keep_best=1, log_every=7)
+
+    run = Own(run=RunSettings(log_every=50, seed=3)).run
+    assert (run.keep_best, run.log_every, run.seed) == (1, 50, 3)

@@ -160,8 +160,11 @@ def test_a_run_loads_with_its_curves_and_its_last_or_best_model():
     assert not run.model.training and run.cfg.width == 8 and run.summary["step"] == 40
     assert run.curves["loss"] == [(row["step"], row["loss"]) for row in metric_rows("a")]
     assert "val_loss by step" in run._repr_html_()
-    with pytest.raises(InputError, match="do not fit"):
-        toolkit.load_run("a", template.build_model, "width=9")
+    for words, message in ((["width=9", "run.allow_changes=true"], "do not fit"), (["steps=9"], "steps: 40 -> 9")):
+        with pytest.raises(InputError, match=message):
+            toolkit.load_run("a", template.build_model, *words)
+    with pytest.raises(InputError, match="kept no best"):
+        toolkit.load_run("a", template.build_model, best=True)
     with pytest.raises(InputError, match="without its model"):
         _ = toolkit.load_run("a").model
     with pytest.raises(InputError, match="no mesh"):
@@ -177,7 +180,21 @@ def test_the_best_weights_load(monkeypatch):
 
     monkeypatch.setattr(template, "evaluate", evaluate)
     train("a", "run.keep_best=1")
-    assert toolkit.load_run("a", template.build_model, best=True, device="cpu").model[0].weight.equal(seen[1])
+    run = toolkit.load_run("a", template.build_model, best=True, device="cpu")
+    assert run.step == 20 and run.model[0].weight.equal(seen[1])
+
+
+def test_an_earlier_ends_mesh_is_not_shown_and_a_users_own_is_not_overwritten():
+    train("a")
+    write_box_room(Path("a"))
+    assert "12 faces" in repr(toolkit.load_run("a").show_mesh())
+    train("a", "steps=60", "run.allow_changes=true", "run.stop_at_step=50")
+    Path("scene").mkdir()
+    write_box_room(Path("scene"))
+    with pytest.raises(InputError, match=r"mesh\.ply would be lost"):
+        train("scene")
+    report_runs([Path("scene"), Path("a")], Path("b.html"))
+    assert "<iframe" not in Path("b.html").read_text()
 
 
 @pytest.mark.parametrize("name", tiny.RECIPES)
@@ -191,3 +208,6 @@ def test_every_recipes_run_loads_in_one_call(name):
     assert type(run.model) is type(trained) and run.summary["reported"]
     torch.testing.assert_close(run.model.state_dict(), trained.state_dict(), rtol=0, atol=0)
     assert ("<iframe" in Path("a/report.html").read_text()) == (name == "ndsdf")
+    if name == "ndsdf":
+        with pytest.raises(InputError, match="not the scene"):
+            toolkit.load_run("a", tiny.recipe(name).build_model, "data.path=null")

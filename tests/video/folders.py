@@ -15,7 +15,8 @@ COMMON += " monitor.previews=0 monitor.clips=4"
 TINY = {
     "frame_vae": f"{COMMON} clip.size=16 widths=[8,8,8]",
     "video_decoder": f"{COMMON} clip.size=16 clip.frames=4 encoder.key_frames=2 encoder.widths=[8] unet.widths=[8,16] "
-    "unet.context_width=8 auxiliary_warmup=0.25 dropout=0.3 decoding.steps=2 optimizer.warmup_steps=0",
+    "unet.context_width=8 auxiliary_warmup_fraction=0.25 condition_dropout=0.3 decoding.steps=2 "
+    "optimizer.warmup_steps=0",
     "video_generator": f"{COMMON} decoder=decoder transformer.width=16 transformer.depth=1 sampling.steps=2 "
     "decoding.steps=2 optimizer.warmup_steps=0",
 }

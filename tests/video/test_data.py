@@ -95,7 +95,7 @@ def test_splits_by_share_and_by_list():
     held = [{name for name, split in listed("split", split_seed=seed).items() if split == "val"} for seed in (0, 0, 1)]
     assert len(held[0]) == 2 and held[0] == held[1] != held[2]
     Path("val.json").write_text('["3", "4.mp4"]')
-    assert [name for name, split in listed("split", val_names="val.json").items() if split == "val"] == [
+    assert [name for name, split in listed("split", val_list="val.json").items() if split == "val"] == [
         "3.mp4",
         "4.mp4",
     ]

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from toolkit import Noise
-from toolkit.video import AugmentSettings, DiffusionSettings, OptimizerSettings, augment, ema_decay, lr_factor, measures
+from toolkit.video import AugmentSettings, DiffusionSettings, OptimizerSettings, augment, lr_factor, measures
 from toolkit.video.diffusion import Diffusion, guided_frames, solver_timesteps
 from toolkit.video.settings import SolverSettings
 
@@ -19,7 +19,6 @@ def test_check_values():
     assert guided_frames(1, 0.5, 0.2, 0, 1) == 1
     settings = OptimizerSettings(warmup_steps=10)
     assert [lr_factor(settings, step, 100) for step in (4, 30, 75)] == [0.5, 1, 0.5]
-    assert [ema_decay(0.9, step) for step in (0, 1000)] == [2 / 11, 0.9]
 
 
 @pytest.mark.parametrize("spacing", ["leading", "trailing"])

@@ -9,6 +9,11 @@ from toolkit.training.report.records import read_runs
 
 
 def report_runs(folders: Sequence[Path], out: Path | None) -> None:
+    strays = [path for path in folders if path.exists() and not (path / "summary.json").is_file()]
+    if len(strays) < len(folders):  # a shell's * also finds refused starts and earlier reports
+        folders = [path for path in folders if path not in strays]
+        for path in strays:
+            print(f"note: {path} is no run folder, and is left out.")
     runs = read_runs(folders)
     out = out or (runs[0].folder / "report.html" if len(runs) == 1 else Path("comparison.html"))
     if out.suffix.lower() not in (".html", ".htm"):

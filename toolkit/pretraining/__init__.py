@@ -2,7 +2,6 @@
 
 from toolkit.pretraining.building import make_encoder, open_source
 from toolkit.pretraining.classification import ClassScores, save_predictions
-from toolkit.pretraining.curriculum import Curriculum, fixed_tile
 from toolkit.pretraining.data import ImageData, Samples, load_data, load_labelled
 from toolkit.pretraining.decoders import Decoder, make_decoder
 from toolkit.pretraining.encoder import Encoder, check_batch_norms, synchronize_batch_norms
@@ -13,7 +12,6 @@ from toolkit.pretraining.patches import patch_statistics, patchify, share_of, sp
 from toolkit.pretraining.products import embed_images, export_encoder, images_to_use
 from toolkit.pretraining.restoration import Restoration, held_out_loss
 from toolkit.pretraining.settings import (
-    CurriculumSettings,
     DataSettings,
     DecoderSettings,
     EncoderSettings,
@@ -24,8 +22,6 @@ from toolkit.pretraining.sources import magnitude
 
 __all__ = [
     "ClassScores",
-    "Curriculum",
-    "CurriculumSettings",
     "DataSettings",
     "Decoder",
     "DecoderSettings",
@@ -43,7 +39,6 @@ __all__ = [
     "evaluating",
     "export_encoder",
     "extract",
-    "fixed_tile",
     "held_out_loss",
     "images_to_use",
     "load_data",

@@ -38,7 +38,7 @@ class Schedule:
         return factor * _peak_lr(self.settings, self.batch_size)
 
     def _factor(self, step: int) -> float:
-        settings, warmup_steps = self.settings, round(self.settings.warmup * self.steps)
+        settings, warmup_steps = self.settings, round(self.settings.warmup_fraction * self.steps)
         if step < warmup_steps:
             return step / warmup_steps
         if settings.schedule == "steps":

@@ -109,7 +109,7 @@ class OptimizerSettings(Settings):
     """Each of the encoder's blocks gets this share of the rate of what follows it."""
     schedule: Literal["cosine", "steps"] = "cosine"
     """After the warm-up: cosine, down to final_factor; or steps, by drop_factor every drop_epochs."""
-    warmup: BelowOne = 0.1
+    warmup_fraction: BelowOne = 0.1
     """The share of the run over which the rate climbs from 0."""
     final_factor: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share of the peak rate at which the cosine ends."""
@@ -128,24 +128,3 @@ class MonitorSettings(Settings):
     """A neighbour's vote is exp(cosine similarity / this)."""
     previews: NonNegativeInt = 6
     """How many held-out images the previews of MAE and the puzzle show."""
-
-
-class CurriculumSettings(Settings):
-    sizes: Literal["fixed", "linear", "reverse", "loop", "random", "loss_back", "loss_hold"] = "fixed"
-    """How the tile side changes: fixed, linear, reverse, loop, random, loss_back or loss_hold."""
-    ratios: Literal["fixed", "decay", "loss_back", "loss_hold"] = "fixed"
-    """How the share of fixed tiles changes: fixed, decay, loss_back or loss_hold."""
-    tile: PositiveInt | None = None
-    """The fixed tile side in pixels, which the held-out loss always uses; by default the patch side."""
-    ratio: BelowOne = 0.25
-    """The fixed share, which the held-out loss always uses. A changing one falls from three times this."""
-    thinning: Literal["all", "odd", "even"] = "all"
-    """Use all possible sides; the 1st, 3rd, 5th and so on (odd); or the 1st, 2nd, 4th and so on (even)."""
-    loop_epochs: PositiveInt = 3
-    """Epochs that loop spends on each side."""
-    size_threshold: PositiveFloat | None = None
-    """An epoch's loss below this makes the tiles smaller; by default the first loss that is compared."""
-    ratio_threshold: PositiveFloat | None = None
-    """The same for making the fixed share smaller."""
-    threshold_decay: Annotated[float, Field(gt=0, le=1)] = 0.933
-    """Multiplies a threshold each time that the loss is below it."""

@@ -60,7 +60,7 @@ class DataSettings(Settings):
     """Each class's mask value or '#rrggbb' colour; by default all that the masks hold."""
     class_names: tuple[str, ...] | None = None
     """Each class's name, in the same order."""
-    ignore_stray: bool = False
+    ignore_stray: Adjustable[bool] = False
     """Treat mask values that belong to no class as unlabelled, in place of refusing them."""
     size: Size | None = None
     """The network's input as [height, width] or one side, rounded up to 32s; by default the images', up to 512."""

@@ -27,6 +27,7 @@ _OWN_FILES = (
     "summary.json",
     "error.txt",
     "report.html",
+    "mesh.ply",
 )
 
 

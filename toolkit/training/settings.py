@@ -68,8 +68,13 @@ class Settings(BaseModel):
             return values
         completed = dict(values)
         for name, field in cls.model_fields.items():
-            if isinstance(field.default, Settings) and isinstance(values.get(name), Mapping):
-                completed[name] = merge(field.default.model_dump(exclude_unset=True), values[name])
+            if not isinstance(field.default, Settings):
+                continue
+            given, own = values.get(name), field.default.model_dump(exclude_unset=True)
+            if isinstance(given, Mapping):
+                completed[name] = merge(own, given)
+            elif own and isinstance(given, type(field.default)):
+                completed[name] = type(given)(**merge(own, given.model_dump(exclude_unset=True)))
         return completed
 
 

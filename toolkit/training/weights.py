@@ -76,14 +76,17 @@ def load_trained(
     checkpoint = best_checkpoint(cfg.run.dir) if best and cfg.run.dir else None
     tensors, about = read_trained(checkpoint or cfg.run.dir)
     assert cfg.run.dir is not None
-    changes = changed_settings(about["config"], cfg) + changed_facts(about["facts"], facts or {})
+    refuse_changes(changed_settings(about["config"], cfg) + changed_facts(about["facts"], facts or {}), cfg)
+    load_matching(model, tensors, cfg.run.dir, "Use the recipe that trained it: recipe.py in its folder.")
+    return about["step"]
+
+
+def refuse_changes(changes: Sequence[str], cfg: RecipeConfig) -> None:
     if changes and not cfg.run.allow_changes:
         raise InputError(
             f"{cfg.run.dir} was trained otherwise:\n  " + "\n  ".join(changes) + "\n"
             "Use the saved values, or set run.allow_changes=true."
         )
-    load_matching(model, tensors, cfg.run.dir, "Use the recipe that trained it: recipe.py in its folder.")
-    return about["step"]
 
 
 def load_matching(

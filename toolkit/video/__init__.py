@@ -21,7 +21,7 @@ from toolkit.video.models.denoiser import lock_unet, make_unet
 from toolkit.video.models.discriminator import PairDiscriminator
 from toolkit.video.models.generator import GeneratorSpec, VideoGenerator
 from toolkit.video.models.published import check_prediction, diffusers_class, own_config
-from toolkit.video.optimizer import ema_decay, lr_factor, make_optimizer
+from toolkit.video.optimizer import lr_factor, make_optimizer
 from toolkit.video.settings import (
     AugmentSettings,
     ClipSettings,
@@ -74,7 +74,6 @@ __all__ = [
     "decoder_losses",
     "diffusers_class",
     "draw_clips",
-    "ema_decay",
     "enable_checkpointing",
     "fingerprint",
     "gather_columns",

@@ -34,7 +34,7 @@ def _errors(predicted: Tensor, target: Tensor) -> Tensor:
 
 @torch.no_grad()
 def decoder_losses(decoder: VideoDecoder, clips: Clips, most: int, accelerator: Accelerator) -> dict[str, float]:
-    """With fixed noise and uniform timesteps. A decoder that ignores the position gives a `position_ratio` of 1."""
+    """With fixed noise and uniform timesteps. A decoder that ignores the position gives a `val_position_ratio` of 1."""
     frames, places = decoder.spec.clip.frames, clips.places(most)
     following = dict(zip(places, [*places[1:], places[0]], strict=True))
 
@@ -46,8 +46,8 @@ def decoder_losses(decoder: VideoDecoder, clips: Clips, most: int, accelerator: 
             noised = decoder.diffusion.add_noise(latents.take_along_dim(wanted[..., None, None, None], 1), noise, True)
             cases = {
                 "val_loss": (latents, wanted),
-                "wrong_position_loss": (latents, (wanted + frames // 2) % frames),
-                "wrong_code_loss": (others, wanted),
+                "val_wrong_position_loss": (latents, (wanted + frames // 2) % frames),
+                "val_wrong_code_loss": (others, wanted),
             }
             losses = {}
             for name, (source, indices) in cases.items():
@@ -60,7 +60,7 @@ def decoder_losses(decoder: VideoDecoder, clips: Clips, most: int, accelerator: 
             yield losses
 
     means = {name: float(values.mean()) for name, values in gather_columns(score(), accelerator).items()}
-    return means | {"position_ratio": means["wrong_position_loss"] / means["val_loss"]}
+    return means | {"val_position_ratio": means["val_wrong_position_loss"] / means["val_loss"]}
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""AdamW, and the schedules of the rate and of the weight average."""
+"""AdamW, and the schedule of its rate."""
 
 from torch import nn
 from torch.optim import AdamW
@@ -18,10 +18,5 @@ def make_optimizer(model: nn.Module, settings: OptimizerSettings, batch_size: in
 
 
 def lr_factor(settings: OptimizerSettings, step: int, steps: int) -> float:
-    cooling = (steps - step) / (settings.cooldown * steps) if settings.cooldown else 1
+    cooling = (steps - step) / (settings.cooldown_fraction * steps) if settings.cooldown_fraction else 1
     return min((step + 1) / max(settings.warmup_steps, 1), cooling, 1)
-
-
-def ema_decay(most: float, step: int) -> float:
-    """It starts low, so that the average soon forgets the first weights."""
-    return min(most, (2 + step) / (11 + step))

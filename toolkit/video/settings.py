@@ -39,7 +39,7 @@ class DataSettings(Settings):
     """A CSV, JSON Lines or JSON table of captions; by default metadata.csv, metadata.jsonl or captions.json."""
     folder_fps: PositiveFloat | None = None
     """The rate at which frame folders were recorded; by default clip.fps, so that each image is used once."""
-    val_names: Adjustable[AbsolutePath | None] = None
+    val_list: Adjustable[AbsolutePath | None] = None
     """A JSON list, or a text file with one a line, of the videos to hold out."""
     val_fraction: BelowOne = 0.1
     """The share of the videos to hold out, where no table, folder or list names them."""
@@ -53,6 +53,10 @@ class DataSettings(Settings):
     """An epoch holds every possible clip, or one random clip of each video."""
     cache_dir: Adjustable[AbsolutePath | None] = None
     """Where frames, latents and text embeddings are kept; by default ~/.cache/plainloop/video."""
+
+    def as_words(self) -> list[str]:
+        """The overrides that give the next stage the same data and split."""
+        return [f"data.{key}={value}" for key, value in self.model_dump(exclude_defaults=True).items()]
 
 
 class ClipSettings(Settings):
@@ -177,7 +181,7 @@ class OptimizerSettings(Settings):
     """Its second beta."""
     warmup_steps: NonNegativeInt = 30
     """Steps over which the rate climbs."""
-    cooldown: Chance = 0.5
+    cooldown_fraction: Chance = 0.5
     """The share of the run, at its end, over which the rate falls linearly to 0."""
     max_grad_norm: PositiveFloat | None = 1.0
     """Gradients are clipped to this norm."""

@@ -91,11 +91,7 @@ def load_data(settings: DataSettings, accelerator: Accelerator) -> LabelledImage
 
 
 def load_split(
-    wanted: str | tuple[Path, Path],
-    settings: DataSettings,
-    facts: Mapping[str, Any],
-    accelerator: Accelerator,
-    ignore_stray: bool = False,
+    wanted: str | tuple[Path, Path], settings: DataSettings, facts: Mapping[str, Any], accelerator: Accelerator
 ) -> tuple[Split, list[str]]:
     """A split by name, or a folder of images and one of masks, read as the run that saved `facts` read its own.
 
@@ -118,8 +114,8 @@ def load_split(
                     "would be held out now. To score all pairs of two folders, set images and masks."
                 )
         masks = scan(pairs, cache_folder(settings), notes)
-        advice = "set ignore_stray=true if those pixels are unlabelled"
-        check_strays(masks, classes, settings.ignore_stray or ignore_stray, advice, notes)
+        advice = "set data.ignore_stray=true if those pixels are unlabelled"
+        check_strays(masks, classes, settings.ignore_stray, advice, notes)
         split = _count(pairs, [masks[pair.mask] for pair in pairs], classes)
         if not split.pixels.any():
             raise InputError(f"There is nothing to score: {pairs[0].mask} and the others have no labelled pixel.")

@@ -76,13 +76,26 @@ class RunRecord:
     @property
     def other_pictures(self) -> list[Path]:
         found = (*self.folder.glob("previews/[!.]*.png"), *self.folder.glob("evaluation/final/[!.]*.png"))
-        return sorted(path for path in found if not path.name.startswith("step-"))
+        return sorted(path for path in found if not path.name.startswith("step-") and self._is_current(path))
 
     @property
     def mesh(self) -> Path | None:
         """The final one, or else the newest on the way."""
         final = self.folder / "mesh.ply"
-        return final if final.is_file() else next(reversed(self._up_to_last_step(".ply")), None)
+        return (
+            final
+            if final.is_file() and self._is_current(final)
+            else next(reversed(self._up_to_last_step(".ply")), None)
+        )
+
+    def _is_current(self, product: Path) -> bool:
+        """A run that trained on after its end still has that end's products. Each start writes config.yaml."""
+        start = self.folder / "config.yaml"
+        return (
+            self.summary["status"] == "finished"
+            or not start.is_file()
+            or product.stat().st_mtime >= start.stat().st_mtime
+        )
 
     def _up_to_last_step(self, suffix: str) -> list[Path]:
         """A run that fell back to an earlier checkpoint still has the files of the steps that it lost."""

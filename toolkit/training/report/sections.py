@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -19,7 +20,7 @@ from toolkit.training.report.records import RunRecord
 Runs = Sequence[RunRecord]
 _LARGEST_PICTURE_BYTES, _LARGEST_PICTURE_SIZE = 300_000, (2000, 4000)
 _EARLIER_PREVIEWS = 3
-_ABOUT_THE_MACHINE = ("_per_second", "data_wait_share", "data_seconds", "memory_gb", "skipped_updates")
+_ABOUT_THE_MACHINE = ("_per_second", "data_wait_share", "load_and_augment_seconds", "memory_gb", "skipped_updates")
 
 
 def overview(runs: Runs) -> Markup:
@@ -86,7 +87,7 @@ def settings(runs: Runs) -> Markup:
     if len(runs) == 1:
         command = runs[0].environment.get("command", [])
         by_hand = command and command[0].endswith(".py") and "ipykernel" not in command[0]
-        return _section("Settings", tag("pre", " ".join(command)) if by_hand else Markup(), everything)
+        return _section("Settings", tag("pre", shlex.join(command)) if by_hand else Markup(), everything)
     return _section("Settings that differ", _table(runs, differing, columns) or tag("p", "None."), everything)
 
 

@@ -139,10 +139,10 @@ def _in_words(label: str) -> str:
 
 def _split(videos: list[Video], names: _Names, settings: DataSettings, notes: list[str]) -> list[Video]:
     held = {video.name for video in videos if video.split == "val"}
-    if settings.val_names:
-        listed = {text: names.match(text, str(settings.val_names)) for text in read_names(settings.val_names)}
+    if settings.val_list:
+        listed = {text: names.match(text, str(settings.val_list)) for text in read_names(settings.val_list)}
         if unknown := [text for text, name in listed.items() if not name]:
-            raise InputError(f"{settings.val_names} names videos that the data lacks: {some(unknown)}. Correct them.")
+            raise InputError(f"{settings.val_list} names videos that the data lacks: {some(unknown)}. Correct them.")
         held |= set(filter(None, listed.values()))
     if not held:
         candidates = [video.name for video in videos if video.split != "test"]
@@ -151,5 +151,5 @@ def _split(videos: list[Video], names: _Names, settings: DataSettings, notes: li
         held = set(candidates[: min(wanted, len(candidates) - 1)])
     kept = [video for video in videos if video.split != "test" or video.name in held]
     if len(kept) < len(videos):
-        notes.append(f"{len(videos) - len(kept):,} test videos are left out. data.val_names can hold them out instead.")
+        notes.append(f"{len(videos) - len(kept):,} test videos are left out. data.val_list can hold them out instead.")
     return [replace(video, split="val" if video.name in held else "train") for video in kept]
