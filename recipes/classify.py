@@ -144,7 +144,7 @@ def train(cfg: Config) -> Classifier:
                     validate(run)
         if data.held_out:
             run.say(f"The final weights on the {data.held_out_name} split:\n{validate(run).table()}")
-        run.suggest("predict", f"run.dir={run.folder}", "images=FOLDER")
+        run.suggest("predict", "images=FOLDER")
     return network
 
 

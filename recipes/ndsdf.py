@@ -483,7 +483,7 @@ def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) ->
         preview(run)
         run.report(**save_mesh(model, scene, run.folder / "mesh.ply", run.folder / "previews/mesh.png", accelerator))
         run.say(f"The mesh is {run.folder / 'mesh.ply'}")
-        run.suggest("render", f"run.dir={run.folder}")
+        run.suggest("render")
     return model
 
 

@@ -196,7 +196,7 @@ def train(cfg: Config) -> nn.Module:
         if (scores := review(run, segmenter, data, previews, accelerator)) and accelerator.is_main_process:
             segmentation.save_scores(run.folder / "evaluation/final", scores, step=schedule.steps)
             run.say(f"The final moving average on the validation split:\n{scores.table()}")
-        run.suggest("predict", f"run.dir={run.folder}", "images=FOLDER")
+        run.suggest("predict", "images=FOLDER")
     return ema.model
 
 

@@ -181,7 +181,7 @@ def train(cfg: Config) -> VideoGenerator:
                 with run.interruptible():
                     review(run)
         review(run)
-        run.suggest("generate", f"run.dir={run.folder}")
+        run.suggest("generate")
     return exported
 
 

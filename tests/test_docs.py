@@ -60,7 +60,7 @@ def test_links_keys_and_commands_are_current(page):
     sections = {key.partition(".")[0] for key in KEYS if "." in key}
     named = {key for key in re.findall(r"`([a-z_]+\.[a-z_.0-9]+)[`=]", text) if key.partition(".")[0] in sections}
     files = {key for key in named if key.endswith((".py", ".ply", ".json", ".safetensors", ".png", ".yaml"))}
-    in_python = {f"run.{name}" for name in (*dir(toolkit.Run), "folder")} | {"model.conv1.stride"}
+    in_python = {f"run.{name}" for name in (*dir(toolkit.Run), *dir(toolkit.TrainedRun))} | {"model.conv1.stride"}
     assert named - files - in_python - KEYS == set()
     for words in (words for block in blocks(page, "sh") for words in commands(block)):
         if (call := recipe_call(words)) and call[0] in tiny.RECIPES:
@@ -110,7 +110,7 @@ def test_the_quick_commands_run_as_written(page, monkeypatch):
     assert output.endswith(("7 ok\n", "comparison.html\n"))
 
 
-def test_the_python_examples_run(capsys):
+def test_the_python_examples_run():
     names = {}
     for block in blocks("docs/notebooks.md", "python")[:2]:
         exec(block, names)
@@ -118,4 +118,4 @@ def test_the_python_examples_run(capsys):
     names = dict(vars(names["template"]))
     exec(blocks("docs/recipes.md", "python")[0], names)
     names["predict"](load_config(names["Config"], ["run.dir=runs/first"], trained=True))
-    assert capsys.readouterr().out.splitlines()[-1] in ("0", "1", "2")
+    assert Path("runs/first/prediction.txt").read_text() in ("0\n", "1\n", "2\n")

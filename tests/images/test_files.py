@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from toolkit import InputError
-from toolkit.images import read_rgb
+from toolkit.images import list_images, read_rgb, write_image
 from toolkit.images.files import read_integer_map
 
 
@@ -42,3 +42,14 @@ def test_floats_run_from_0_to_1_and_other_ranges_and_stacks_are_refused():
     page.save("a.tif", save_all=True, append_images=[page, page])
     with pytest.raises(InputError, match="stack of 3 pages"):
         read_rgb(Path("a.tif"))
+
+
+def test_listing_and_writing_name_a_wrong_path():
+    pixels = np.zeros((2, 2, 3), np.uint8)
+    write_image("photos/inner/a.png", pixels)
+    assert list_images("photos", "**/*") == [Path("photos/inner/a.png")]
+    for folder, message in (("absent", "absent does not exist"), ("photos", "photos holds no images")):
+        with pytest.raises(InputError, match=message):
+            list_images(folder)
+    with pytest.raises(InputError, match="Cannot write a picture as photos"):
+        write_image("photos", pixels)

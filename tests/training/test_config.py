@@ -144,3 +144,11 @@ def test_a_section_that_is_given_as_an_object_keeps_the_recipes_defaults():
 
     run = Own(run=RunSettings(log_every=50, seed=3)).run
     assert (run.keep_best, run.log_every, run.seed) == (1, 50, 3)
+
+
+def test_a_verb_without_its_run_asks_for_that_before_a_required_setting():
+    class Own(RecipeConfig):
+        photos: Path
+
+    with pytest.raises(InputError, match=r"^Set run\.dir.*\nphotos has no default"):
+        load_config(Own, [], trained=True)

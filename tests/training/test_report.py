@@ -131,11 +131,14 @@ def test_a_comparison_in_a_browser_without_a_network():
         page.open("comparison.html")
         assert page.value("document.title") == "2 runs compared" and ODD_NAME in page.value("document.body.innerText")
         assert page.value("[...document.images].map(image => image.naturalWidth)") == [37]
-        differing = page.value("[...document.querySelectorAll('section:last-child > table tr')].map(r => r.innerText)")
+        differing = page.value(
+            "[...document.querySelectorAll('section:first-of-type > table tr')].map(r => r.innerText)"
+        )
         assert [row.split() for row in differing[1:]] == [["lr", "0.01", "0.003"], ["run.stop_at_step", "null", "20"]]
         lengths = "[...document.querySelector('svg').querySelectorAll('polyline')].map(line => line.points.length)"
         assert page.value(lengths) == [8, 4]
 
+        page.value("document.querySelector('iframe').scrollIntoView()")
         box = page.value("document.querySelector('iframe').getBoundingClientRect().toJSON()")
         x, y = box["x"] + box["width"] / 2, box["y"] + 240
 

@@ -12,6 +12,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
+from recipes import template
 from tests.helpers import assert_identical, metric_rows, summary, weights
 from toolkit import EMA, InputError, RecipeConfig, Run, guarded_step, load_trained, make_accelerator, scale_lr
 from toolkit.training import checkpoints, run_folder, saving
@@ -271,6 +272,15 @@ def test_break_finishes_early_with_everything_saved(accelerator):
                 break
     assert (summary("a")["status"], saved_steps(), metric_rows("a")[-1]["count"]) == ("finished", [3], 1)
     assert_identical(weights("a"), dict(model.state_dict()))
+
+
+def test_a_resume_on_another_number_of_samples_is_refused(monkeypatch):
+    words = ["run.dir=a", "run.trackers=[]", "steps=4"]
+    template.train(load_config(template.Config, [*words, "run.stop_at_step=2"]))
+    make_spirals = template.make_spirals
+    monkeypatch.setattr(template, "make_spirals", lambda count, seed: make_spirals(count - 1, seed))
+    with pytest.raises(InputError, match="training samples: 6000 -> 5999"):
+        template.train(load_config(template.Config, words))
 
 
 def test_repeating_a_run_that_ended_with_a_break_trains_no_further(accelerator):

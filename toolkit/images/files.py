@@ -34,7 +34,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
                 raise Image.DecompressionBombError
             yield image
     except FileNotFoundError:
-        raise InputError(f"The image {path} does not exist. Restore it, or remove what refers to it.") from None
+        raise InputError(f"The image {path} does not exist. Check the path, or remove what refers to it.") from None
     except Image.DecompressionBombError:
         raise InputError(f"The image {path} is over the limit of {MOST_PIXELS:,} pixels. Cut it into tiles.") from None
     except (OSError, SyntaxError, ValueError) as error:
@@ -88,8 +88,10 @@ def read_integer_map(path: Path) -> np.ndarray:
     return np.array(image)
 
 
-def write_image(path: Path, pixels: np.ndarray) -> None:
+def write_image(path: Path | str, pixels: np.ndarray) -> None:
     """Write uint8 pixels in the format that the suffix names."""
+    if (path := Path(path)).suffix.lower() not in IMAGE_SUFFIXES or path.is_dir():
+        raise InputError(f"Cannot write a picture as {path}. Name a file that ends in .png or .jpg.")
     with written_atomically(path) as partial:
         Image.fromarray(pixels).save(partial, quality=95)
 
@@ -99,7 +101,18 @@ def natural_order(path: Path) -> list[tuple[int, str]]:
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", str(path))]
 
 
-def list_images(folder: Path, pattern: str = "*") -> list[Path]:
+def list_images(folder: Path | str, pattern: str = "*") -> list[Path]:
+    """As `matching_images`, but a folder that is missing or has none is refused."""
+    if not (folder := Path(folder)).is_dir():
+        raise InputError(
+            f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}. Name a folder of images."
+        )
+    if not (found := matching_images(folder, pattern)):
+        raise InputError(f"{folder} holds no images that match {pattern}. Name a folder of PNG, JPEG or TIFF files.")
+    return found
+
+
+def matching_images(folder: Path, pattern: str = "*") -> list[Path]:
     """The image files that match, in natural order, without hidden ones and those in hidden folders."""
     found = (path for path in folder.glob(pattern) if path.suffix.lower() in IMAGE_SUFFIXES)
     visible = (path for path in found if not any(part[0] == "." for part in path.relative_to(folder).parts))

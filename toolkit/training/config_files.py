@@ -133,6 +133,13 @@ def load_config(config: type[ConfigT], words: Sequence[str], trained: bool = Fal
         # A saved key that the recipe has lost is reported when the run compares its settings.
         if key in fields and key not in values and key not in not_inherited:
             add(key, value, "In the run's saved settings: ")
+    if trained and run.dir is None and any(field.is_required() for key, field in fields.items() if key not in values):
+        try:
+            return validate(config, values, origins)
+        except InputError as error:
+            raise InputError(
+                f"Set run.dir to a trained run, whose settings then apply. Without one:\n{error}"
+            ) from None
     return validate(config, values, origins)
 
 

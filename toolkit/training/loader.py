@@ -26,7 +26,7 @@ from toolkit.training.sample_order import Draw, SampleOrder
 from toolkit.training.settings import RecipeConfig
 
 _STEPS_AT_ONCE, _BYTES_AT_ONCE = 64, 2**20
-_with_workers: "WeakSet[StepLoader]" = WeakSet()
+_loaders: "WeakSet[StepLoader]" = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ class StepLoader:
         self._batches: Iterator[tuple[Any, Tensor]] = iter(())
         self._next_step: int | None = None
         self._worker_pool: Any = None
+        _loaders.add(self)
 
     def batch(self, step: int) -> Batch:
         """This process's samples for a step. Consecutive steps are prefetched."""
@@ -119,7 +120,6 @@ class StepLoader:
             batches = iter(loader)
             if self._workers:
                 self._worker_pool = batches
-                _with_workers.add(self)
             return map(functools.partial(send_to_device, device=device, non_blocking=True), batches)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, previous)
@@ -127,11 +127,15 @@ class StepLoader:
 
 def end_workers(accelerator: Accelerator) -> None:
     """Left to the garbage collector they would stay, as a notebook keeps the frames of its last exception."""
-    for loader in [each for each in _with_workers if each._accelerator is accelerator]:
-        _with_workers.remove(loader)
-        loader._next_step = None
+    for loader in [each for each in _loaders if each._accelerator is accelerator and each._worker_pool is not None]:
         with suppress(RuntimeError):  # a worker has died, which the run has reported
             loader._worker_pool._shutdown_workers()
+        loader._next_step = loader._worker_pool = None
+
+
+def dataset_lengths(accelerator: Accelerator) -> list[int]:
+    """Of this accelerator's loaders. With another length, the same step would get other samples."""
+    return sorted({len(each._dataset) for each in _loaders if each._accelerator is accelerator})  # type: ignore[arg-type]
 
 
 def _index(dataset: Any, draws: Iterator[Draw], size: int | None, device: torch.device) -> Iterator[tuple[Any, Tensor]]:

@@ -61,11 +61,14 @@ def resume_command(recipe: Path | None, folder: Path, processes: int) -> str:
 def next_command(recipe: Path | None, folder: Path, words: Sequence[str], other_recipe: str | None) -> str:
     """A verb of this recipe or the training of another, or else what suits any finished run."""
     if recipe is None or (script := _as_launched(recipe)) is None:
-        return f"toolkit.load_run({str(folder)!r}, build_model)"
+        module = f"{recipe.stem}." if recipe else ""
+        return f"toolkit.load_run({str(folder)!r}, {module}build_model)"
     if other_recipe:
         sibling = Path(script[0]).with_name(f"{other_recipe}.py")
         script = (
             [str(sibling)] if script[0] != "-m" and sibling.is_file() else ["-m", f"toolkit.recipes.{other_recipe}"]
         )
         return shlex.join(["accelerate", "launch", *script, *words])
-    return shlex.join(["python", *script, *words] if words else ["toolkit", "check", sys.argv[0]])
+    return shlex.join(
+        ["python", *script, words[0], f"run.dir={folder}", *words[1:]] if words else ["toolkit", "check", sys.argv[0]]
+    )

@@ -49,10 +49,14 @@ def changed_facts(saved: Mapping[str, Any], facts: Mapping[str, Any]) -> list[st
     return [f"the data's {name}: {saved.get(name)} -> {now[name]}" for name in now if saved.get(name) != now[name]]
 
 
-def check_resumable(checkpoint: Path, cfg: RecipeConfig, facts: Mapping[str, Any]) -> list[str]:
+def check_resumable(checkpoint: Path, cfg: RecipeConfig, facts: Mapping[str, Any], samples: list[int]) -> list[str]:
     """Refuse changes to the method unless they are allowed; then return them."""
     saved = yaml.safe_load((checkpoint / "config.yaml").read_text(encoding="utf-8"))
-    changes = changed_settings(saved, cfg) + changed_facts(read_manifest(checkpoint)["facts"], facts)
+    manifest = read_manifest(checkpoint)
+    changes = changed_settings(saved, cfg) + changed_facts(manifest["facts"], facts)
+    if manifest["samples"] != samples:
+        before, now = (", ".join(map(str, lengths)) or "none" for lengths in (manifest["samples"], samples))
+        changes.append(f"the number of training samples: {before} -> {now}")
     if changes and not cfg.run.allow_changes:
         raise InputError(
             f"{checkpoint} was trained otherwise:\n  " + "\n  ".join(changes) + "\n"

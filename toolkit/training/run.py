@@ -20,7 +20,7 @@ from toolkit.training.ema import EMA
 from toolkit.training.errors import InputError
 from toolkit.training.failures import ErrorFile, cannot_write, why_full
 from toolkit.training.journal import Journal, Progress
-from toolkit.training.loader import end_workers
+from toolkit.training.loader import dataset_lengths, end_workers
 from toolkit.training.metrics import PendingMeans, peak_memory, pending_of
 from toolkit.training.randomness import derive_seed, seed_host_generators
 from toolkit.training.recipe_files import recipe_name
@@ -73,7 +73,7 @@ class Run:
         self._state, self._facts = state or {}, facts or {}
         check_saveable(model, accelerator, self._state, self._facts)
         self._export = model if export is None else export
-        self._steps = steps or cfg.steps
+        self._steps, self._samples = steps or cfg.steps, dataset_lengths(accelerator)
         self._score_name, self._score_sign = minimize or maximize, -1 if minimize else 1
         self._progress, self._in_step = Progress(), False
         models = (*prepared_models(accelerator), model)
@@ -189,7 +189,10 @@ class Run:
             self._journal.say(text)
 
     def suggest(self, *words: str, recipe: str | None = None) -> None:
-        """Name the command that the finished run prints last: a verb with settings, or another `recipe`'s settings."""
+        """Name the command that the finished run prints last, word by word.
+
+        The words are a verb and its settings, to which run.dir is added; or the settings of another shipped `recipe`.
+        """
         if self._journal:
             self._journal.suggestion = words, recipe
 
@@ -262,7 +265,7 @@ class Run:
         return [report]
 
     def _resume(self, checkpoint: Path) -> list[str]:
-        changes = check_resumable(checkpoint, self._cfg, self._facts)
+        changes = check_resumable(checkpoint, self._cfg, self._facts, self._samples)
         manifest = checkpoints.read_manifest(checkpoint)
         if manifest["step"] > self._steps:
             raise InputError(f"{checkpoint} is past steps={self._steps}. Raise steps, or use a new run.dir.")
@@ -314,7 +317,7 @@ class Run:
         self._write_row()  # raises on a value that is not finite, before it can reach a checkpoint
         manifest = {"step": progress.done, "seconds": progress.seconds, "facts": self._facts, "score": score}
         manifest |= {"metrics": finite_or_none(progress.latest), "reported": sorted(progress.reported)}
-        manifest["ended early"] = ended_early
+        manifest |= {"ended early": ended_early, "samples": self._samples}
         if name := first_unequal(self._accelerator):
             self.say(f"warning: the processes hold different values of {name}. `toolkit check` finds the cause.")
         write_checkpoint(self.folder, self._cfg, self._accelerator, self._state, self._export, manifest)

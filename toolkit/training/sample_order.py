@@ -22,7 +22,7 @@ class SampleOrder:
 
     def __post_init__(self) -> None:
         if not self.samples:
-            raise InputError("The training data is empty. Check data.path.")
+            raise InputError("The training data is empty. Check the setting that names it.")
         self._size_at(0)
 
     def draws_from(self, first_step: int) -> Iterator[Draw]:

@@ -85,7 +85,7 @@ def refuse_changes(changes: Sequence[str], cfg: RecipeConfig) -> None:
     if changes and not cfg.run.allow_changes:
         raise InputError(
             f"{cfg.run.dir} was trained otherwise:\n  " + "\n  ".join(changes) + "\n"
-            "Use the saved values, or set run.allow_changes=true."
+            "Use the saved values, which load_config fills in from Python, or set run.allow_changes=true."
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from toolkit.images import list_images
+from toolkit.images.files import matching_images
 from toolkit.images.video import VIDEO_SUFFIXES
 from toolkit.surface.preparing.networks import Network
 from toolkit.surface.preparing.poses import estimate_poses
@@ -87,7 +87,7 @@ def _read_source(data: SceneSettings) -> Scene | Path | list[Path]:
     if data.path.is_file():
         return data.path
     prepared = [record.parent for record in data.path.glob(f"**/{_RECORD}")]
-    photos = [path for path in list_images(data.path, "**/*") if not any(map(path.is_relative_to, prepared))]
+    photos = [path for path in matching_images(data.path, "**/*") if not any(map(path.is_relative_to, prepared))]
     videos = [path for path in data.path.glob("[!.]*") if path.suffix.lower() in VIDEO_SUFFIXES]
     unread = [path for path in data.path.glob("**/[!.]*") if path.suffix.lower() in _UNREAD_PHOTOS]
     if len(photos) < 3 and len(videos) == 1:
@@ -143,7 +143,7 @@ def _pose(source: Path | list[Path], project: Path, data: SceneSettings, setting
     if not (project / "images").is_dir():
         print("Choosing frames", flush=True)
         write_frames(source, project / "images", settings.frames, settings.longest_side)
-    count = len(list_images(project / "images", "*/*"))
+    count = len(matching_images(project / "images", "*/*"))
     if not (project / "sparse").is_dir():
         print(f"Finding the poses of {count} frames, which takes minutes", flush=True)
         estimate_poses(project, isinstance(source, Path), seed)

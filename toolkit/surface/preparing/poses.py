@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from toolkit.images import list_images
+from toolkit.images.files import matching_images
 from toolkit.training.errors import InputError, import_extra
 
 _MOST_FOR_ALL_PAIRS = 60
@@ -20,7 +20,7 @@ def estimate_poses(project: Path, in_sequence: bool, seed: int = 0) -> None:
     colmap.logging.minloglevel = 3  # its progress and its retries would bury our own messages
     colmap.set_random_seed(seed)
     images, database, threads = project / "images", project / "database.db", torch.get_num_threads()
-    count = len(list_images(images, "*/*"))
+    count = len(matching_images(images, "*/*"))
     extraction = {"num_threads": threads, "sift": {"max_num_features": 4096}}
     colmap.extract_features(database, images, camera_mode=colmap.CameraMode.PER_FOLDER, extraction_options=extraction)
     # Sequential matching also tries neighbours at doubling distances, which closes short loops.

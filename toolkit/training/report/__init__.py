@@ -11,5 +11,8 @@ from toolkit.training.report.sections import meshes, overview, pictures, plots, 
 
 def write_report(path: Path, runs: Sequence[RunRecord]) -> None:
     title = runs[0].name if len(runs) == 1 else f"{len(runs)} runs compared"
-    sections = (section(runs) for section in (overview, results, meshes, pictures, plots, settings))
+    order = (
+        (results, meshes, pictures, plots, settings) if len(runs) == 1 else (settings, results, plots, meshes, pictures)
+    )
+    sections = (section(runs) for section in (overview, *order))
     write_text(path, document(title, tag("main", tag("h1", title), *sections, class_="plainloop"), "report.css"))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from toolkit.images import list_images
+from toolkit.images.files import matching_images
 from toolkit.images.video import VIDEO_SUFFIXES
 from toolkit.surface.scenes.capture import Capture
 from toolkit.surface.scenes.readers.cameras_npz import read_cameras_npz
@@ -43,7 +43,7 @@ def read_capture(path: Path, crop: str = "auto", images: Path | None = None) -> 
             return read_scannet(path)
         if model := find_model(path):
             return read_colmap(model, images)
-        if (path / _CAMERA_FILES[-1]).is_file() and not list_images(path):
+        if (path / _CAMERA_FILES[-1]).is_file() and not matching_images(path):
             return _read_json_capture(path / _CAMERA_FILES[-1])
     elif path.suffix.lower() == ".json":
         return _read_json_capture(path)
@@ -51,7 +51,7 @@ def read_capture(path: Path, crop: str = "auto", images: Path | None = None) -> 
         return read_cameras_npz(path, crop)
     elif path.stem in ("cameras", "images", "points3D") and path.suffix in (".bin", ".txt"):
         return read_colmap(path.parent, images)
-    if path.suffix.lower() in VIDEO_SUFFIXES or list_images(path) or list_images(path, "*/*"):
+    if path.suffix.lower() in VIDEO_SUFFIXES or matching_images(path) or matching_images(path, "*/*"):
         raise NoCamerasError(f"data.path: {path} has pictures but no cameras. The prepare verb makes a scene of it.")
     raise NoCamerasError(
         f"data.path: {path} is not a scene. Name a folder that holds meta_data.json, transforms.json, cameras.npz, "

@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 from scipy.linalg import rq
 
-from toolkit.images import list_images
 from toolkit.images.arrays import read_array
-from toolkit.images.files import natural_order
+from toolkit.images.files import matching_images, natural_order
 from toolkit.surface.scenes.capture import Capture, MapKind, Shot
 from toolkit.surface.scenes.lens import Size
 from toolkit.surface.scenes.map_files import map_file
@@ -41,9 +40,9 @@ def read_cameras_npz(path: Path, crop: str = "auto") -> Capture:
     to_world = as_similarity(matrices.get("scale_mat_0", np.eye(4)), f"{path}: scale_mat_0")
 
     folder = path.parent
-    photos = list_images(folder, "*_rgb.*")
+    photos = matching_images(folder, "*_rgb.*")
     monosdf = bool(photos)
-    photos = photos or list_images(folder / "image") or list_images(folder / "images")
+    photos = photos or matching_images(folder / "image") or matching_images(folder / "images")
     if not photos:
         raise InputError(
             f"{path} describes {count} cameras, but there are no images beside it. "
@@ -54,7 +53,7 @@ def read_cameras_npz(path: Path, crop: str = "auto") -> Capture:
     for kind, word in _MONOSDF_MAPS.items():
         if files := sorted(folder.glob(f"[!.]*_{word}.npy"), key=natural_order):
             maps[kind] = _by_frame(files, count, f"_{word}.npy files", path)
-    if files := list_images(folder / "mask"):
+    if files := matching_images(folder / "mask"):
         maps["object_mask"] = _by_frame(files, count, "masks", path)
 
     shots = []
