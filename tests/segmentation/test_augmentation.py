@@ -7,7 +7,8 @@ from scipy import ndimage
 from tests.segmentation.files import TINTS, blocks
 from toolkit import Noise
 from toolkit.images.color import hsv_to_rgb, rgb_to_hsv
-from toolkit.segmentation import IGNORE, AugmentSettings, augment, input_size_at
+from toolkit.segmentation import AugmentSettings, augment, input_size_at
+from toolkit.segmentation.losses import IGNORE
 
 NOTHING = dict.fromkeys(["shift", "flip_horizontal", "crop", "blur", "brightness", "saturation"], 0) | {
     "hsv": (0, 0, 0)

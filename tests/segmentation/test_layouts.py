@@ -7,7 +7,7 @@ from PIL import Image
 
 from tests.segmentation.files import TINTS, blocks, grey, load, names, save, write_pairs
 from toolkit import InputError
-from toolkit.segmentation import IGNORE
+from toolkit.segmentation.losses import IGNORE
 
 
 @pytest.mark.parametrize(

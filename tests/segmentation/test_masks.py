@@ -6,7 +6,8 @@ from PIL import Image
 
 from tests.segmentation.files import TINTS, blocks, grey, load, save, with_palette, write_pairs
 from toolkit import InputError
-from toolkit.segmentation import IGNORE, Classes
+from toolkit.segmentation import Classes
+from toolkit.segmentation.losses import IGNORE
 
 VOC_COLORS = {0: (0, 0, 0), 1: (128, 0, 0), 15: (192, 128, 128), 255: (224, 224, 192)}
 COLORS = np.array([[0, 0, 0], [0, 0, 255], [255, 0, 0]], np.uint8)

@@ -7,10 +7,11 @@ import pytest
 from PIL import Image
 
 from tests.segmentation.files import TINTS, blocks, grey, load, save, write_pairs
-from toolkit.segmentation import IGNORE, DataSettings, TrainingSamples
+from toolkit.segmentation import DataSettings, TrainingSamples
 from toolkit.segmentation.data import samples as samples_module
 from toolkit.segmentation.data import scan
 from toolkit.segmentation.geometry import Letterbox, resize_labels
+from toolkit.segmentation.losses import IGNORE
 
 
 def make_samples(**settings):

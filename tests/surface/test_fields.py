@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 from tests.helpers import assert_identical
 from tests.surface.scenes_on_disk import all_rays, small_room
 from toolkit import surface
-from toolkit.surface.background import contract
+from toolkit.surface.background import Background, contract
 
 
 def rough_field(**options):
@@ -119,7 +119,7 @@ def test_contraction_keeps_directions_and_fits_all_space_into_the_unit_ball():
 @pytest.mark.parametrize("grid", [None, surface.HashGrid(2, 4, 8, 8)])
 @pytest.mark.parametrize(("white", "density", "expected"), [(False, -20, 0.25), (True, -30, 1), (True, 50, 0.25)])
 def test_white_shows_only_through_an_empty_background(grid, white, density, expected):
-    background = surface.Background(8, grid, code_size=2, white=white)
+    background = Background(8, grid, code_size=2, white=white)
     for layer, bias in ((background.geometry[-1], density), (background.to_color, -math.log(3))):
         layer.weight.data.zero_()
         layer.bias.data.fill_(bias)
