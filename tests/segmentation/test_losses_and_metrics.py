@@ -6,7 +6,6 @@ from sklearn import metrics
 
 from toolkit import InputError
 from toolkit.segmentation import (
-    IGNORE,
     Scores,
     Target,
     binary_cross_entropy,
@@ -15,6 +14,7 @@ from toolkit.segmentation import (
     pixel_totals,
     soft_dice,
 )
+from toolkit.segmentation.losses import IGNORE
 from toolkit.segmentation.metrics import confusion_matrix
 
 
