@@ -8,12 +8,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pillow_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from toolkit.training.errors import InputError
 from toolkit.training.files import written_atomically
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
+pillow_heif.register_heif_opener(thumbnails=False)
+
+HEIF_SUFFIXES = (".heic", ".heif")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", *HEIF_SUFFIXES)
 MOST_PIXELS = 400_000_000
 if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit refuses the 200-megapixel photos of some phones
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
@@ -96,6 +100,11 @@ def write_image(path: Path | str, pixels: np.ndarray) -> None:
         Image.fromarray(pixels).save(partial, quality=95)
 
 
+def image_suffixes(reader_version: int = 2) -> tuple[str, ...]:
+    """What a listing of training data takes for an image. The first release passed over HEIC files."""
+    return tuple(each for each in (*IMAGE_SUFFIXES, ".gif") if reader_version > 1 or each not in HEIF_SUFFIXES)
+
+
 def natural_order(path: Path) -> list[tuple[int, str]]:
     """A sort key that puts frame 9 before frame 10."""
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", str(path))]
@@ -119,7 +128,7 @@ def matching_images(folder: Path, pattern: str = "*") -> list[Path]:
     return sorted(visible, key=natural_order)
 
 
-def walk_images(folder: Path, suffixes: tuple[str, ...] = (*IMAGE_SUFFIXES, ".gif")) -> Iterator[str]:
+def walk_images(folder: Path, suffixes: tuple[str, ...] = image_suffixes()) -> Iterator[str]:
     """The files with these suffixes anywhere below a folder, through links too, as relative paths in no set order."""
 
     def walk(path: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
@@ -140,6 +149,6 @@ def walk_images(folder: Path, suffixes: tuple[str, ...] = (*IMAGE_SUFFIXES, ".gi
     return walk(str(folder), "", frozenset())
 
 
-def images_below(folder: Path) -> list[Path]:
+def images_below(folder: Path, suffixes: tuple[str, ...] = image_suffixes()) -> list[Path]:
     """`walk_images` as full paths in natural order."""
-    return sorted((folder / name for name in walk_images(folder)), key=natural_order)
+    return sorted((folder / name for name in walk_images(folder, suffixes)), key=natural_order)

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from toolkit.training.settings import AbsolutePath, Adjustable, Settings, Size
+from toolkit.training.settings import AbsolutePath, Adjustable, ReaderVersion, Settings, Size
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
@@ -32,6 +32,8 @@ class DataSettings(Settings):
     """Images are resized to this before they are cropped; by default their own, up to twice the encoder's."""
     memory_gb: Adjustable[NonNegativeFloat] = 2
     """A split that fits into this is decoded once and kept. A larger one is read from disk, by run.workers."""
+    reader_version: ReaderVersion = 2
+    """1 reads the data as the first release did, and is kept by the runs that it stored (docs/formats.md)."""
 
 
 class EncoderSettings(Settings):

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from toolkit.training.settings import AbsolutePath, Adjustable, OneOrMore, Settings, Size
+from toolkit.training.settings import AbsolutePath, Adjustable, OneOrMore, ReaderVersion, Settings, Size
 
 
 def _as_mask_value(value: object) -> object:
@@ -76,6 +76,8 @@ class DataSettings(Settings):
     """Where the scan and decoded samples are kept; by default plainloop/ in the user's cache folder."""
     cache_gb: Adjustable[NonNegativeFloat] = 20
     """The most that the decoded samples of this data may take. The others are decoded on each use."""
+    reader_version: ReaderVersion = 2
+    """1 reads the data as the first release did, and is kept by the runs that it stored (docs/formats.md)."""
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

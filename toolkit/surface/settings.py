@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from toolkit.training.settings import AbsolutePath, Adjustable, Settings
+from toolkit.training.settings import AbsolutePath, Adjustable, ReaderVersion, Settings
 
 Ignorable = Literal[
     "prior_depth", "prior_normal", "prior_mask", "sensor_depth", "object_mask", "pixel_mask", "points", "bounds"
@@ -39,6 +39,8 @@ class SceneSettings(Settings):
     """Rays end at the box, or at the sphere within its cube; auto is what the scene declares, or else the box."""
     crop: Literal["auto", "none", "replica", "tnt", "dtu", "dtu-padded"] = "auto"
     """How MonoSDF cropped the images of a cameras.npz: none, replica, tnt, dtu, dtu-padded, or auto."""
+    reader_version: ReaderVersion = 2
+    """1 reads the data as the first release did, and is kept by the runs that it stored (docs/formats.md)."""
 
 
 class GridSettings(Settings):

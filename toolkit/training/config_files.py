@@ -19,6 +19,7 @@ from toolkit.training.settings import (
     RunSettings,
     explain_unknown_key,
     flatten,
+    former_values,
     leaf_fields,
     marked_keys,
     validate,
@@ -129,7 +130,8 @@ def load_config(config: type[ConfigT], words: Sequence[str], trained: bool = Fal
     location: dict[str, Any] = {key: values[key] for key in ("run.dir", "run.resume") if key in values}
     run = validate(RecipeConfig, location, origins).run
     not_inherited = marked_keys(config, "per command")
-    for key, value in _saved_settings(run, recipe_name(config), trained).items():
+    saved = _saved_settings(run, recipe_name(config), trained)
+    for key, value in (former_values(config) | saved if saved else {}).items():
         # A saved key that the recipe has lost is reported when the run compares its settings.
         if key in fields and key not in values and key not in not_inherited:
             add(key, value, "In the run's saved settings: ")

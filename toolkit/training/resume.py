@@ -12,7 +12,7 @@ from torch import nn
 
 from toolkit.training.checkpoints import read_manifest
 from toolkit.training.errors import InputError
-from toolkit.training.settings import RecipeConfig, flatten, marked_keys
+from toolkit.training.settings import RecipeConfig, flatten, former_values, marked_keys
 from toolkit.training.state_files import Stateful, encode_state, load_state
 
 
@@ -33,9 +33,13 @@ def check_saveable(
 
 
 def changed_settings(saved: Mapping[str, Any], cfg: RecipeConfig) -> list[str]:
-    """A line for each method setting that differs. A key that the recipe gained counts if it is not default."""
+    """A line for each method setting that differs.
+
+    A key that the recipe gained counts unless it has its default, or the value with which earlier runs were trained.
+    """
     before, now = flatten(saved), flatten(cfg.model_dump(mode="json"))
     explicit = flatten(cfg.model_dump(mode="json", exclude_defaults=True))
+    before = {key: value for key, value in former_values(type(cfg)).items() if key in explicit} | before
     keys = (before.keys() | explicit.keys()) - marked_keys(type(cfg), "adjustable")
     return [
         f"{key}: {before.get(key, '(absent)')} -> {now.get(key, '(absent)')}"

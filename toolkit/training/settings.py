@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_origin
 
@@ -38,6 +39,17 @@ Size = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(lambda v: (v, 
 
 OneOrMore = Annotated[tuple[T, ...], BeforeValidator(lambda v: v if isinstance(v, list | tuple) else (v,))]
 """A list, or a single value in place of a list of one."""
+
+
+@dataclass(frozen=True)
+class Formerly:
+    """Marks a setting that a later release added. A stored run that lacks the key was trained with this `value`."""
+
+    value: Any
+
+
+ReaderVersion = Annotated[int, Field(ge=1, le=2), Formerly(1)]
+"""Selects a release's reading of data files, so that a corrected reader does not change a stored run's data."""
 
 
 class Settings(BaseModel):
@@ -183,6 +195,10 @@ def _documented(settings: type[Settings], name: str) -> FieldInfo:
 
 def marked_keys(settings: type[Settings], mark: str) -> set[str]:
     return {key for key, _, marks in leaf_fields(settings) if mark in marks}
+
+
+def former_values(settings: type[Settings]) -> dict[str, Any]:
+    return {key: mark.value for key, _, marks in leaf_fields(settings) for mark in marks if isinstance(mark, Formerly)}
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

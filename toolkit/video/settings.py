@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from toolkit.training.settings import AbsolutePath, Adjustable, Settings, Size
+from toolkit.training.settings import AbsolutePath, Adjustable, ReaderVersion, Settings, Size
 
 
 def _pin_path(name: str) -> str:
@@ -53,6 +53,8 @@ class DataSettings(Settings):
     """An epoch holds every possible clip, or one random clip of each video."""
     cache_dir: Adjustable[AbsolutePath | None] = None
     """Where frames, latents and text embeddings are kept; by default ~/.cache/plainloop/video."""
+    reader_version: ReaderVersion = 2
+    """1 reads the data as the first release did, and is kept by the runs that it stored (docs/formats.md)."""
 
     def as_words(self) -> list[str]:
         """The overrides that give the next stage the same data and split."""
