@@ -60,7 +60,7 @@ class OnlineNetwork(nn.Module):
 
 
 def build_model(cfg: Config, facts: dict[str, Any] | None = None) -> OnlineNetwork:
-    source = pretraining.open_source(cfg.encoder, facts)
+    source = pretraining.open_source(cfg.encoder, facts, cfg)
     encoder = pretraining.make_encoder(cfg.encoder, source, "prompts" if cfg.encoder.prompts else "all")
     return OnlineNetwork(encoder, cfg)
 
@@ -114,6 +114,7 @@ def train(cfg: Config) -> OnlineNetwork:
         facts=data.facts | {"encoder": encoder.spec.to_json()},
         steps=steps,
         maximize="knn",  # never the loss, which is lowest after a collapse
+        scoring=cfg.monitor.scoring,
     ) as run:
         run.say(f"{encoder.describe()}\n{data.describe()}")
         monitor.measure_baselines()

@@ -67,7 +67,7 @@ class Classifier(nn.Module):
 
 def build_encoder(cfg: Config, facts: dict[str, Any] | None = None) -> Encoder:
     trains: Literal["all", "prompts", "nothing"] = "all" if cfg.mode == "full" else "nothing"
-    source = pretraining.open_source(cfg.encoder, facts)
+    source = pretraining.open_source(cfg.encoder, facts, cfg)
     return pretraining.make_encoder(cfg.encoder, source, "prompts" if cfg.mode == "prompts" else trains)
 
 
@@ -176,10 +176,10 @@ def evaluate(cfg: Config) -> ClassScores:
                 f"The data has no {split} split, only {' and '.join(data.splits)}. Set split to one of them."
             )
         images = data.splits[split]
+    out = toolkit.check_out(cfg.out or cfg.in_run(f"scores-{split}.json"), cfg.run.dir)
     logits = pretraining.extract(model, images, size, accelerator)
     scores = ClassScores.of(logits, classes)
     if accelerator.is_main_process:
-        out = cfg.out or cfg.in_run(f"scores-{split}.json")
         scores.save(out, step=step, split=split)
         print(f"{scores.table()}\nThe scores of {len(logits.labels):,} of {len(images):,} images are in {out}")
     return scores
@@ -189,7 +189,8 @@ def predict(cfg: Config) -> None:
     """Write the class of each of images into out: by default predictions.csv in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
     model, classes, _ = load_model(cfg, accelerator)
-    images, out = pretraining.images_to_use(cfg.run.dir, cfg.images), cfg.out or cfg.in_run("predictions.csv")
+    images = pretraining.images_to_use(cfg.run.dir, cfg.images)
+    out = toolkit.check_out(cfg.out or cfg.in_run("predictions.csv"), cfg.run.dir)
     logits = pretraining.extract(model, images, model.encoder.spec.size, accelerator)
     if accelerator.is_main_process:
         pretraining.save_predictions(out, logits, images, classes)

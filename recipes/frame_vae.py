@@ -106,7 +106,8 @@ def train(cfg: Config) -> Autoencoder:
     model, optimizer = accelerator.prepare(network, video.make_optimizer(network, cfg.optimizer, cfg.batch_size))
 
     facts = data.facts | {"vae": video.own_config(network.vae)}
-    with Run(cfg, accelerator, network, facts=facts, steps=steps, maximize="val_psnr") as run:
+    scoring = {"clips": cfg.monitor.clips}
+    with Run(cfg, accelerator, network, facts=facts, steps=steps, maximize="val_psnr", scoring=scoring) as run:
         run.say(data.describe())
         for step in run.steps():
             toolkit.scale_lr(optimizer, video.lr_factor(cfg.optimizer, step, steps))

@@ -62,7 +62,7 @@ class MaskedAutoencoder(nn.Module):
 
 def build_model(cfg: Config, facts: dict[str, Any] | None = None) -> MaskedAutoencoder:
     """With prompts, only they and the decoder are trained."""
-    source = pretraining.open_source(cfg.encoder, facts)
+    source = pretraining.open_source(cfg.encoder, facts, cfg)
     encoder = pretraining.make_encoder(cfg.encoder, source, "prompts" if cfg.encoder.prompts else "all")
     decoder = pretraining.make_decoder(
         cfg.decoder, encoder, source, lambda: segmentation.U2Net(3, width=cfg.decoder.width / 64), masks=True
@@ -119,7 +119,14 @@ def train(cfg: Config) -> MaskedAutoencoder:
 
     facts = data.facts | {"encoder": encoder.spec.to_json()}
     with Run(
-        cfg, accelerator, network, state={"monitor": monitor}, facts=facts, steps=steps, minimize="val_loss"
+        cfg,
+        accelerator,
+        network,
+        state={"monitor": monitor},
+        facts=facts,
+        steps=steps,
+        minimize="val_loss",
+        scoring=cfg.monitor.scoring,
     ) as run:
         run.say(f"{encoder.describe()}\n{data.describe()}")
         monitor.measure_baselines()

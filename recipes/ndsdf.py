@@ -501,7 +501,7 @@ def mesh(cfg: Config) -> None:
     """Export the run in run.dir to out: a .ply, .obj or .glb file, by default mesh.ply in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
     model, scene = load_model(cfg, accelerator.device)
-    path = cfg.out or cfg.in_run("mesh.ply")
+    path = toolkit.check_out(cfg.out or cfg.in_run("mesh.ply"), cfg.run.dir)
     scores = save_mesh(model, scene, path, cfg.in_run(f"previews/{path.stem}.png"), accelerator)
     if accelerator.is_main_process:
         show(scores | {"The mesh is": path})

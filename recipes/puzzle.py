@@ -192,7 +192,7 @@ class ShuffledAutoencoder(nn.Module):
 
 def build_model(cfg: Config, facts: dict[str, Any] | None = None) -> ShuffledAutoencoder:
     """With prompts, only they and the decoder are trained."""
-    source = pretraining.open_source(cfg.encoder, facts)
+    source = pretraining.open_source(cfg.encoder, facts, cfg)
     encoder = pretraining.make_encoder(cfg.encoder, source, "prompts" if cfg.encoder.prompts else "all")
     decoder = pretraining.make_decoder(
         cfg.decoder, encoder, source, lambda: segmentation.U2Net(3, width=cfg.decoder.width / 64), masks=False
@@ -270,6 +270,7 @@ def train(cfg: Config) -> ShuffledAutoencoder:
         facts=data.facts | {"encoder": encoder.spec.to_json()},
         steps=steps,
         minimize="val_loss",
+        scoring=cfg.monitor.scoring,
     ) as run:
         run.say(f"{encoder.describe()}\n{data.describe()}")
         monitor.measure_baselines()

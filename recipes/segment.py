@@ -144,7 +144,9 @@ def train(cfg: Config) -> nn.Module:
     schedule = segmentation.Schedule.plan(cfg.optimizer, cfg.batch_size, cfg.total_steps(len(samples)), length)
     loader = toolkit.StepLoader(samples, accelerator, cfg, schedule.batch_size_at)
 
-    network = build_model(cfg, data.facts).to(accelerator.device)
+    network = build_model(cfg, data.facts | toolkit.resumed_facts(cfg, "model.backbone", "backbone")).to(
+        accelerator.device
+    )
     ema = EMA(network)
     segmenter = Segmenter(ema.model, data.size, cfg.data, cfg.augment, cfg.predict)
     backbone = network.backbone if isinstance(network, segmentation.UPerNet) else None
@@ -162,6 +164,7 @@ def train(cfg: Config) -> nn.Module:
         facts=data.facts | {"backbone": backbone and backbone.config},
         steps=schedule.steps,
         maximize="val_mean_iou",
+        scoring=cfg.predict.model_dump(mode="json", exclude={"overlays"}),
     ) as run:
         run.say(f"{segmentation.describe_model(ema.model, data.size)}\n{data.describe()}")
         samples.fill_cache(accelerator.process_index, accelerator.num_processes)
@@ -219,9 +222,11 @@ def evaluate(cfg: Config) -> Scores:
     wanted = (cfg.images[0], cfg.masks) if cfg.masks else cfg.split
     split, notes = segmentation.load_split(wanted, cfg.data, facts, accelerator)
     accelerator.print("".join(f"note: {note}\n" for note in notes), end="")
+    out = cfg.out or cfg.in_run("evaluation", "other" if cfg.images else cfg.split)
+    for name in ("scores.json", "confusion.png", "overlays.png"):
+        toolkit.check_out(out / name, cfg.run.dir)
     scores = segmentation.score_split(segmenter, split, classes, accelerator)
     if accelerator.is_main_process:
-        out = cfg.out or cfg.in_run("evaluation", "other" if cfg.images else cfg.split)
         keys = {"data", "predict", "split", "images", "masks", "weights"}
         settings = cfg.model_dump(mode="json", include=keys)
         print(scores.table())

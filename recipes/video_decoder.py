@@ -225,7 +225,15 @@ def train(cfg: Config) -> VideoDecoder:
     facts["warm-up steps"] = warmup_steps
     state = {"ema": ema} if ema else {}
     with Run(
-        cfg, accelerator, network, state=state, export=exported, facts=facts, steps=steps, minimize="val_loss"
+        cfg,
+        accelerator,
+        network,
+        state=state,
+        export=exported,
+        facts=facts,
+        steps=steps,
+        minimize="val_loss",
+        scoring={"clips": cfg.monitor.clips},
     ) as run:
         if network.codec.fingerprint() != facts["VAE"]:
             raise InputError("run.init_from was trained on another VAE's latents. Set vae to that one.")

@@ -155,7 +155,15 @@ def train(cfg: Config) -> VideoGenerator:
     facts["decoder weights"] = video.weights_fingerprint(decoder)
     state = {"ema": ema} if ema else {}
     with Run(
-        cfg, accelerator, network, state=state, export=exported, facts=facts, steps=steps, minimize="val_loss"
+        cfg,
+        accelerator,
+        network,
+        state=state,
+        export=exported,
+        facts=facts,
+        steps=steps,
+        minimize="val_loss",
+        scoring={"clips": cfg.monitor.clips},
     ) as run:
         if video.weights_fingerprint(decoder) != facts["decoder weights"]:
             raise InputError("run.init_from was trained on another decoder's codes. Add run.init_skip='[decoder.*]'.")

@@ -45,7 +45,30 @@ def test_every_shipped_recipe_passes(name):
 
 
 BEFORE_RUN, BACKWARD = "    with Run(", "loss * batch.share"
+SCALING = "scale_lr(optimizer, warmup_cosine(step, cfg.steps, cfg.warmup_steps))"
+STATE = 'state={"ema": ema}'
+
+
+def with_plateau(patience):
+    plateau = f"    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience={patience})\n"
+    return [BEFORE_RUN, plateau + BEFORE_RUN, SCALING, "plateau.step(step)"]
+
+
 BROKEN = {
+    "unsaved scheduler that has not acted yet": (with_plateau(100), RESUME, "the scheduler ReduceLROnPlateau"),
+    "prepared loader, stopped at an epoch's end": (
+        [
+            "    loader = StepLoader(dataset, accelerator, cfg)\n",
+            "    loader = accelerator.prepare(torch.utils.data.DataLoader(dataset, 2000))\n"
+            "    batches = (data for _ in range(9) for data in loader)\n",
+            "loader.microbatches(loader.batch(step), model)",
+            "[Batch(next(batches), Noise(torch.arange(2000)), slice(None))]",
+            "    Run,\n",
+            "    Noise,\n    Run,\n",
+        ],
+        RESUME,
+        "prepared DataLoader",
+    ),
     "unsaved state": (
         [BEFORE_RUN, "    heat = 1.0\n" + BEFORE_RUN, BACKWARD, BACKWARD + " * (heat := heat * 0.9)"],
         RESUME,
@@ -94,6 +117,20 @@ def test_a_broken_recipe_fails_with_the_cause(fault):
     replacements, title, cause = BROKEN[fault]
     verdict, detail = check(edited_template(*replacements), status=1)[title]
     assert verdict == "FAILED" and cause in detail
+
+
+def test_a_saved_scheduler_passes_unless_the_resume_rebuilds_its_rate():
+    saved = [*with_plateau(0), STATE, 'state={"ema": ema, "plateau": plateau}']
+    assert check(edited_template(*saved))[RESUME][0] == "ok"
+    # The rate falls once, before the stop. Then it is put back after the restore, as the first release did.
+    once = [
+        "patience=0",
+        "patience=0, cooldown=9",
+        "        run.say(",
+        "        optimizer.param_groups[0]['lr'] = cfg.lr\n        run.say(",
+    ]
+    verdict, detail = check(edited_template(*saved, *once), status=1)[RESUME]
+    assert verdict == "FAILED" and "learning rate (0.01, not 0.001)" in detail
 
 
 def test_dropout_is_explained():

@@ -44,7 +44,7 @@ def test_an_edited_copy_trains_resumes_and_exports_from_another_folder():
 
     tiny.write_data("ndsdf")
     output = fork(copy, "quick.yaml", "mine.yaml", *tiny.WORDS["ndsdf"].split(), "run.dir=a", "run.stop_at_step=2")
-    output = fork(*shlex.split(re.search("with: accelerate launch (.*)", output)[1]))
+    output = fork(*shlex.split(re.search("with: .*python (.*)", output)[1]))
     assert summary("a")["status"] == "finished" and weights("a")["tint"].shape == (1,) and weights("a")["tint"] != 1
     assert shlex.split(output.splitlines()[-1]) == [
         "Next:",
@@ -109,7 +109,7 @@ def test_a_shipped_recipe_runs_in_place_with_one_bar_on_a_terminal_and_none_in_i
                 shown += part
     os.close(leader)
     assert set(re.findall(rb"\| \d+/(\d+) \[", shown)) == {b"1000"}
-    resume = re.search(r"with: accelerate launch (-m toolkit\.recipes\.template .*)", Path("a/train.log").read_text())
+    resume = re.search(r"with: .*python (-m toolkit\.recipes\.template .*)", Path("a/train.log").read_text())
     output = subprocess.run([words[0], *shlex.split(resume[1])], capture_output=True, env=environment(), check=True)
     assert metric_rows("a")[-1]["step"] == 1000 and b"Finished 1000 steps" in output.stdout
     assert not re.search(rb"[\x00-\x09\x0b-\x1f]", output.stdout + output.stderr + Path("a/train.log").read_bytes())

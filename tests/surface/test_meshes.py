@@ -93,13 +93,25 @@ def test_export_is_coloured_and_in_the_inputs_coordinates(suffix):
     sdf, radiance = fields(radius=0.6)
     scene, path = replace(small_room(), box=CUBE, to_world=SIMILARITY), Path(f"new folder/mesh.{suffix}")
     written = surface.export_mesh(path, sdf, radiance, scene, 48, cull=False)
-    assert [file.name for file in path.parent.iterdir()] == [path.name]
+    assert [file.name for file in path.parent.glob("[!.]*")] == [path.name]
     mesh = trimesh.load(path, force="mesh")
     in_cube = trimesh.transform_points(mesh.vertices, np.linalg.inv(SIMILARITY))
     assert sdf.distance(torch.tensor(in_cube).float()).abs().max() < 0.005
     assert (mesh.visual.vertex_colors[:, :3] == [51, 102, 204]).all()
     assert mesh.is_watertight and mesh.volume < 0  # a room's faces turn inwards
     assert ((written.vertex_normals[written.faces[:, 0]] * written.face_normals).sum(1) > 0.8).mean() > 0.99
+
+
+@pytest.mark.parametrize("suffix", ["ply", "obj", "glb"])
+def test_a_mesh_in_utm_metres_is_the_same_mesh_moved(suffix):
+    offset, (sdf, radiance), meshes = np.array([450_000.0, 5_400_000.0, 300.0]), fields(radius=0.6), []
+    for name, shift in (("near", 0 * offset), ("far", offset)):
+        scene = replace(small_room(), box=CUBE, to_world=trimesh.transformations.translation_matrix(shift))
+        surface.export_mesh(Path(f"{name}.{suffix}"), sdf, radiance, scene, 24, cull=False)
+        meshes.append(trimesh.load_scene(f"{name}.{suffix}", process=False).to_geometry())
+    near, far = meshes
+    np.testing.assert_allclose(far.vertices - offset, near.vertices, rtol=0, atol=1e-6)
+    assert (far.faces == near.faces).all() and (far.visual.vertex_colors == near.visual.vertex_colors).all()
 
 
 def test_culling_removes_part_of_a_room():

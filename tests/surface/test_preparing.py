@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 import trimesh
-from PIL import Image
+from PIL import Image, ImageCms
 from scipy import ndimage
 
 from tests.helpers import launch
@@ -155,10 +155,10 @@ def test_sensor_depth_stays_in_its_units_and_its_holes_do_not_mask_new_priors():
 def test_a_folders_photos_keep_their_alpha_and_leave_out_an_earlier_result(capsys):
     folder = ball.write_transforms("scene", alpha=True) / "images"
     prepare("scene", folder / "earlier")
-    (folder / "a.HEIC").touch()
+    (folder / "a.DNG").touch()
     with pytest.raises(InputError, match="could not relate the 16 pictures"):
         prepare(folder)
-    assert "such as a.HEIC" in capsys.readouterr().out
+    assert "such as a.DNG" in capsys.readouterr().out
     assert Image.open("out/colmap/images/camera-0/000000.png").mode == "RGBA"
 
 
@@ -169,6 +169,43 @@ def test_the_sharp_frames_of_the_moving_part_are_chosen():
     chosen = choose_frames((np.uint8(100 + 70 * picture) for picture in pictures), 12)
     assert len(chosen) == 12 and sum(index % 3 == 0 for index in chosen) == 12
     assert sum(index < 100 for index in chosen) <= 3 and np.diff([offsets[index] for index in chosen]).max() < 70
+
+
+def test_an_iphones_heic_photos_are_read_upright_and_in_srgb():
+    # Display P3's primaries, as the ICC gives them under D50, take the place of sRGB's.
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    primaries = {
+        b"rXYZ": (0.5151, 0.2412, -0.0011),
+        b"gXYZ": (0.292, 0.6922, 0.0419),
+        b"bXYZ": (0.1571, 0.0666, 0.7841),
+    }
+    for tag, xyz in primaries.items():
+        start = int.from_bytes(profile[profile.index(tag) + 4 :][:4]) + 8
+        profile[start : start + 12] = np.rint(np.array(xyz) * 65536).astype(">i4").tobytes()
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Path("photos").mkdir()
+    for index in range(3):
+        picture = Image.new("RGB", (96, 64), (234, 51, 35))  # sRGB's pure red, in Display P3
+        picture.save(f"photos/IMG_{index}.HEIC", quality=95, exif=exif.tobytes(), icc_profile=bytes(profile))
+    with pytest.raises(InputError, match="could not relate the 3 pictures"):
+        prepare("photos")
+    frame = np.array(Image.open("out/colmap/images/camera-0/000000.jpg"), int)
+    assert frame.shape == (96, 64, 3) and np.abs(frame - [255, 0, 0]).max() < 16
+
+
+def test_photos_that_changed_in_place_and_edited_priors_are_refused():
+    Path("photos").mkdir()
+    for shade, message in ((0, "could not relate"), (255, "other inputs: the pictures in")):
+        for index in range(3):
+            Image.new("L", (64, 64), shade).save(f"photos/{index}.bmp")
+        with pytest.raises(InputError, match=message):
+            prepare("photos", "first")
+    prepare(folder := ball.write_colmap("scene"), depth_model=tiny_depth_model("depth"))
+    np.save("out/priors/000003_depth.npy", np.ones((4, 4)))
+    with pytest.raises(InputError, match=r"000003_depth\.npy has been changed"):
+        prepare(folder)
+    assert Path("out/meta_data.json").exists() and np.load("out/priors/000003_depth.npy").shape == (4, 4)
 
 
 def test_photos_are_turned_shrunk_and_sorted_by_camera():

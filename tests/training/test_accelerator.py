@@ -1,5 +1,9 @@
+import builtins
+import io
 import os
+from pathlib import Path
 
+import joblib
 import pytest
 import torch
 
@@ -10,9 +14,46 @@ def test_a_cpu_run_takes_all_cores_whatever_the_launcher_set():
     make_accelerator(RunSettings(threads=1))
     assert torch.get_num_threads() == 1
     make_accelerator(RunSettings())
-    assert torch.get_num_threads() == (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    assert torch.get_num_threads() == joblib.cpu_count()
+
+
+def test_threads_keep_within_a_containers_cpu_quota(monkeypatch):
+    quota, exists, real_open = "/sys/fs/cgroup/cpu.max", os.path.exists, open
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(64)))
+    monkeypatch.setattr(os.path, "exists", lambda path: path == quota or exists(path))
+    monkeypatch.setattr(
+        builtins,
+        "open",
+        lambda path, *a, **k: io.StringIO("300000 100000") if path == quota else real_open(path, *a, **k),
     )
+    monkeypatch.setattr(torch, "set_num_threads", (chosen := []).append)
+    make_accelerator(RunSettings())
+    assert chosen == [3]
+
+
+@pytest.mark.parametrize("found_by", ["the driver", "its device file"])
+def test_a_gpu_that_torch_cannot_use_is_named(found_by, monkeypatch, recwarn):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040). Please update it.")
+
+    monkeypatch.delenv("ACCELERATE_USE_CPU")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: int(found_by == "the driver"))
+    monkeypatch.setattr(Path, "glob", lambda *_: [Path("/dev/nvidia0")] * (found_by != "the driver"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    make_accelerator(RunSettings())
+    assert not recwarn
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    with pytest.warns(UserWarning, match=r"uses the CPU.*too old \(found version 11040\)"):
+        make_accelerator(RunSettings())
+
+
+def test_the_launchers_config_compiles_nothing(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "INDUCTOR")
+    with pytest.warns(UserWarning, match="run.compile=true"):
+        assert type(make_accelerator(RunSettings()).prepare(torch.nn.Linear(1, 1))) is torch.nn.Linear
 
 
 def test_precision_follows_the_launcher_unless_set_and_may_change_within_a_process(monkeypatch):
@@ -48,7 +89,8 @@ def test_compile_wraps_prepared_models():
 @pytest.mark.parametrize(
     ("variable", "value", "message"),
     [
-        ("ACCELERATE_USE_FSDP", "true", "FSDP"),
+        ("ACCELERATE_USE_FSDP", "true", "FSDP.*torchrun"),
+        ("ACCELERATE_MIXED_PRECISION", "fp8", "fp8, which is not supported"),
         ("ACCELERATE_USE_DEEPSPEED", "true", "DeepSpeed"),
         ("SLURM_STEP_NUM_TASKS", "2", "srun"),
     ],

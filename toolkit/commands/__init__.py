@@ -7,12 +7,14 @@ from pathlib import Path
 from toolkit.commands.checking import check_recipe
 from toolkit.commands.reporting import report_runs
 from toolkit.commands.shipped import copy_recipe, list_recipes, shipped_recipes
+from toolkit.training.command_line import print_any_name
 from toolkit.training.errors import InputError
 
 __all__ = ["main"]
 
 
 def main() -> None:
+    print_any_name()
     arguments = _parser().parse_args()
     try:
         if arguments.command == "list":

@@ -6,6 +6,7 @@ from pathlib import Path
 from toolkit.training.errors import InputError
 from toolkit.training.report import write_report
 from toolkit.training.report.records import read_runs
+from toolkit.training.results import writing_result
 
 
 def report_runs(folders: Sequence[Path], out: Path | None) -> None:
@@ -19,7 +20,11 @@ def report_runs(folders: Sequence[Path], out: Path | None) -> None:
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out} must end in .html, as the report is one page.")
     try:
-        write_report(out, runs)
+        if len(runs) == 1 and out.resolve() == runs[0].folder.resolve() / "report.html":
+            write_report(out, runs)
+        else:
+            with writing_result(out, "report") as partial:
+                write_report(partial, runs)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Name another place with --out.") from None
     print(f"The report is {out}")

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image, ImageDraw
 
+from toolkit.training.errors import printable
 from toolkit.training.files import written_atomically
 
 _LABEL_HEIGHT, _GAP, _SMALLEST_WIDTH = 20, 4, 240
@@ -26,7 +27,7 @@ def save_panels(path: Path, rows: Sequence[Mapping[str, np.ndarray]]) -> None:
     for row_index, row in enumerate(tiles):
         for column, (label, tile) in enumerate(row.items()):
             left, top = column * width, row_index * height
-            ImageDraw.Draw(sheet).text((left + 2, top + 2), label, fill="black", font_size=14)
+            ImageDraw.Draw(sheet).text((left + 2, top + 2), printable(label), fill="black", font_size=14)
             sheet.paste(tile, (left, top + _LABEL_HEIGHT))
     with written_atomically(path) as partial:
         sheet.save(partial)

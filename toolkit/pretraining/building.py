@@ -14,23 +14,35 @@ from toolkit.pretraining.features import evaluating
 from toolkit.pretraining.resizing import resize_weights
 from toolkit.pretraining.settings import EncoderSettings
 from toolkit.pretraining.sources import Source, find_source, read_run
+from toolkit.training.config_files import resumed_with
 from toolkit.training.errors import InputError
+from toolkit.training.settings import RecipeConfig
 
 _LARGEST_SMALL_IMAGE = 64
 
 
-def open_source(settings: EncoderSettings, facts: Mapping[str, Any] | None = None) -> Source:
-    """With the `facts` of a trained run, whose weights will follow, its first source is not needed."""
+def open_source(
+    settings: EncoderSettings, facts: Mapping[str, Any] | None = None, cfg: RecipeConfig | None = None
+) -> Source:
+    """With the `facts` of a trained run, whose weights will follow, its first source is not needed.
+
+    Nor is it where `cfg` resumes a run: if the source has gone, the checkpoint stands in for it.
+    """
     if facts is not None:
         return Source(EncoderSpec.from_json(facts["encoder"]), trained=True)
-    return find_source(settings.name, settings.pretrained, settings.size)
+    try:
+        return find_source(settings.name, settings.pretrained, settings.size)
+    except InputError:
+        if own := cfg and resumed_with(cfg, "encoder.name"):
+            return read_run(own, resumed=True)
+        raise
 
 
 def make_encoder(settings: EncoderSettings, source: Source, trains: Literal["all", "prompts", "nothing"]) -> Encoder:
     """Every weight of the source is loaded, or the source is refused. What is not to be trained is frozen."""
     if source.trained:
         return Encoder(source.spec)
-    spec = _adapt(source, settings)
+    spec = source.spec if source.resumed else _adapt(source, settings)
     if trains == "prompts" and not (spec.prompts and source.weights):
         raise InputError(
             "Prompt tuning freezes the encoder, so it needs prompts and trained weights. Set encoder.prompts=deep, "

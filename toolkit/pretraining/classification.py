@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from toolkit.pretraining.data import Images
 from toolkit.pretraining.features import Features
 from toolkit.pretraining.products import unreadable_remark
 from toolkit.training.errors import InputError
-from toolkit.training.files import write_json, writing_to, written_atomically
+from toolkit.training.results import Results, writing_result
 from toolkit.training.tracking import finite_or_none
 
 
@@ -49,10 +50,8 @@ class ClassScores:
         if path.suffix != ".json":
             raise InputError(f"out={path} must end in .json.")
         classes = {name: finite_or_none(row) for name, row in self.classes.items()}
-        with writing_to(path):
-            write_json(
-                path, {**about, **finite_or_none({"accuracy": self.accuracy, "loss": self.loss}), "classes": classes}
-            )
+        means = finite_or_none({"accuracy": self.accuracy, "loss": self.loss})
+        Results(path.parent, "class scores").write_json(path, {**about, **means, "classes": classes})
 
 
 def save_predictions(path: Path, logits: Features, images: Images, names: Sequence[str]) -> None:
@@ -62,11 +61,16 @@ def save_predictions(path: Path, logits: Features, images: Images, names: Sequen
     probabilities, classes = logits.values.softmax(1).max(1)
     rows = zip(logits.indices.tolist(), classes.tolist(), probabilities.tolist(), strict=True)
     with (
-        writing_to(path),
-        written_atomically(path) as partial,
+        writing_result(path, "predicted classes") as partial,
         partial.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file,
     ):
         table = csv.writer(file)
         table.writerow(["image", "class", "probability"])
-        table.writerows([images.files.name(index), names[label], f"{value:.4f}"] for index, label, value in rows)
+        for index, label, value in rows:
+            table.writerow([_as_text(images.files.name(index), "./"), _as_text(names[label], "'"), f"{value:.4f}"])
     print(f"The classes of {len(classes):,} images are in {path}{unreadable_remark(images, len(classes))}")
+
+
+def _as_text(cell: str, prefix: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula. A class named -1 is only a number."""
+    return prefix + cell if re.match(r"\s*[=+@-]", cell) and not re.fullmatch(r"[+-]\d+(\.\d+)?", cell) else cell

@@ -1,5 +1,6 @@
 """What a trained encoder is written out as: a folder for timm, and features of images."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from toolkit.pretraining.listing import list_files
 from toolkit.pretraining.sources import PROMPTS_FILE, magnitude
 from toolkit.training.checkpoints import FORMAT_VERSION, best_checkpoint
 from toolkit.training.errors import InputError
-from toolkit.training.files import write_json, writing_to, written_atomically
+from toolkit.training.results import Results, check_out, writing_result
 from toolkit.training.state_files import save_tensors
 from toolkit.training.weights import read_weights
 
@@ -30,9 +31,6 @@ def export_encoder(run: Path | None, out: Path | None, accelerator: Accelerator,
     out, spec, (tensors, about) = out or run / "export", encoder.spec, read_weights(source)
     if not accelerator.is_main_process:
         return
-    ours = out.resolve() == run.resolve() / "export"  # an export elsewhere may be another run's, or these prompts' base
-    if out.is_file() or (out.is_dir() and any(out.iterdir()) and not ours):
-        raise InputError(f"{out} is not empty, so files might be lost. Set out to a new folder.")
 
     def part(prefix: str) -> dict[str, Tensor]:
         return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
@@ -44,15 +42,20 @@ def export_encoder(run: Path | None, out: Path | None, accelerator: Accelerator,
         _DECODER_FILE: part("decoder.network."),
     }
     own = {"format_version": FORMAT_VERSION, "encoder": spec.to_json(), "magnitude": magnitude(encoder.state_dict())}
-    config = {"plainloop": own}
-    with writing_to(out):
-        write_json(out / "config.json", config if spec.base else _timm_config(encoder) | config)
-        for name, weights in files.items():
-            if weights:
-                with written_atomically(out / name) as partial:
-                    save_tensors(partial, weights, {"format": "pt"})
-            else:
-                (out / name).unlink(missing_ok=True)
+    config: dict[str, Any] = {"plainloop": own}
+    config = config if spec.base else _timm_config(encoder) | config
+    # Another encoder's export elsewhere may be the base of somebody's prompts.
+    ours = out.resolve() == run.resolve() / "export" or _holds(out / "config.json", config)
+    if out.is_file() or (out.is_dir() and any(out.iterdir()) and not ours):
+        raise InputError(f"{out} is not empty, so files might be lost. Set out to a new folder.")
+    results = Results(out, "encoder")
+    for name in ("config.json", *files):
+        check_out(out / name, run)
+    results.write_json(out / "config.json", config)
+    results.remove(*(out / name for name, weights in files.items() if not weights))
+    for name in filter(files.get, files):
+        with results.writing(out / name) as partial:
+            save_tensors(partial, files[name], {"format": "pt"})
     if spec.base:
         print(f"The prompts of step {about['step']} for {spec.base} are in {out}. Use them with encoder.name={out}")
     else:
@@ -60,6 +63,10 @@ def export_encoder(run: Path | None, out: Path | None, accelerator: Accelerator,
         print(f"  model = timm.create_model({f'local-dir:{out}'!r}, pretrained=True)")
         if spec.stem_stride != 4:
             print(f"  model.maxpool, model.conv1.stride = torch.nn.Identity(), {(spec.stem_stride,) * 2}")
+
+
+def _holds(path: Path, config: dict[str, Any]) -> bool:
+    return path.is_file() and path.read_bytes().split() == json.dumps(config, indent=2).encode().split()
 
 
 def _chosen(run: Path | None, best: bool) -> Path | None:
@@ -102,10 +109,11 @@ def embed_images(
     images, out = images_to_use(run, path), out or run / "features.npz"
     if out.suffix != ".npz":
         raise InputError(f"out={out} must end in .npz, as features.npz does.")
+    check_out(out, run)
     features = extract(encoder, images, encoder.spec.size, accelerator)
     if accelerator.is_main_process:
         names = np.array([images.files.name(index) for index in features.indices.tolist()])
-        with writing_to(out), written_atomically(out) as partial:
+        with writing_result(out, "features") as partial:
             np.savez(partial, features=features.values.numpy(), names=names)
         print(f"{len(names):,} features of width {encoder.width} are in {out}{unreadable_remark(images, len(names))}")
 

@@ -16,8 +16,8 @@ from toolkit.pretraining.encoder import Encoder
 from toolkit.pretraining.patches import patch_statistics, patchify, unpatchify
 from toolkit.pretraining.settings import MonitorSettings
 from toolkit.training.errors import InputError
-from toolkit.training.files import writing_to
 from toolkit.training.randomness import Noise
+from toolkit.training.results import writing_result
 from toolkit.training.sharing import gather_parts
 
 
@@ -48,8 +48,8 @@ def held_out_loss(
         result = restore(originals, noise)
         totals += torch.stack([result.errors.sum(), torch.ones_like(result.errors).sum()])
         if index == 0 and settings.previews and accelerator.is_main_process:
-            with writing_to(picture):
-                save_panels(picture, restoration_panels(originals, result, encoder, normalize)[: settings.previews])
+            with writing_result(picture, "restorations") as partial:
+                save_panels(partial, restoration_panels(originals, result, encoder, normalize)[: settings.previews])
     total, count = torch.stack(gather_parts(accelerator, [totals.cpu()])).sum(0)
     return float(total / count)
 

@@ -1,7 +1,7 @@
 """The config sections that the pre-training recipes and the classifier share."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import timm
 from pydantic import (
@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from toolkit.training.settings import AbsolutePath, Adjustable, ReaderVersion, Settings, Size
+from toolkit.training.settings import AbsolutePath, Adjustable, InputSize, ReaderVersion, Settings
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
@@ -28,7 +28,7 @@ class DataSettings(Settings):
     """The share of the training images to use, taken evenly from all classes."""
     split_seed: NonNegativeInt = 0
     """Decides both. It is apart from run.seed, so that runs with different seeds can be compared."""
-    stored_size: Size | None = None
+    stored_size: InputSize | None = None
     """Images are resized to this before they are cropped; by default their own, up to twice the encoder's."""
     memory_gb: Adjustable[NonNegativeFloat] = 2
     """A split that fits into this is decoded once and kept. A larger one is read from disk, by run.workers."""
@@ -41,7 +41,7 @@ class EncoderSettings(Settings):
     """micro_vit, mini_vit, mini_resnet, a timm name, a hub repository or its folder, a run folder, or an export."""
     pretrained: bool | None = None
     """Whether to take its weights. By default it does, unless the name is a bare architecture such as resnet18."""
-    size: Size | None = None
+    size: InputSize | None = None
     """Its input, as [height, width] or one side; by default the one that it was made for."""
     patch_size: PositiveInt | None = None
     """A ViT's patch side. Pretrained patch weights are resampled."""
@@ -130,3 +130,8 @@ class MonitorSettings(Settings):
     """A neighbour's vote is exp(cosine similarity / this)."""
     previews: NonNegativeInt = 6
     """How many held-out images the previews of MAE and the puzzle show."""
+
+    @property
+    def scoring(self) -> dict[str, Any]:
+        """For `Run`: the settings on which the scores depend."""
+        return self.model_dump(exclude={"previews"})

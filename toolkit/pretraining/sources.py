@@ -41,6 +41,8 @@ class Source:
     decoder_heads: int | None = None
     trained: bool = False
     """Whether the spec is final, and the caller will load a run's weights."""
+    resumed: bool = False
+    """Whether spec and weights are those of the run's own checkpoint, and so need no adapting."""
 
 
 def find_source(name: str, pretrained: bool | None, size: tuple[int, int] | None) -> Source:
@@ -68,13 +70,13 @@ def find_source(name: str, pretrained: bool | None, size: tuple[int, int] | None
     )
 
 
-def read_run(folder: Path) -> Source:
+def read_run(folder: Path, resumed: bool = False) -> Source:
     tensors, about = read_weights(folder)
     if "encoder" not in about.get("facts", {}):
         raise InputError(f"{folder} is no run of mae.py, puzzle.py, byol.py or classify.py. Check the folder.")
     spec = EncoderSpec.from_json(about["facts"]["encoder"])
     weights = {name.removeprefix("encoder."): t for name, t in tensors.items() if name.startswith("encoder.")}
-    return Source(replace(spec, base=spec.base or str(folder.resolve())), weights)
+    return Source(spec if resumed else replace(spec, base=spec.base or str(folder.resolve())), weights, resumed=resumed)
 
 
 def _from_timm(name: str, pretrained: bool, size: tuple[int, int] | None) -> Source:

@@ -13,7 +13,7 @@ from toolkit.segmentation.data.layouts import Pair
 from toolkit.segmentation.figures import panels, save_confusion, save_sheet
 from toolkit.segmentation.inference import Segmenter
 from toolkit.segmentation.metrics import Scores, confusion_matrix
-from toolkit.training.files import write_json, writing_to
+from toolkit.training.results import Results, writing_result
 from toolkit.training.sharing import gather_parts
 
 _SHEET_ROWS = 4
@@ -35,9 +35,11 @@ def score_split(segmenter: Segmenter, split: Split, classes: Classes, accelerato
 
 def save_scores(folder: Path, scores: Scores, **about: object) -> None:
     """Write confusion.png, and scores.json, which opens with the JSON values in `about`."""
-    with writing_to(folder):
-        write_json(folder / "scores.json", {**about, **scores.to_json()})
-        save_confusion(folder / "confusion.png", scores)
+    results = Results(folder, "segmentation scores")
+    results.check(folder / "scores.json", folder / "confusion.png")
+    results.write_json(folder / "scores.json", {**about, **scores.to_json()})
+    with results.writing(folder / "confusion.png") as partial:
+        save_confusion(partial, scores)
 
 
 def save_overlays(path: Path, segmenter: Segmenter, split: Split, classes: Classes) -> None:
@@ -46,5 +48,5 @@ def save_overlays(path: Path, segmenter: Segmenter, split: Split, classes: Class
     for pair in split.pairs[:: -(-len(split) // _SHEET_ROWS)]:
         image = read_rgb(pair.image)
         rows.append(panels(pair.name, image, classes, truth=classes.read_mask(pair.mask), prediction=segmenter(image)))
-    with writing_to(path):
-        save_sheet(path, rows, classes)
+    with writing_result(path, "overlays") as partial:
+        save_sheet(partial, rows, classes)

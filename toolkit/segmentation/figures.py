@@ -12,6 +12,7 @@ from toolkit.segmentation.data.masks import unpack
 from toolkit.segmentation.geometry import resize_image, resize_labels, scaled
 from toolkit.segmentation.losses import IGNORE
 from toolkit.segmentation.metrics import Scores
+from toolkit.training.errors import printable
 from toolkit.training.files import written_atomically
 
 _ROWS_AT_ONCE, _PANEL_SIDE, _MOST_NAMED_CLASSES = 512, 400, 40
@@ -47,10 +48,10 @@ def save_sheet(path: Path, rows: Sequence[Mapping[str, np.ndarray]], classes: Cl
     for row, axes in zip(rows, figure.subplots(len(rows), columns, squeeze=False), strict=True):
         for (title, picture), axis in zip(row.items(), axes, strict=True):
             axis.imshow(picture)
-            axis.set_title(title, fontsize=9, parse_math=False)
+            axis.set_title(printable(title), fontsize=9, parse_math=False)
             axis.set_axis_off()
     patches = [Patch(facecolor=color, edgecolor="grey") for _, color in named]
-    names = [f" {name[:20]}" for name, _ in named]  # a legend hides a name that starts with an underscore
+    names = [f" {printable(name)[:20]}" for name, _ in named]  # a legend hides a name that starts with an underscore
     legend = figure.legend(patches, names, loc="outside lower center", ncols=2 * columns, frameon=False, fontsize=9)
     for text in legend.get_texts():
         text.set_parse_math(False)
@@ -67,7 +68,7 @@ def save_confusion(path: Path, scores: Scores) -> None:
     figure.colorbar(axis.imshow(percent, cmap="Blues", vmin=0, vmax=100), label="% of the true class", shrink=0.7)
     axis.set(xlabel="predicted class", ylabel="true class")
     if count <= _MOST_NAMED_CLASSES:
-        names = [name[:24] for name in scores.names]
+        names = [printable(name)[:24] for name in scores.names]
         axis.set_xticks(range(count), names, rotation=45, ha="right", parse_math=False)
         axis.set_yticks(range(count), names, parse_math=False)
         for row, column in np.argwhere(percent >= 0.5).tolist():

@@ -10,8 +10,8 @@ from toolkit.segmentation.data.samples import TrainingSamples
 from toolkit.segmentation.figures import panels, save_sheet
 from toolkit.segmentation.settings import AugmentSettings, DataSettings
 from toolkit.training.errors import InputError
-from toolkit.training.files import writing_to
 from toolkit.training.randomness import Noise
+from toolkit.training.results import writing_result
 
 _ROWS = 5
 
@@ -34,5 +34,6 @@ def save_samples(path: Path, data: LabelledImages, settings: DataSettings, augme
             panels(name, image, data.classes, labels=labels)
             | dict(zip(("augmented", "its labels"), after, strict=True))
         )
-    with writing_to(path):
-        save_sheet(path, rows, data.classes)
+    inputs = (file for each in data.splits.values() for pair in each.pairs for file in (pair.image, pair.mask))
+    with writing_result(path, "sheet of samples", inputs) as partial:
+        save_sheet(partial, rows, data.classes)

@@ -1,5 +1,6 @@
 """Masks and overlays for images that have no labels."""
 
+import itertools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,12 +14,12 @@ from toolkit.segmentation.data.classes import Classes, show_value
 from toolkit.segmentation.figures import overlay
 from toolkit.segmentation.inference import Segmenter
 from toolkit.training.errors import InputError
-from toolkit.training.files import write_json, writing_to
 from toolkit.training.progress_bars import progress_bar
 from toolkit.training.reading import read_text
+from toolkit.training.results import Results
 from toolkit.training.sharing import gather_parts, on_main_process
 
-_LEGEND = "predicted_classes.json"  # also marks a folder whose masks may be overwritten
+_LEGEND = "predicted_classes.json"  # also marks a folder of results
 _PRODUCTS = ("masks", "overlays")
 
 
@@ -66,21 +67,37 @@ def save_predictions(
     classes: Classes,
     overlays: bool,
     accelerator: Accelerator,
+    inputs: Iterable[Path] = (),
 ) -> None:
-    """Write masks/NAME.png and overlays/NAME.jpg. Unreadable images are reported once the others are done."""
-    on_main_process(accelerator, lambda: _claim(out, classes))
+    """Write masks/NAME.png and overlays/NAME.jpg. Unreadable images are reported once the others are done.
+
+    `inputs` are further files that must stay, such as earlier predictions that have become training masks.
+    """
+    results = Results(out, "masks", itertools.chain(images.values(), inputs) if (out / _LEGEND).exists() else ())
+
+    def paths_of(name: str) -> list[Path]:
+        return [out / "masks" / f"{name}.png", out / "overlays" / f"{name}.jpg"][: 1 + overlays]
+
+    on_main_process(accelerator, lambda: _claim(results, classes, [path for name in images for path in paths_of(name)]))
     names = list(images)[accelerator.process_index :: accelerator.num_processes]
     decoded: Iterable[np.ndarray | str] = read_ahead(_read_or_explain, (images[name] for name in names), threads=1)
-    faults = []
+    faults, refusals = [], []
     for name, image in zip(names, progress_bar(decoded, total=len(names), unit="image", delay=2), strict=True):
         if isinstance(image, str):
             faults.append(image)
             continue
-        labels = segmenter(image)
-        with writing_to(out):
-            classes.write_mask(out / "masks" / f"{name}.png", labels)
-            if overlays:
-                write_image(out / "overlays" / f"{name}.jpg", overlay(image, labels, classes))
+        labels, (mask_path, *overlay_paths) = segmenter(image), paths_of(name)
+        try:
+            with results.writing(mask_path) as partial:
+                classes.write_mask(partial, labels)
+            for path in overlay_paths:
+                with results.writing(path) as partial:
+                    write_image(partial, overlay(image, labels, classes))
+        except InputError as error:
+            refusals.append(error)
+            break
+    if refusals := gather_parts(accelerator, refusals):
+        raise refusals[0]
     if faults := gather_parts(accelerator, faults):
         heading = f"{len(images) - len(faults):,} masks are in {out / 'masks'}, but {len(faults):,} images have none:"
         raise InputError("\n  ".join([heading, *faults]))
@@ -93,7 +110,8 @@ def _read_or_explain(path: Path) -> np.ndarray | str:
         return str(error)
 
 
-def _claim(out: Path, classes: Classes) -> None:
+def _claim(results: Results, classes: Classes, paths: Sequence[Path]) -> None:
+    out = results.folder
     if out.suffix.lower() in IMAGE_SUFFIXES:
         raise InputError(f"out={out} is the name of a picture, but predict writes a folder. Name a folder.")
     for folder in (out / product for product in _PRODUCTS):
@@ -107,7 +125,8 @@ def _claim(out: Path, classes: Classes) -> None:
         }
         for name, value, color in zip(classes.names, classes.values, classes.colors, strict=True)
     ]
-    with writing_to(out):
-        if (out / _LEGEND).exists() and read_text(out / _LEGEND).split() != json.dumps(legend, indent=2).split():
-            raise InputError(f"{out} holds masks of other classes. Set another out.")
-        write_json(out / _LEGEND, legend)
+    if not (out / _LEGEND).exists():
+        results.write_json(out / _LEGEND, legend)
+    elif read_text(out / _LEGEND).split() != json.dumps(legend, indent=2).split():
+        raise InputError(f"{out} holds masks of other classes. Set another out.")
+    results.check(*paths)

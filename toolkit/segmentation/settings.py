@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from toolkit.training.settings import AbsolutePath, Adjustable, OneOrMore, ReaderVersion, Settings, Size
+from toolkit.training.settings import AbsolutePath, Adjustable, InputSize, OneOrMore, ReaderVersion, Settings
 
 
 def _as_mask_value(value: object) -> object:
@@ -62,7 +62,7 @@ class DataSettings(Settings):
     """Each class's name, in the same order."""
     ignore_stray: Adjustable[bool] = False
     """Treat mask values that belong to no class as unlabelled, in place of refusing them."""
-    size: Size | None = None
+    size: InputSize | None = None
     """The network's input as [height, width] or one side, rounded up to 32s; by default the images', up to 512."""
     fit: Literal["letterbox", "crop"] = "letterbox"
     """letterbox scales each whole image into that size; crop trains on random windows of that size."""
@@ -174,7 +174,7 @@ class PredictSettings(Settings):
     """Whether predict writes a blended picture beside each mask."""
     tta: bool = False
     """Average over three scales, with the flips that training used. This and the keys below apply to validation too."""
-    window: Size | None = None
+    window: InputSize | None = None
     """Slide a window of this size over each image. By default a run on crops uses data.size, and others letterbox."""
     scale: PositiveFloat | None = None
     """Resize each image by this factor before sliding the window; by default data.scale."""

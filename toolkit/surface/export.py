@@ -10,15 +10,15 @@ from accelerate import Accelerator
 
 from toolkit.surface.extraction import extract_surface, in_largest_components, keep_faces
 from toolkit.surface.heads import RadianceField
+from toolkit.surface.mesh_files import FORMATS, write_mesh
 from toolkit.surface.previews import save_mesh_views
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.sdf import SignedDistanceField
 from toolkit.surface.visibility import seen_faces
 from toolkit.training.errors import InputError
-from toolkit.training.files import written_atomically
+from toolkit.training.results import Results, writing_result
 from toolkit.training.sharing import on_main_process, share_work
 
-_FORMATS = (".ply", ".obj", ".glb")
 _VERTICES_PER_CHUNK = 2**15
 
 
@@ -44,8 +44,9 @@ def export_mesh(
     The options are those of `MeshSettings`. `views_path` also gets shaded views, with viewpoint.json beside it.
     With an `accelerator`, call it on all processes, which share the work.
     """
-    if path.suffix.lower() not in _FORMATS or path.is_dir():
-        raise InputError(f"Cannot write a mesh as {path}. Name a file that ends in {', '.join(_FORMATS)}.")
+    if path.suffix.lower() not in FORMATS or path.is_dir():
+        raise InputError(f"Cannot write a mesh as {path}. Name a file that ends in {', '.join(FORMATS)}.")
+    on_main_process(accelerator, lambda: Results(path.parent, "mesh").check(path))
     device = sdf.grid.table.device
     mesh = extract_surface(sdf.distance, bounds_scale * scene.box, resolution, device, accelerator)
     if scene.sphere and len(mesh.faces):  # no ray has been outside it
@@ -70,18 +71,15 @@ def export_mesh(
     chunks = torch.tensor(np.asarray(mesh.vertices), dtype=torch.float32).split(_VERTICES_PER_CHUNK)
     colors, normals = (torch.cat(parts).numpy() for parts in zip(*share_work(accelerator, shade, chunks), strict=True))
     mesh.visual.vertex_colors = colors  # type: ignore[union-attr]
+
+    placed = mesh.copy().apply_transform(scene.to_world)
+    placed.vertex_normals = trimesh.unitize(normals @ np.linalg.inv(scene.to_world[:3, :3]))  # type: ignore[method-assign]
+    on_main_process(accelerator, lambda: _write(path, placed))
     if views_path is not None:
         on_main_process(accelerator, lambda: save_mesh_views(views_path, mesh, scene))
-
-    mesh.apply_transform(scene.to_world)
-    mesh.vertex_normals = trimesh.unitize(normals @ np.linalg.inv(scene.to_world[:3, :3]))  # type: ignore[method-assign]
-    on_main_process(accelerator, lambda: _write(path, mesh))
-    return mesh
+    return placed
 
 
 def _write(path: Path, mesh: trimesh.Trimesh) -> None:
-    try:
-        with written_atomically(path) as partial:
-            mesh.export(partial)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Use the mesh verb with another out.") from None
+    with writing_result(path, "mesh") as partial:
+        write_mesh(partial, mesh)

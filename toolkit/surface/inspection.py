@@ -14,8 +14,8 @@ from toolkit.surface.scenes.axes_check import better_convention
 from toolkit.surface.scenes.depth_maps import back_project
 from toolkit.surface.scenes.frames import Frame, evenly_spaced
 from toolkit.surface.scenes.scene import Scene
-from toolkit.training.errors import InputError
-from toolkit.training.files import writing_to, written_atomically
+from toolkit.training.errors import InputError, printable
+from toolkit.training.results import writing_result
 
 _VIEWS = {"along y": (0, 2), "along z": (0, 1), "along x": (2, 1)}
 
@@ -41,9 +41,9 @@ def inspect_scene(scene: Scene, path: Path) -> str:
         bottom.subplots(1, len(pictures), squeeze=False)[0], pictures.items(), strict=True
     ):
         axes.imshow(picture)
-        axes.set_title(title, parse_math=False)
+        axes.set_title(printable(title), parse_math=False)
         axes.set_axis_off()
-    with writing_to(path), written_atomically(path) as partial:
+    with writing_result(path, "picture of a scene") as partial:
         figure.savefig(partial, dpi=90)
     held_out = ", ".join(frame.name for frame in scene.held_out_frames) or "none"
     return f"{scene.describe()}\nHeld out: {held_out}\nThe picture is {path}"

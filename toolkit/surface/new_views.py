@@ -23,8 +23,8 @@ from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.verb_settings import RenderSettings
 from toolkit.surface.views import Views
 from toolkit.training.errors import InputError, import_extra
-from toolkit.training.files import write_json, writing_to
 from toolkit.training.progress_bars import progress_bar
+from toolkit.training.results import Results
 from toolkit.training.sharing import on_main_process, place_among_processes, share_work
 
 _FRAMES_PER_SECOND = 15
@@ -51,23 +51,28 @@ def save_renders(
     if not (held_out or settings.video_frames):
         raise InputError("The run has no held-out views, so render.video_frames=0 leaves nothing to render.")
 
+    results, names = Results(folder, "renders"), [f"view-{index:03d}.png" for index in range(len(held_out.frames))]
+    results.check(
+        *(folder / name for name in [*names, "scores.json", *["fly-through.mp4"] * bool(settings.video_frames)])
+    )
+
     def save_view(index: int) -> dict[str, Any]:
         maps = render_view(renderer, held_out, index, settings.downscale)
-        pair, name = (maps["rgb"], maps["photo"], maps["usable"]), f"view-{index:03d}.png"
-        write_image(folder / name, to_bytes(maps["rgb"]))
+        pair, name = (maps["rgb"], maps["photo"], maps["usable"]), names[index]
+        with results.writing(folder / name) as partial:
+            write_image(partial, to_bytes(maps["rgb"]))
         return {"file": name, "frame": held_out.frames[index].name, "psnr": psnr(*pair), "ssim": ssim(*pair)}
 
-    with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        views = share_work(accelerator, save_view, range(len(held_out.frames)))
-        means = {name: float(np.mean([view[name] for view in views])) for name in ("psnr", "ssim") if views}
-        on_main_process(accelerator, lambda: write_json(folder / "scores.json", means | {"views": views}))
-        if settings.video_frames:
-            pictures = _fly_through(renderer, scene, held_out, settings, accelerator)
-            even = (each[: len(each) // 2 * 2, : each.shape[1] // 2 * 2] for each in pictures)  # for any player
-            if place_among_processes(accelerator)[0] == 0:
-                write_video(folder / "fly-through.mp4", even, _FRAMES_PER_SECOND)
-            deque(even, maxlen=0)  # the other processes render their part of each frame
+    views = share_work(accelerator, save_view, range(len(held_out.frames)))
+    means = {name: float(np.mean([view[name] for view in views])) for name in ("psnr", "ssim") if views}
+    on_main_process(accelerator, lambda: results.write_json(folder / "scores.json", means | {"views": views}))
+    if settings.video_frames:
+        pictures = _fly_through(renderer, scene, held_out, settings, accelerator)
+        even = (each[: len(each) // 2 * 2, : each.shape[1] // 2 * 2] for each in pictures)  # for any player
+        if place_among_processes(accelerator)[0] == 0:
+            with results.writing(folder / "fly-through.mp4") as partial:
+                write_video(partial, even, _FRAMES_PER_SECOND)
+        deque(even, maxlen=0)  # the other processes render their part of each frame
     return means
 
 

@@ -18,6 +18,7 @@ from toolkit.surface.views import Views
 from toolkit.surface.visibility import shaded_view
 from toolkit.training.files import write_json
 from toolkit.training.report.mesh_view import VIEWPOINT_FILE
+from toolkit.training.results import writing_result
 from toolkit.training.sharing import on_main_process
 
 _LONGEST_SIDE = 640
@@ -94,7 +95,8 @@ def save_mesh_views(path: Path, mesh: trimesh.Trimesh, scene: Scene) -> None:
         size = round(frame.size[0] * zoom), round(frame.size[1] * zoom)
         cameras[f"from {frame.name}"] = (frame.intrinsics * [[zoom], [zoom], [1]], frame.camera_to_world, size)
     pictures = {label: shaded_view(mesh, *camera) for label, camera in cameras.items()}
-    save_panels(path, [{label: pair[kind] for label, pair in pictures.items()} for kind in range(2)])
+    with writing_result(path, "views of a mesh") as partial:
+        save_panels(partial, [{label: pair[kind] for label, pair in pictures.items()} for kind in range(2)])
     save_viewpoint(path.with_name(VIEWPOINT_FILE), scene)
 
 

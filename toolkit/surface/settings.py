@@ -181,7 +181,7 @@ class DensitySettings(Settings):
 
 
 class MeshSettings(Settings):
-    resolution: Annotated[int, Field(ge=8)] = 256
+    resolution: Annotated[int, Field(ge=8, le=8192)] = 256
     """Cells along the scene's longest side."""
     cull: bool = True
     """Drop the faces that no camera saw."""

@@ -25,7 +25,7 @@ class RenderSettings(Settings):
     """The held-out views show one pixel in so many along each side."""
     video_frames: NonNegativeInt = 90
     """Frames of the fly-through, at 15 per second; 0 for none."""
-    video_side: Annotated[int, Field(ge=16)] = 320
+    video_side: Annotated[int, Field(ge=16, le=8192)] = 320
     """The longer side of its camera, in pixels."""
 
 

@@ -5,7 +5,9 @@ import os
 import platform
 import warnings
 from datetime import timedelta
+from pathlib import Path
 
+import joblib
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState, GradientState
@@ -21,6 +23,13 @@ def make_accelerator(run: RunSettings) -> Accelerator:
     _refuse_untested_launches()
     cpu = _is_set("ACCELERATE_USE_CPU") or not torch.cuda.is_available()
     precision = run.precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if precision not in ("no", "bf16", "fp16"):
+        raise InputError(f"The launcher asks for {precision}, which is not supported. Set run.precision=bf16.")
+    if cpu and not _is_set("ACCELERATE_USE_CPU") and (cause := _why_the_gpu_is_unusable()):
+        advice = "Install a PyTorch that suits the driver, or set ACCELERATE_USE_CPU=true."
+        warnings.warn(f"This run uses the CPU, as PyTorch cannot use the GPU: {cause}. {advice}", stacklevel=2)
+    if not run.compile and (backend := os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no")).lower() != "no":
+        warnings.warn(f"The launcher's dynamo backend {backend} is not used. run.compile=true compiles.", stacklevel=2)
     if precision == "fp16" and cpu:
         warnings.warn("fp16 needs a GPU, so this run uses float32. A CPU can use bf16.", stacklevel=2)
         precision = "no"
@@ -33,7 +42,7 @@ def make_accelerator(run: RunSettings) -> Accelerator:
     accelerator = Accelerator(
         cpu=cpu,  # without it, each CPU rank believes that it is the only one
         mixed_precision=precision,
-        dynamo_backend="inductor" if run.compile else None,
+        dynamo_backend="inductor" if run.compile else "no",  # None would leave it to the launcher's config
         kwargs_handlers=[
             InitProcessGroupKwargs(timeout=timedelta(minutes=run.timeout_minutes)),
             # DDP regroups its buckets after the first step. From three ranks on, that changes the order of
@@ -62,15 +71,30 @@ def _is_set(variable: str) -> bool:
 
 
 def _refuse_untested_launches() -> None:
-    for name in ("FSDP", "DeepSpeed", "Megatron_LM"):
+    for name in ("FSDP", "DeepSpeed", "Megatron_LM", "parallelism_config"):
         if _is_set(f"ACCELERATE_USE_{name.upper()}"):
-            raise InputError(f"{name} is not supported. Launch with --config_file accelerate_config.yaml.")
+            raise InputError(
+                f"{name} is not supported, and the launcher's options or its default config turn it on. "
+                "Start the recipe with python, or on N GPUs with torchrun --standalone --nproc-per-node=N."
+            )
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "WORLD_SIZE" not in os.environ:
         raise InputError("srun started several tasks that would each train alone. Start one torchrun per node.")
 
 
+def _why_the_gpu_is_unusable() -> str | None:
+    """None if the machine has no NVIDIA GPU, or if they were all hidden on purpose."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
+    if hidden or not (torch.cuda.device_count() or any(Path("/dev").glob("nvidia[0-9]*"))):
+        return None
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        return str(error).partition(". ")[0].strip().removesuffix(".")
+    return "it reports no CUDA device"
+
+
 def _cores_per_process(launched_processes: int) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = joblib.cpu_count()  # within the affinity mask and a container's CPU quota
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", launched_processes)))
 
 

@@ -53,9 +53,25 @@ def seal(run_folder: Path, manifest: dict[str, Any]) -> None:
     sync(partial.parent)
 
 
-def set_score(checkpoint: Path, score: float) -> None:
+def set_score(checkpoint: Path, score: float | None) -> None:
     """For a score that was measured after the checkpoint was written."""
     _write_manifest(checkpoint, read_manifest(checkpoint) | {"score": score})
+
+
+def forget_scores(run_folder: Path) -> bool:
+    """Returns whether any checkpoint had one. A damaged one must not be sealed anew."""
+    scored = [path for path in _best_first(list_checkpoints(run_folder)) if not find_damage(path)]
+    for checkpoint in scored:
+        set_score(checkpoint, None)
+    return bool(scored)
+
+
+def discard(checkpoint: Path) -> None:
+    """Of one that was moved elsewhere and linked back, only the link goes."""
+    if checkpoint.is_symlink():
+        checkpoint.unlink()
+    else:
+        shutil.rmtree(checkpoint, ignore_errors=True)
 
 
 def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
@@ -113,7 +129,7 @@ def set_aside_later_checkpoints(run_folder: Path, step: int) -> None:
     for checkpoint in list_checkpoints(run_folder):
         if checkpoint_step(checkpoint) > step:
             damaged = checkpoint.with_name(f"damaged-{checkpoint.name}")
-            shutil.rmtree(damaged, ignore_errors=True)
+            discard(damaged)
             checkpoint.rename(damaged)
 
 
@@ -123,7 +139,8 @@ def prune(run_folder: Path, keep_last: int, keep_best: int) -> None:
     for checkpoint in checkpoints[:-keep_last]:
         if checkpoint not in best:
             # Renamed first, so that a kill halfway leaves no stump that looks like a checkpoint.
-            shutil.rmtree(checkpoint.rename(partial_path(run_folder)))
+            discard(partial_path(run_folder))
+            discard(checkpoint.rename(partial_path(run_folder)))
 
 
 def best_checkpoint(run_folder: Path) -> Path | None:

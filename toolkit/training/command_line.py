@@ -1,6 +1,7 @@
 """`RECIPE.py [VERB] [FILE.yaml ...] [key=value ...]`"""
 
 import inspect
+import io
 import json
 import os
 import sys
@@ -24,6 +25,7 @@ def main(train: Verb, *other_verbs: Verb) -> None:
 
     The type of `train`'s argument is the config class. An `InputError` ends the process with status 2.
     """
+    print_any_name()
     config = config_of(train)
     verbs = {verb.__name__: verb for verb in (train, *other_verbs)}
     words = sys.argv[1:]
@@ -48,6 +50,12 @@ def main(train: Verb, *other_verbs: Verb) -> None:
         sys.exit(130)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+
+
+def print_any_name() -> None:
+    """As on stderr: a name that the terminal's encoding lacks must not end a command."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def config_of(function: Callable[..., object]) -> type[RecipeConfig]:

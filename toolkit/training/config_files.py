@@ -8,11 +8,13 @@ from typing import Any, ClassVar, TypeVar
 
 import yaml
 
-from toolkit.training.checkpoints import newest_checkpoint
+from toolkit.training.checkpoints import read_manifest
 from toolkit.training.errors import InputError
 from toolkit.training.reading import MOST_SETTINGS_BYTES, check_yaml_size, read_text
 from toolkit.training.recipe_files import presets_of, recipe_name
-from toolkit.training.run_folder import find_resume_source
+from toolkit.training.results import refuse_as_out
+from toolkit.training.resume import same_setting
+from toolkit.training.run_folder import resumed_checkpoint
 from toolkit.training.settings import (
     EpochConfig,
     RecipeConfig,
@@ -71,7 +73,12 @@ def _parse_override(key: str, text: str, takes_list: bool) -> Any:
         raise InputError(f"{key}= has no value. Give one, or write {key}=null.")
     if text in ("null", "None"):
         return None
-    if not (takes_list and text.startswith("[")):
+    # A name may start with a bracket too: "[1] scans" goes on after it, and a folder "[2024]" exists.
+    if (
+        not (takes_list and text.startswith("["))
+        or re.fullmatch(r"\[[^][]*\].*[^]\s]\s*", text)
+        or os.path.lexists(text)
+    ):
         return text
     try:
         return _parse(text, key)
@@ -135,6 +142,8 @@ def load_config(config: type[ConfigT], words: Sequence[str], trained: bool = Fal
         # A saved key that the recipe has lost is reported when the run compares its settings.
         if key in fields and key not in values and key not in not_inherited:
             add(key, value, "In the run's saved settings: ")
+    if out := validate(RecipeConfig, {"out": values.get("out")}, origins).out:
+        refuse_as_out(out)
     if trained and run.dir is None and any(field.is_required() for key, field in fields.items() if key not in values):
         try:
             return validate(config, values, origins)
@@ -148,7 +157,22 @@ def load_config(config: type[ConfigT], words: Sequence[str], trained: bool = Fal
 def _saved_settings(run: RunSettings, recipe: str, trained: bool) -> dict[str, Any]:
     if trained:
         return flatten(read_weights(run.dir)[1].get("config", {})) if run.dir else {}
-    checkpoint = newest_checkpoint(run.dir) if run.dir else None
-    if checkpoint is None and run.resume is not None:
-        checkpoint = find_resume_source(run.resume, recipe)
+    checkpoint = resumed_checkpoint(run, recipe)
     return read_settings_file(checkpoint / "config.yaml") if checkpoint else {}
+
+
+def resumed_with(cfg: RecipeConfig, key: str) -> Path | None:
+    """The checkpoint that training with `cfg` would continue from, if that was trained with the same value of `key`."""
+    if checkpoint := resumed_checkpoint(cfg.run, recipe_name(type(cfg))):
+        saved = read_settings_file(checkpoint / "config.yaml")
+        return checkpoint if same_setting(saved.get(key), flatten(cfg.model_dump(mode="json"))[key]) else None
+    return None
+
+
+def resumed_facts(cfg: RecipeConfig, key: str, *names: str) -> dict[str, Any]:
+    """These facts of the run that `cfg` resumes: none if it starts anew, or if the text setting `key` has changed.
+
+    With them a resumed model is built without the pretrained one that `key` names, which may have gone since.
+    """
+    facts = read_manifest(checkpoint)["facts"] if (checkpoint := resumed_with(cfg, key)) else {}
+    return {name: facts[name] for name in names if name in facts}

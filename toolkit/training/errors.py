@@ -23,6 +23,11 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(matches)}?" if matches else ""
 
 
+def printable(text: str) -> str:
+    """A file's name need not be valid Unicode, which fonts and streams refuse. Its stray bytes become escapes."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import a library that only an extra installs."""
     try:

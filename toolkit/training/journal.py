@@ -17,6 +17,7 @@ from toolkit.training.files import write_json, write_text, written_atomically
 from toolkit.training.recipe_files import next_command, recipe_file, recipe_name, resume_command
 from toolkit.training.report import write_report
 from toolkit.training.report.records import read_runs
+from toolkit.training.results import start_ledger
 from toolkit.training.run_folder import describe_environment, keep_source
 from toolkit.training.saving import config_text, first_not_finite
 from toolkit.training.settings import RecipeConfig, flatten
@@ -61,7 +62,10 @@ class Journal(Recorder):
     def open(self, checkpoint: Path | None, model: nn.Module, remarks: Sequence[str]) -> None:
         config, folder, done = type(self._cfg), self._folder, self._progress.done
         self._checkpoint = checkpoint
+        is_new = not (folder / "summary.json").exists()
         self.write_summary("running")  # first, as it marks the folder as a run's
+        if is_new:
+            start_ledger(folder)
         (folder / "report.html").unlink(missing_ok=True)  # it would show an earlier end
         write_text(folder / "config.yaml", config_text(self._cfg))
         environment = describe_environment(self._accelerator)
@@ -144,7 +148,7 @@ class Journal(Recorder):
         elif source != self._folder:
             self.say(f"This folder has no checkpoint yet, so the same command starts from {source} again.")
         else:
-            command = resume_command(recipe_file(type(self._cfg)), self._folder, self._accelerator.num_processes)
+            command = resume_command(recipe_file(type(self._cfg)), self._folder, self._accelerator)
             self.say(f"Continue from step {self._progress.saved} with: {command}")
 
 

@@ -7,6 +7,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+from accelerate import Accelerator
+
 from toolkit.training.settings import RecipeConfig
 
 
@@ -45,17 +48,23 @@ def _as_launched(recipe: Path | None) -> list[str] | None:
     return ["-m", module.name] if module and module.origin == sys.argv[0] else [sys.argv[0]]
 
 
-def resume_command(recipe: Path | None, folder: Path, processes: int) -> str:
+def resume_command(recipe: Path | None, folder: Path, accelerator: Accelerator) -> str:
+    """It names the layout and the precision. `accelerate launch` would take them from the user's default config."""
+    processes, precision = accelerator.num_processes, accelerator.mixed_precision
+    words = [f"run.resume={folder}", *([f"run.precision={precision}"] if precision != "no" else [])]
     if (script := _as_launched(recipe)) is None:
         return f"the same call, with run={{'dir': {str(folder)!r}}} in its config"
     if int(os.environ.get("LOCAL_WORLD_SIZE", processes)) < processes:
-        return f"the same launch on each machine, and {shlex.quote(f'run.resume={folder}')}"
-    launcher = ["accelerate", "launch"]
-    if processes > 1:
-        launcher += ["--multi_gpu", "--num_processes", str(processes)]
-    if (precision := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) != "no":
-        launcher += ["--mixed_precision", precision]
-    return shlex.join([*launcher, *script, f"run.resume={folder}"])
+        return f"the same launch on each machine, and {shlex.join(words)}"
+    torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
+    return shlex.join([*_choice_of_devices(accelerator), *(torchrun if processes > 1 else ["python"]), *script, *words])
+
+
+def _choice_of_devices(accelerator: Accelerator) -> list[str]:
+    if accelerator.device.type == "cpu":
+        return ["env", "ACCELERATE_USE_CPU=true"] if torch.cuda.is_available() else []
+    visible = None if "SLURM_JOB_ID" in os.environ else os.environ.get("CUDA_VISIBLE_DEVICES")  # a job gets its own
+    return ["env", f"CUDA_VISIBLE_DEVICES={visible}"] if visible else []
 
 
 def next_command(recipe: Path | None, folder: Path, words: Sequence[str], other_recipe: str | None) -> str:

@@ -1,8 +1,10 @@
 """Whether a checkpoint may be continued with today's settings and data, and loading it."""
 
 import json
+import os
 import pickle
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,10 @@ import yaml
 from accelerate import Accelerator
 from torch import nn
 
+from toolkit.training import fingerprints
 from toolkit.training.checkpoints import read_manifest
 from toolkit.training.errors import InputError
+from toolkit.training.optimizers import numpy_scalars_allowed, scheduled_optimizers
 from toolkit.training.settings import RecipeConfig, flatten, former_values, marked_keys
 from toolkit.training.state_files import Stateful, encode_state, load_state
 
@@ -44,13 +48,33 @@ def changed_settings(saved: Mapping[str, Any], cfg: RecipeConfig) -> list[str]:
     return [
         f"{key}: {before.get(key, '(absent)')} -> {now.get(key, '(absent)')}"
         for key in sorted(keys)
-        if key not in before or key not in now or before[key] != now[key]
+        if key not in before or key not in now or not same_setting(before[key], now[key])
     ]
+
+
+def same_setting(before: Any, now: Any) -> bool:
+    """A model's name is saved as a full path while it is a folder, and stays as typed once that has gone."""
+    if isinstance(before, str) and isinstance(now, str) and Path(before).is_absolute() != Path(now).is_absolute():
+        before, now = (os.path.abspath(Path(name).expanduser()) for name in (before, now))  # noqa: PTH100
+    return bool(before == now)
 
 
 def changed_facts(saved: Mapping[str, Any], facts: Mapping[str, Any]) -> list[str]:
     now = json.loads(json.dumps(facts))
-    return [f"the data's {name}: {saved.get(name)} -> {now[name]}" for name in now if saved.get(name) != now[name]]
+    return [f"the data's {name}: {saved.get(name)} -> {now[name]}" for name in _differing(saved, now)]
+
+
+def _differing(saved: Mapping[str, Any], facts: Mapping[str, Any]) -> list[str]:
+    """The first release saved no fingerprints, so one that a checkpoint lacks is no change."""
+    known = (name for name, value in facts.items() if name in saved or not str(value).startswith(fingerprints.PREFIX))
+    return [name for name in known if saved.get(name) != facts[name]]
+
+
+def scores_are_outdated(manifest: Mapping[str, Any], facts: Mapping[str, Any], scoring: Mapping[str, Any]) -> bool:
+    """Whether earlier validation scores cannot be compared with the next. Other training data leaves them valid."""
+    facts, scoring = json.loads(json.dumps([facts, scoring]))
+    other_data = any(not name.startswith("training") for name in _differing(manifest["facts"], facts))
+    return other_data or manifest.get("scoring", scoring) != scoring
 
 
 def check_resumable(checkpoint: Path, cfg: RecipeConfig, facts: Mapping[str, Any], samples: list[int]) -> list[str]:
@@ -72,7 +96,7 @@ def check_resumable(checkpoint: Path, cfg: RecipeConfig, facts: Mapping[str, Any
 def describe_resume(checkpoint: Path, cfg: RecipeConfig, changes: list[str], layout: Mapping[str, Any]) -> list[str]:
     lines = [f"Resuming from {checkpoint}", *(f"  changed {change}" for change in changes)]
     asked = cfg.run.resume
-    if asked and asked != "latest" and not checkpoint.resolve().is_relative_to(Path(asked).expanduser().resolve()):
+    if asked and asked != "latest" and not _lies_in(checkpoint, Path(asked).expanduser()):
         lines.append(f"run.dir has a checkpoint of its own, so run.resume={asked} is not used.")
     before = read_manifest(checkpoint)["layout"]
     if moved := [f"{key} {before[key]} -> {now}" for key, now in layout.items() if before[key] != now]:
@@ -80,29 +104,33 @@ def describe_resume(checkpoint: Path, cfg: RecipeConfig, changes: list[str], lay
     return lines
 
 
-def restore(checkpoint: Path, accelerator: Accelerator, state: Mapping[str, Stateful]) -> None:
+def _lies_in(checkpoint: Path, folder: Path) -> bool:
+    return folder.resolve() in (path.resolve() for path in (checkpoint, *checkpoint.parents))
+
+
+def restore(
+    checkpoint: Path, folder: Path, accelerator: Accelerator, state: Mapping[str, Stateful], settings_changed: bool
+) -> None:
+    """Load a checkpoint for the run in `folder`."""
     saved = load_state(checkpoint)
     if saved.keys() != state.keys():
         raise InputError(
             f"{checkpoint} holds the state {sorted(saved)}, but the recipe names {sorted(state)}. "
             "Use run.init_from to take the weights alone."
         )
-    optimizers, scaler = accelerator._optimizers, accelerator.scaler
-    built_groups = [[dict(group) for group in optimizer.param_groups] for optimizer in optimizers]
+    scaler, setups = accelerator.scaler, iter(read_manifest(checkpoint).get("optimizers", ()))
     try:
         if not (checkpoint / "scaler.pt").exists():
             accelerator.scaler = None  # the run is switching to fp16, and starts with a new loss scale
-        accelerator.load_state(str(checkpoint))
-        for name, holder in state.items():
-            holder.load_state_dict(saved[name])
+        with ExitStack() as stack, numpy_scalars_allowed():
+            for optimizer in scheduled_optimizers(accelerator, state):
+                stack.enter_context(optimizer.loading(folder, next(setups, None), settings_changed))
+            accelerator.load_state(str(checkpoint))
+            for name, holder in state.items():
+                holder.load_state_dict(saved[name])
     except (RuntimeError, ValueError, FileNotFoundError, pickle.UnpicklingError) as error:
         raise InputError(
             f"{checkpoint} does not fit this recipe: {error}\nUse run.init_from to take the weights that fit."
         ) from None
     finally:
         accelerator.scaler = scaler
-    # Loading also brings back the saved rates, which would silently undo an allowed change to them.
-    for optimizer, groups in zip(optimizers, built_groups, strict=True):
-        for group, built in zip(optimizer.param_groups, groups, strict=True):
-            group.pop("initial_lr", None)
-            group.update(built)

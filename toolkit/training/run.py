@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import torch
 from accelerate import Accelerator
-from filelock import FileLock
 from torch import Tensor, nn
 
 from toolkit.training import checkpoints
@@ -21,10 +20,12 @@ from toolkit.training.errors import InputError
 from toolkit.training.failures import ErrorFile, cannot_write, why_full
 from toolkit.training.journal import Journal, Progress
 from toolkit.training.loader import dataset_lengths, end_workers
+from toolkit.training.locks import FolderLock
 from toolkit.training.metrics import PendingMeans, peak_memory, pending_of
+from toolkit.training.optimizers import scheduled_optimizers, scheduler_warnings
 from toolkit.training.randomness import derive_seed, seed_host_generators
 from toolkit.training.recipe_files import recipe_name
-from toolkit.training.resume import check_resumable, check_saveable, describe_resume, restore
+from toolkit.training.resume import check_resumable, check_saveable, describe_resume, restore, scores_are_outdated
 from toolkit.training.run_folder import choose_checkpoint, claim_folder
 from toolkit.training.saving import describe_layout, first_unequal, prepared_models, write_checkpoint
 from toolkit.training.settings import RecipeConfig
@@ -36,6 +37,10 @@ from toolkit.training.weights import load_matching, read_weights
 
 _SECONDS_BETWEEN_CHECKPOINTS = 600
 _STOP_NOTE = ".stopping"
+PREPARED_LOADER = (
+    "The step takes its batch from a prepared DataLoader, whose position no checkpoint holds, so a resumed run "
+    "trains on other samples. Give its dataset to a StepLoader."
+)
 
 
 class Run:
@@ -49,6 +54,8 @@ class Run:
             weights, and a resume on data with other facts is refused.
         steps: The run's length where it is not `cfg.steps`, as when it follows from a number of epochs.
         minimize, maximize: The reported metric by which `run.keep_best` ranks checkpoints.
+        scoring: JSON values of the adjustable settings that shape that metric. If they change, or a fact does whose
+            name does not start with "training", earlier checkpoints lose their scores.
     """
 
     folder: Path
@@ -65,13 +72,16 @@ class Run:
         steps: int | None = None,
         minimize: str | None = None,
         maximize: str | None = None,
+        scoring: Mapping[str, Any] | None = None,
     ) -> None:
         if cfg.run.keep_best and not (minimize or maximize):
             raise InputError("run.keep_best needs a score, and this recipe's Run names none. Set it to 0.")
         check_trackers(cfg.run.trackers)
         self._cfg, self._accelerator, self._model = cfg, accelerator, model
-        self._state, self._facts = state or {}, facts or {}
-        check_saveable(model, accelerator, self._state, self._facts)
+        self._state, self._facts, self._scoring = state or {}, facts or {}, scoring or {}
+        check_saveable(model, accelerator, self._state, {**self._facts, **self._scoring})
+        self._optimizers = scheduled_optimizers(accelerator, self._state)
+        self._trains_on_a_prepared_loader = False
         self._export = model if export is None else export
         self._steps, self._samples = steps or cfg.steps, dataset_lengths(accelerator)
         self._score_name, self._score_sign = minimize or maximize, -1 if minimize else 1
@@ -83,7 +93,7 @@ class Run:
         self._paused_at: float | None = None
         self._timed_steps, self._timed_seconds = 0, 0.0
         self._signals = StopSignals()
-        self._lock: FileLock | None = None
+        self._lock: FolderLock | None = None
         self._journal: Journal | None = None  # on the main process only
 
     def steps(self) -> Iterator[int]:
@@ -98,6 +108,7 @@ class Run:
         self._saved_at_time = started = time.monotonic()
         if self._journal:
             self._journal.start_bar(progress.done, self._steps)
+        first_step, iterators = progress.done, len(accelerator.gradient_state.dataloader_references)
         while progress.done < self._steps:
             if progress.done >= (cfg.stop_at_step or math.inf):
                 self._stop()
@@ -109,6 +120,8 @@ class Run:
             self._paused_at, step_started = None, time.monotonic()
             self._in_step, self._pending.step = True, progress.done
             yield progress.done
+            if progress.done == first_step:
+                self._look_for_a_prepared_loader(iterators)
             now = time.monotonic()
             self._count_step((self._paused_at or now) - step_started)
 
@@ -211,7 +224,9 @@ class Run:
         try:
             self.folder, checkpoint = on_main_process(accelerator, self._claim_folder)
             self._error_file, self._interruptions = ErrorFile(self.folder), Interruptions(self._signals, accelerator)
+            self._setups = [optimizer.as_built(self.folder) for optimizer in self._optimizers]
             remarks = self._resume(checkpoint) if checkpoint else self._initialize()
+            remarks += scheduler_warnings(accelerator, self._optimizers)
             on_main_process(accelerator, lambda: self._open_journal(checkpoint, remarks))
         except BaseException:
             self._release()
@@ -269,7 +284,7 @@ class Run:
         manifest = checkpoints.read_manifest(checkpoint)
         if manifest["step"] > self._steps:
             raise InputError(f"{checkpoint} is past steps={self._steps}. Raise steps, or use a new run.dir.")
-        restore(checkpoint, self._accelerator, self._state)
+        restore(checkpoint, self.folder, self._accelerator, self._state, bool(changes))
         self._progress.resume(manifest)
         if manifest["ended early"] and not changes:  # or repeating the command would undo the recipe's `break`
             self._steps = manifest["step"]
@@ -281,8 +296,23 @@ class Run:
             self._error_file.clear()
             (self.folder / _STOP_NOTE).unlink(missing_ok=True)
             self._journal.open(checkpoint, self._model, remarks)
+            manifest = checkpoint and checkpoints.read_manifest(checkpoint)
+            if manifest and scores_are_outdated(manifest, self._facts, self._scoring):
+                self._forget_scores()
         except OSError as error:
             raise cannot_write(self.folder, error.strerror or str(error)) from None
+
+    def _forget_scores(self) -> None:
+        if checkpoints.forget_scores(self.folder) and self._cfg.run.keep_best:
+            self.say("The validation has changed, so the best checkpoint is chosen among those from here on.")
+
+    def _look_for_a_prepared_loader(self, iterators_before: int) -> None:
+        """An iterator that outlives its step has a position. An evaluation's ends within it, unless by a `break`."""
+        iterators = self._accelerator.gradient_state
+        begun_in_step = len(iterators.dataloader_references) > iterators_before and self._paused_at is None
+        if iterators.in_dataloader and (begun_in_step or not self._samples):
+            self._trains_on_a_prepared_loader = True
+            self.say(f"warning: {PREPARED_LOADER}")
 
     def _count_step(self, seconds: float) -> None:
         self._in_step = False
@@ -318,6 +348,7 @@ class Run:
         manifest = {"step": progress.done, "seconds": progress.seconds, "facts": self._facts, "score": score}
         manifest |= {"metrics": finite_or_none(progress.latest), "reported": sorted(progress.reported)}
         manifest |= {"ended early": ended_early, "samples": self._samples}
+        manifest |= {"optimizers": self._setups, "scoring": self._scoring}
         if name := first_unequal(self._accelerator):
             self.say(f"warning: the processes hold different values of {name}. `toolkit check` finds the cause.")
         write_checkpoint(self.folder, self._cfg, self._accelerator, self._state, self._export, manifest)

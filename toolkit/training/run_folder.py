@@ -1,7 +1,6 @@
 """Choosing a run's folder, and the files that say what ran in it."""
 
 import importlib.metadata
-import json
 import os
 import platform
 import sys
@@ -11,24 +10,15 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from filelock import FileLock, Timeout
 
 from toolkit.training.checkpoints import find_damage, list_checkpoints, newest_checkpoint
-from toolkit.training.errors import InputError
+from toolkit.training.errors import InputError, printable
 from toolkit.training.files import write_text
+from toolkit.training.locks import FolderBusyError, FolderLock
+from toolkit.training.results import RUN_RECORDS, is_run_folder
 from toolkit.training.settings import RunSettings
 
-_OWN_FILES = (
-    "config.yaml",
-    "recipe.py",
-    "environment.json",
-    "train.log",
-    "metrics.jsonl",
-    "summary.json",
-    "error.txt",
-    "report.html",
-    "mesh.ply",
-)
+_OWN_FILES = (*RUN_RECORDS[:-1], "mesh.ply")  # weights without a checkpoint have a message of their own
 
 
 def find_resume_source(resume: str | Path, recipe: str) -> Path:
@@ -37,7 +27,7 @@ def find_resume_source(resume: str | Path, recipe: str) -> Path:
         written = [path for folder in Path("runs", recipe).glob("*") for path in list_checkpoints(folder)]
         if not written:
             raise InputError(f"run.resume=latest, but runs/{recipe} holds no checkpoint. Name the run folder.")
-        resume = max(written, key=lambda path: path.stat().st_mtime).parents[1]
+        resume = max(written, key=lambda path: path.lstat().st_mtime).parents[1]
     path = Path(resume).expanduser().absolute()
     if (path / "manifest.json").is_file():
         if damage := find_damage(path):
@@ -49,13 +39,21 @@ def find_resume_source(resume: str | Path, recipe: str) -> Path:
     raise InputError(f"run.resume: {path} {cause}. Check the path, or leave run.resume out to start anew.")
 
 
-def claim_folder(run: RunSettings, recipe: str) -> tuple[Path, FileLock]:
+def resumed_checkpoint(run: RunSettings, recipe: str) -> Path | None:
+    """The one that training would continue from, as things stand before it takes the lock."""
+    own = newest_checkpoint(run.dir) if run.dir else None
+    return own or (None if run.resume is None else find_resume_source(run.resume, recipe))
+
+
+def claim_folder(run: RunSettings, recipe: str) -> tuple[Path, FolderLock]:
     """The folder to write to, and its lock."""
     source = None if run.resume is None else find_resume_source(run.resume, recipe)
     in_a_run = source is not None and source.parent.name == "checkpoints"
+    if (place := str(run.dir or source or Path.cwd())) != printable(place):
+        raise InputError(f"{place} is not named in UTF-8, so safetensors could not load from it. Set another run.dir.")
     folder = run.dir or (source.parents[1] if source and in_a_run else _new_folder(recipe))
     foreign = [name for name in _OWN_FILES if (folder / name).exists()]
-    if foreign and not (list_checkpoints(folder) or _is_run_folder(folder)):
+    if foreign and not (list_checkpoints(folder) or is_run_folder(folder)):
         raise InputError(f"run.dir: {folder} is no run folder, and its {foreign[0]} would be lost. Use another.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -79,23 +77,13 @@ def choose_checkpoint(run: RunSettings, recipe: str, folder: Path) -> Path | Non
     return own or source
 
 
-def lock_folder(folder: Path) -> FileLock:
-    """The system frees the lock when its process dies. A killed run's loader workers may take a moment longer."""
-    lock = FileLock(folder / ".lock")
+def lock_folder(folder: Path) -> FolderLock:
     try:
-        lock.acquire(timeout=1.5)
-    except Timeout:
-        raise InputError(f"Another run is writing to {folder}. Stop it, or use another run.dir.") from None
+        return FolderLock(folder)
+    except FolderBusyError as holder:
+        raise InputError(f"Another run is writing to {folder}{holder}. Stop it, or use another run.dir.") from None
     except OSError as error:
         raise InputError(f"run.dir: cannot write into {folder}: {error.strerror}. Use another.") from None
-    return lock
-
-
-def _is_run_folder(folder: Path) -> bool:
-    try:
-        return {"status", "step", "processes"} <= set(json.loads((folder / "summary.json").read_text()))
-    except (OSError, ValueError, TypeError):
-        return False
 
 
 def keep_source(recipe: Path, folder: Path, step: int) -> None:

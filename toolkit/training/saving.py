@@ -1,6 +1,5 @@
 """Writing a checkpoint's files, with all processes taking part."""
 
-import shutil
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -49,7 +48,7 @@ def write_checkpoint(
                 f"{name} is not finite after step {manifest['step']}, so no checkpoint is written. Earlier ones are "
                 "unharmed. Resume with run.precision=no, or with a lower learning rate and run.allow_changes=true."
             )
-        shutil.rmtree(partial, ignore_errors=True)
+        checkpoints.discard(partial)
         partial.mkdir(parents=True)
 
     def complete() -> None:
@@ -63,7 +62,7 @@ def write_checkpoint(
         causes = gather_parts(accelerator, _try_writing(action) if taking_part else [])
         if causes:
             if accelerator.is_main_process:
-                shutil.rmtree(partial, ignore_errors=True)  # its room lets the run record the failure
+                checkpoints.discard(partial)  # its room lets the run record the failure
             raise cannot_write(folder, causes[0])
 
     together(clear, accelerator.is_main_process)

@@ -37,6 +37,18 @@ AbsolutePath = Annotated[Path, AfterValidator(lambda path: Path(os.path.abspath(
 Size = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(lambda v: (v, v) if isinstance(v, int | str) else v)]
 """[height, width], or one number for both."""
 
+MAX_IMAGE_SIDE = 16_384
+
+
+def _within_the_limit(size: tuple[int, int]) -> tuple[int, int]:
+    if max(size) > MAX_IMAGE_SIDE:
+        raise ValueError(f"a side is over the limit of {MAX_IMAGE_SIDE:,} pixels")
+    return size
+
+
+InputSize = Annotated[Size, AfterValidator(_within_the_limit)]
+"""The size of a network's input."""
+
 OneOrMore = Annotated[tuple[T, ...], BeforeValidator(lambda v: v if isinstance(v, list | tuple) else (v,))]
 """A list, or a single value in place of a list of one."""
 
@@ -111,9 +123,9 @@ class RunSettings(Settings):
     """Compile the prepared models with torch.compile."""
     deterministic: Adjustable[bool | None] = None
     """Repeatable kernels in place of TF32 and cuDNN autotuning; by default on for CPU, off for GPU."""
-    threads: Adjustable[PositiveInt | None] = None
-    """CPU threads per process; by default the machine's cores, shared among its processes."""
-    workers: Adjustable[NonNegativeInt] = 0
+    threads: Adjustable[Annotated[int, Field(gt=0, le=1024)] | None] = None
+    """CPU threads per process; by default the cores within any CPU quota, shared among its processes."""
+    workers: Adjustable[Annotated[int, Field(ge=0, le=1024)]] = 0
     """Processes that load samples, per training process."""
     timeout_minutes: Adjustable[PositiveFloat] = 60
     """How long a process waits for the others within a step. Evaluations and exports have no limit."""

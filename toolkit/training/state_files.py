@@ -1,10 +1,12 @@
 """Nested state as safetensors plus JSON, so that loading it cannot run code."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -37,15 +39,20 @@ def encode_state(state: Mapping[str, Any]) -> tuple[str, dict[str, Tensor]]:
             tensors[name] = value
             return {"tensor": name}
         if isinstance(value, Mapping):  # as pairs, because JSON would turn integer keys into text
-            return {"dict": [[key, encode(item, f"{name}/{key}")] for key, item in value.items()]}
+            pairs = [[_plain(key), encode(item, f"{name}/{key}")] for key, item in value.items()]
+            return {"counter" if isinstance(value, Counter) else "dict": pairs}
         if isinstance(value, list | tuple):
             kind = "list" if isinstance(value, list) else "tuple"
             return {kind: [encode(item, f"{name}/{index}") for index, item in enumerate(value)]}
-        if isinstance(value, bool | int | float | str | None):
-            return value
+        if isinstance(value, bool | int | float | str | np.number | np.bool_ | None):
+            return _plain(value)
         raise TypeError(f"{name} is a {type(value).__name__}; state holds tensors, numbers, text and containers")
 
     return json.dumps(encode(state, "state")), tensors
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def save_state(folder: Path, state: Mapping[str, Any]) -> None:
@@ -63,6 +70,8 @@ def load_state(folder: Path) -> dict[str, Any]:
                 return tensors[name]
             case {"dict": pairs}:
                 return {key: decode(item) for key, item in pairs}
+            case {"counter": pairs}:
+                return Counter({key: decode(item) for key, item in pairs})
             case {"list": items}:
                 return list(map(decode, items))
             case {"tuple": items}:

@@ -17,7 +17,7 @@ from accelerate.tracking import WandBTracker, filter_trackers, get_available_tra
 from PIL import Image
 from tqdm import tqdm
 
-from toolkit.training.errors import InputError, did_you_mean
+from toolkit.training.errors import InputError, did_you_mean, printable
 from toolkit.training.files import write_text
 from toolkit.training.progress_bars import progress_bar
 
@@ -73,7 +73,8 @@ class Recorder:
         chosen = [self._wandb(project) if name == "wandb" else name for name in names]
         accelerator.log_with = filter_trackers(chosen, directory)
         accelerator.init_trackers(project, init_kwargs={"tensorboard": {"purge_step": self._first_step + 1}})
-        plain = {key: v if isinstance(v, int | float | str) else json.dumps(v) for key, v in settings.items()}
+        plain = {key: v if isinstance(v, int | float) else json.dumps(v) for key, v in settings.items()}
+        plain |= {key: printable(v) for key, v in settings.items() if isinstance(v, str)}
         for tracker in accelerator.trackers:
             if tracker.name == "tensorboard":  # its hyperparameter table would add an empty run per resume
                 tracker.log({"config": "  \n".join(f"`{key}={value}`" for key, value in plain.items())}, step=0)
@@ -112,11 +113,12 @@ class Recorder:
             self._bar = None
 
     def say(self, text: str) -> None:
+        text = printable(text)
         with suppress(OSError):  # the terminal may have gone
             (tqdm if self._bar is None else self._bar).write(text)
             sys.stdout.flush()
         # A full disk is reported by the next row or checkpoint, and must not silence that report.
-        with suppress(OSError), (self._folder / "train.log").open("a", encoding="utf-8", errors="replace") as log:
+        with suppress(OSError), (self._folder / "train.log").open("a", encoding="utf-8") as log:
             log.write(text + "\n")
 
     def record(self, step: int, values: dict[str, float]) -> None:

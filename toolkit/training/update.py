@@ -45,6 +45,7 @@ def guarded_step(optimizer: Optimizer, accelerator: Accelerator, max_grad_norm: 
     inner = getattr(optimizer, "optimizer", optimizer)
     if isinstance(inner, torch.optim.SGD) and not inner.state:
         _start_momentum_at_zero(inner)
+    optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler warns that it steps first
     if accelerator.scaler is not None:
         optimizer.step()  # the scaler skips, and lowers the loss scale
     elif inner.defaults.get("fused") and _reading_waits(applied):

@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from toolkit.training.files import writing_to
+from toolkit.training.results import writing_result
 from toolkit.training.sharing import gather_parts
 from toolkit.video import measures
 from toolkit.video.data.clips import ClipData, Clips, Place, numbered_noise
@@ -186,6 +186,6 @@ def generation_scores(
         for index, label in itertools.islice(enumerate(classes), count):
             scores[f"generated {label}"] = {"accuracy": float(right["generated"][index :: len(classes)].mean())}
     if accelerator.is_main_process:
-        with writing_to(sheet):
-            save_sheet(sheet, list(zip(texts, made["pixels"], strict=True)))
+        with writing_result(sheet, "sheet of clips") as partial:
+            save_sheet(partial, list(zip(texts, made["pixels"], strict=True)))
     return scores

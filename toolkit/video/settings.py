@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from toolkit.training.settings import AbsolutePath, Adjustable, ReaderVersion, Settings, Size
+from toolkit.training.settings import AbsolutePath, Adjustable, InputSize, ReaderVersion, Settings
 
 
 def _pin_path(name: str) -> str:
@@ -62,7 +62,7 @@ class DataSettings(Settings):
 
 
 class ClipSettings(Settings):
-    size: Size = (32, 32)
+    size: InputSize = (32, 32)
     """[height, width] or one side. Each frame's largest central part of that shape is resized to it."""
     frames: PositiveInt = 16
     """Frames in a clip."""

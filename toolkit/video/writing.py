@@ -14,9 +14,10 @@ from torch import Tensor
 from toolkit.images.figures import to_bytes
 from toolkit.images.files import write_image
 from toolkit.images.video import write_video
-from toolkit.training.errors import InputError
+from toolkit.training.errors import InputError, printable
 from toolkit.training.files import write_json, writing_to, written_atomically
 from toolkit.training.progress_bars import progress_bar
+from toolkit.training.results import Results, check_out
 from toolkit.training.sharing import gather_parts
 from toolkit.video.settings import OutputSettings
 
@@ -36,25 +37,23 @@ def save_sheet(path: Path, rows: Sequence[tuple[str, Tensor]]) -> None:
     height = zoom * strips[0].shape[0] + _LABEL_HEIGHT
     sheet = Image.new("RGB", (zoom * strips[0].shape[1], height * len(rows)), "white")
     for index, ((label, _), strip) in enumerate(zip(rows, strips, strict=True)):
-        ImageDraw.Draw(sheet).text((2, index * height), label.replace("\n", " "), fill="black", font_size=12)
+        ImageDraw.Draw(sheet).text((2, index * height), printable(label).replace("\n", " "), fill="black", font_size=12)
         sheet.paste(Image.fromarray(strip.repeat(zoom, 0).repeat(zoom, 1)), (0, index * height + _LABEL_HEIGHT))
     with written_atomically(path) as partial:
         sheet.save(partial)
 
 
 def save_clip(path: Path, kind: str, frames: np.ndarray, fps: float) -> None:
+    """As an mp4, a gif, or else a picture of the frames side by side."""
     if kind == "mp4":
         write_video(path, frames, fps)
-    elif kind == "strip":
-        write_image(path, np.hstack(list(frames)))
     elif kind == "gif":
         first, *others = map(Image.fromarray, frames)
         delays = np.diff(np.rint(np.arange(len(frames) + 1) * 100 / fps)).clip(2)  # GIF counts hundredths of a second
         with written_atomically(path) as partial:
             first.save(partial, save_all=True, append_images=others, duration=(10 * delays).tolist(), loop=0)
     else:
-        for index, frame in enumerate(frames):
-            write_image(path / f"{index:04d}.png", frame)
+        write_image(path, np.hstack(list(frames)))
 
 
 class ClipFolder:
@@ -79,6 +78,7 @@ class ClipFolder:
             raise InputError(f"{folder} holds {what}. Set out to a new folder.")
         with writing_to(folder):
             (folder / "records").mkdir(exist_ok=True)
+        self._results = Results(folder, "clips")
 
     def batches(self, count: int) -> Iterator[list[int]]:
         """The numbers of the clips that this process still has to draw."""
@@ -99,12 +99,13 @@ class ClipFolder:
         """The first value in each clip's `about` labels it on a sheet."""
         with writing_to(self.folder):
             for number, clip, own in zip(numbers, clips, about, strict=True):
-                files, frames = self._files(number), to_frames(clip)
+                files, frames, finished = self._files(number), to_frames(clip), self._listed(number)
                 for kind, name in files.items():
-                    save_clip(self.folder / name, kind, frames, fps)
-                listed = sorted({*files.values(), *self._listed(number)})
+                    if name not in finished:  # a clip is drawn again for a sheet or a further format
+                        self._save(name, kind, frames, fps)
+                listed = sorted({*files.values(), *finished})
                 write_json(self._record(number), {"number": number, "files": listed, **own, **self._request})
-            if "sheet" in self._settings.formats:
+            if "sheet" in self._settings.formats and not self._sheet(numbers).exists():
                 labels = (f"{number}: {next(iter(own.values()))}" for number, own in zip(numbers, about, strict=True))
                 save_sheet(self._sheet(numbers), list(zip(labels, clips, strict=True)))
 
@@ -119,6 +120,12 @@ class ClipFolder:
                 partial.replace(self.folder / "manifest.jsonl")
             skipped = " Finished ones were skipped." if skipped_clips else ""
             print(f"{len(records):,} clips and their manifest.jsonl are in {self.folder}.{skipped}")
+
+    def _save(self, name: str, kind: str, frames: np.ndarray, fps: float) -> None:
+        parts = {f"{name}/{index:04d}.png": frame[None] for index, frame in enumerate(frames)}
+        for file, part in parts.items() if kind == "png" else [(name, frames)]:
+            with self._results.writing(self.folder / file) as partial:
+                save_clip(partial, kind, part, fps)
 
     def _files(self, number: int) -> dict[str, str]:
         return {kind: f"{number:05d}{_ENDINGS[kind]}" for kind in self._settings.formats if kind != "sheet"}
@@ -150,13 +157,12 @@ def _read_record(path: Path) -> dict[str, Any]:
 def scores_file(run: Path | None, out: Path | None) -> Path:
     if out and out.suffix != ".json":
         raise InputError(f"out={out} must end in .json, as scores.json does.")
-    return out or Path(run or "", "scores.json")
+    return check_out(out or Path(run or "", "scores.json"), run)
 
 
 def save_scores(path: Path, scores: Mapping[str, Mapping[str, float]], step: int) -> str:
     """Write them as JSON, and return them as a table."""
-    with writing_to(path):
-        write_json(path, {"step": step, **scores})
+    Results(path.parent, "video scores").write_json(path, {"step": step, **scores})
     columns = list(dict.fromkeys(key for row in scores.values() for key in row))
     width = max(map(len, scores))
     lines = [" " * width + "".join(f"{column:>10}" for column in columns)]

@@ -14,10 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from toolkit.commands.checking.snapshots import Digests, Snapshot, digest, digests_of, fold, variable_digests
 from toolkit.training.loader import Batch, StepLoader, take_rows
+from toolkit.training.optimizers import unwrap
 from toolkit.training.randomness import Noise, seed_host_generators
 from toolkit.training.run import Run
 from toolkit.training.saving import prepared_models
@@ -76,6 +78,7 @@ class Probe:
         models = [("", run._model), *((f"{type(model).__name__}:", model) for model in others)]
         modules = _first_names(models, "named_modules")
         self._optimizers += [optimizer.optimizer for optimizer in run._accelerator._optimizers]
+        first_step, iterators = run._progress.done, len(run._accelerator.gradient_state.dataloader_references)
         for step in steps:
             self._names, buffers = _first_names(models, "named_parameters"), _first_names(models, "named_buffers")
             tensors = {f"the weight {name}": tensor for tensor, name in self._names.items()}
@@ -86,18 +89,21 @@ class Probe:
             self._lead_or_follow(run, tensors, step)
             snapshot = self._snapshot = Snapshot(modes={name: module.training for module, name in modules.items()})
             if plan.follow is None:
-                snapshot.before = self._describe(run, tensors)
+                snapshot.before = self._describe(run, tensors, recipe)
                 snapshot.before |= variable_digests(recipe.f_locals, "the variable")
                 snapshot.before |= variable_digests(recipe.f_globals, "the global")
             self._step, self._generators = step + 1, _generator_states()
             yield step
             snapshot.drew_outside |= not snapshot.passes and _generator_states() != self._generators
             tensors |= {f"the buffer {name}": each for each, name in _first_names(models, "named_buffers").items()}
-            snapshot.after = self._describe(run, tensors)
+            snapshot.after = self._describe(run, tensors, recipe)
             snapshot.trainable = {name: f"the weight {name}" for p, name in self._names.items() if p.requires_grad}
             groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
             snapshot.optimized = {self._names.get(p, "") for group in groups for p in group["params"]}
             snapshot.batch_norms = [name for m, name in modules.items() if isinstance(m, _BatchNorm) and m.training]
+            if step == first_step:
+                run._look_for_a_prepared_loader(iterators)
+            snapshot.prepared_loader = run._trains_on_a_prepared_loader
             snapshot.save(plan.notes, rank, step + 1)
             if step + 1 >= min(plan.steps, run._steps):
                 raise Stopped  # past the save and the final exports
@@ -115,11 +121,17 @@ class Probe:
             for name, holder in run._state.items():
                 holder.load_state_dict(saved["state"][name])
 
-    def _describe(self, run: Run, tensors: dict[str, Tensor]) -> Digests:
+    def _describe(self, run: Run, tensors: dict[str, Tensor], recipe: FrameType) -> Digests:
         found = {name: digest(tensor) or "" for name, tensor in tensors.items()}
-        for optimizer in self._optimizers:
+        for number, optimizer in enumerate(self._optimizers):
             for parameter, state in optimizer.state.items():
                 found |= digests_of(state, f"the optimizer's state of {self._names.get(parameter, '?')}")
+            groups = [{key: v for key, v in group.items() if key != "params"} for group in optimizer.param_groups]
+            found |= digests_of(groups, f"{f'optimizer {number}' if number else 'the optimizer'}'s param_groups")
+        # Also those that no checkpoint holds, whose loss may not show in the rate for thousands of steps.
+        holders = map(unwrap, [*run._accelerator._schedulers, *recipe.f_locals.values()])
+        for number, scheduler in enumerate(dict.fromkeys(each for each in holders if isinstance(each, LRScheduler))):
+            found |= digests_of(scheduler.state_dict(), f"the scheduler {type(scheduler).__name__}{number or ''}")
         return found | digests_of({name: holder.state_dict() for name, holder in run._state.items()}, "state")
 
     def _watch_batch(self, batch: Batch) -> Batch:

@@ -32,6 +32,7 @@ class Snapshot:
     drew_within: bool = False  # from the global generators, in a microbatch
     drew_outside: bool = False
     evaluated: bool = False
+    prepared_loader: bool = False  # whether training takes its batches from one
     attended_to_one_key: bool = False
 
     def save(self, folder: Path, rank: int, step: int) -> None:
@@ -58,6 +59,8 @@ def digest(value: Any) -> str | None:
         value = value.get_state()
     if isinstance(value, Tensor):
         value = value.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy() if value.numel() else 0
+    if isinstance(value, np.generic):  # a checkpoint returns it as a Python number
+        value = value.item()
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return hashlib.sha256(value.tobytes()).hexdigest()
     if isinstance(value, np.random.Generator):
@@ -66,7 +69,7 @@ def digest(value: Any) -> str | None:
         value = pickle.dumps(value.get_state())
     elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         value = repr(value.getstate())
-    if isinstance(value, bool | int | float | str | bytes | np.number | None):
+    if isinstance(value, bool | int | float | str | bytes | None):
         return hashlib.sha256(repr(value).encode()).hexdigest()
     return None
 

@@ -14,6 +14,7 @@ from toolkit.commands.checking.differences import (
     unequal_gradients,
 )
 from toolkit.commands.checking.trials import Outcome
+from toolkit.training.run import PREPARED_LOADER
 
 _QUERY_OR_KEY = r"[._](q|k|query|key)[._]"
 _AROUND_DDP = (
@@ -51,11 +52,13 @@ def judge_repeat(reference: Steps, again: Steps) -> Verdict:
 def judge_resume(reference: Steps, resumed: Steps) -> Verdict:
     if not resumed:
         return Verdict("FAILED", "The resumed run took no step.")
+    if any(snapshot.prepared_loader for snapshot in reference.values()):
+        return Verdict("FAILED", PREPARED_LOADER)  # even if the stop fell on the end of an epoch
     if not (difference := first_exact_difference(reference, resumed)):
         return Verdict("ok", f"bit for bit, stopped after step {min(resumed) - 1}")
     suspects = _suspects(reference, resumed, min(resumed), "Not restored")
-    if difference.what == "the learning rate":
-        cause = "a scheduler that counts its own calls. Compute the rate from the step."
+    if difference.what.startswith(("the learning rate", "the scheduler", "the optimizer's param_groups")):
+        cause = "a scheduler that no checkpoint holds. Name it in Run(state=...), or compute the rate from the step."
     elif difference.what == "the samples":
         cause = "the dataset keeps a counter or a generator of its own. Use the global generators in __getitem__."
     else:
@@ -177,7 +180,7 @@ def judge_ranks(two: Outcome) -> Verdict:
         statistics += [name for name in names if "running_mean" in name or "running_var" in name]
         if not (names := [name for name in names if name not in statistics]):
             continue
-        if names[0].startswith(("state", "the buffer")):
+        if names[0].startswith(("state", "the buffer", "the scheduler")) or "param_groups" in names[0]:
             cause = "Likely cause: it is updated from one process's samples. Gather or reduce them first."
         elif unequal_gradients(first[step], second[step]):
             cause = _AROUND_DDP
@@ -214,7 +217,8 @@ def judge_processes(two: Outcome, reference: Steps, *alone: Steps) -> Verdict:
     return Verdict(
         "FAILED",
         f"{differences[0]} Likely cause: something is computed from one process's part of the batch, or from the "
-        "number of processes. Reduce it over the processes, and take samples from a StepLoader.",
+        "number of processes, as a prepared scheduler's pace is. Reduce it over the processes, take samples from a "
+        "StepLoader, and name a scheduler in Run(state=...).",
     )
 
 

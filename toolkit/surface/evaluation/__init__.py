@@ -14,7 +14,7 @@ from toolkit.surface.scenes.sparse_points import read_points
 from toolkit.surface.settings import SceneSettings
 from toolkit.surface.verb_settings import EvaluateSettings
 from toolkit.training.errors import InputError
-from toolkit.training.files import write_json, writing_to
+from toolkit.training.results import Results, check_out
 
 _FORMATS = (".ply", ".obj", ".glb", ".stl", ".off")
 
@@ -30,6 +30,8 @@ def evaluate_mesh(
         raise InputError(f"Cannot write scores as {out}. Name a file that ends in .json.")
     protocol, threshold = settings.protocol, settings.threshold or THRESHOLDS[settings.protocol]
     report: dict[str, Any] = {"mesh": str(path), "reference": str(settings.reference), "protocol": protocol}
+    if out := out or (run_folder and run_folder / f"scores-{protocol}.json"):
+        check_out(out, run_folder)
     cameras = []
     if protocol in ("scannet", "replica"):
         if settings.cameras is None and data.path is None:
@@ -42,9 +44,8 @@ def evaluate_mesh(
     if isinstance(mesh, Cloud):
         raise InputError(f"{path} has no faces. Name a mesh; only the reference may be a cloud.")
     report |= {"threshold": threshold} | compare(*points_to_compare(protocol, mesh, reference, cameras), threshold)
-    if out := out or (run_folder and run_folder / f"scores-{protocol}.json"):
-        with writing_to(out):
-            write_json(out, report)
+    if out:
+        Results(out.parent, "mesh scores").write_json(out, report)
     return report
 
 

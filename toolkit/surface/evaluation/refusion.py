@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import trimesh
-from numba import njit
 from skimage.measure import marching_cubes
 
 from toolkit.surface.evaluation.cameras import Camera
+from toolkit.surface.kernels.caching import cached_njit
 from toolkit.surface.kernels.raster import rasterize
 from toolkit.surface.scenes.depth_maps import back_project
 from toolkit.surface.visibility import project
@@ -42,7 +42,7 @@ def fuse_again(
     return trimesh.Trimesh(triangles.reshape(-1, 3), np.arange(3 * len(triangles)).reshape(-1, 3), process=False)
 
 
-@njit(cache=True)
+@cached_njit()
 def _integrate(
     block: np.ndarray,
     key: tuple[int, int, int],

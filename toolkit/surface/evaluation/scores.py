@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 import trimesh
 from scipy.spatial import KDTree
 
@@ -49,4 +50,4 @@ def score_mesh(
 
 def _nearest(queries: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # SciPy's default tree is many times slower for queries far from a flat cloud, as from a poor mesh to a wall.
-    return KDTree(targets, compact_nodes=False, balanced_tree=False).query(queries, workers=-1)
+    return KDTree(targets, compact_nodes=False, balanced_tree=False).query(queries, workers=torch.get_num_threads())

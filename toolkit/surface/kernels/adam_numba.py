@@ -3,9 +3,10 @@
 import math
 
 import numpy as np
-from numba import float32, njit, prange, uint32
+from numba import float32, prange, uint32
 from torch import Tensor
 
+from toolkit.surface.kernels.caching import cached_njit
 from toolkit.surface.kernels.threads import match_torch_threads
 
 _CHUNK = 4096  # rows
@@ -30,7 +31,7 @@ def update_rows(
     _update(*(tensor.view(-1).numpy() for tensor in (table, gradient, mean, square)), factors)
 
 
-@njit(parallel=True, cache=True, error_model="numpy")
+@cached_njit(parallel=True, error_model="numpy")
 def _update(table: np.ndarray, gradient: np.ndarray, mean: np.ndarray, square: np.ndarray, factors: np.ndarray) -> None:
     pairs = gradient.view(np.uint64)
     for chunk in prange((len(pairs) + _CHUNK - 1) // _CHUNK):

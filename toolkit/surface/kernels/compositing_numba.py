@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import float32, njit
+from numba import float32
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+
+from toolkit.surface.kernels.caching import cached_njit
 
 _MOST_OPAQUE, _DIMMEST = float32(1 - 1e-7), float32(np.exp(-40))
 
@@ -47,7 +49,7 @@ class Composite(torch.autograd.Function):
         return torch.from_numpy(by_weight).view(weights.shape), torch.from_numpy(by_value).view(values.shape)
 
 
-@njit(cache=True)
+@cached_njit()
 def _light(alpha: np.ndarray) -> np.ndarray:
     """The share that reaches each sample."""
     light = np.empty_like(alpha)
@@ -59,7 +61,7 @@ def _light(alpha: np.ndarray) -> np.ndarray:
     return light
 
 
-@njit(cache=True)
+@cached_njit()
 def _by_alpha(alpha: np.ndarray, light: np.ndarray, upstream: np.ndarray) -> np.ndarray:
     gradient = np.empty_like(alpha)
     for ray in range(len(alpha)):
@@ -71,7 +73,7 @@ def _by_alpha(alpha: np.ndarray, light: np.ndarray, upstream: np.ndarray) -> np.
     return gradient
 
 
-@njit(cache=True)
+@cached_njit()
 def _composite(weights: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
     for ray in range(len(values)):
         for channel in range(values.shape[2]):
@@ -81,7 +83,7 @@ def _composite(weights: np.ndarray, values: np.ndarray, out: np.ndarray) -> None
             out[ray, channel] = total
 
 
-@njit(cache=True)
+@cached_njit()
 def _by_inputs(weights: np.ndarray, values: np.ndarray, upstream: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     by_weight, by_value = np.empty_like(weights), np.empty_like(values)
     for ray in range(len(values)):

@@ -11,6 +11,7 @@ from numba import njit, prange
 from torch import Tensor
 
 from toolkit.surface.kernels import lanes
+from toolkit.surface.kernels.caching import cached_njit
 from toolkit.surface.kernels.grid_layout import HASH_Y, HASH_Z, GridLayout
 from toolkit.surface.kernels.lanes import LANES
 from toolkit.surface.kernels.threads import match_torch_threads
@@ -42,7 +43,7 @@ def _run(points: Tensor, table: Tensor, layout: GridLayout, active: int, channel
     _each_level(*arrays, plane, *grid, tasks, parts, backward)
 
 
-@njit(parallel=True, cache=True)
+@cached_njit(parallel=True)
 def _each_level(
     coordinates: np.ndarray,
     table: np.ndarray,

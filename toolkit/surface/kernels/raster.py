@@ -3,10 +3,12 @@
 import numpy as np
 from numba import njit
 
+from toolkit.surface.kernels.caching import cached_njit
+
 NEAR = 1e-4
 
 
-@njit(cache=True, error_model="numpy")
+@cached_njit(error_model="numpy")
 def rasterize(
     projected: np.ndarray, faces: np.ndarray, height: int, width: int, back_faces: bool
 ) -> tuple[np.ndarray, np.ndarray]:

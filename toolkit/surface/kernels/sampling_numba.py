@@ -8,6 +8,7 @@ import torch
 from numba import float32, njit, prange
 from torch import Tensor
 
+from toolkit.surface.kernels.caching import cached_njit
 from toolkit.surface.kernels.threads import match_torch_threads
 from toolkit.surface.rays import Rays
 
@@ -63,7 +64,7 @@ def _cell(x: float, side: int) -> int:
     return int(min(position, side - 1)) if position > 0 else 0  # false for NaN
 
 
-@njit(parallel=True, cache=True, error_model="numpy")
+@cached_njit(parallel=True, error_model="numpy")
 def _place_queries(cache: np.ndarray, lines: np.ndarray, blur: float, out: np.ndarray) -> None:
     side = len(cache)
     for task in prange(-(-len(lines) // _RAYS_PER_TASK)):
@@ -91,7 +92,7 @@ def _mean_density(first: float, second: float, first_tail: float, second_tail: f
     return (second_tail if second >= 0 else 1 - second_tail) / beta
 
 
-@njit(parallel=True, cache=True, error_model="numpy")
+@cached_njit(parallel=True, error_model="numpy")
 def _place_samples(edges: np.ndarray, sdf: np.ndarray, jitter: np.ndarray, out: np.ndarray, beta: float) -> None:
     intervals = edges.shape[1] - 1
     for task in prange(-(-len(edges) // _RAYS_PER_TASK)):

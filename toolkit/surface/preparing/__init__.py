@@ -1,19 +1,17 @@
 """From a video, photos or a posed scene to a scene with priors. Each stage leaves files, from which it continues."""
 
 import hashlib
-import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 from toolkit.images.files import matching_images
 from toolkit.images.video import VIDEO_SUFFIXES
 from toolkit.surface.preparing.networks import Network
 from toolkit.surface.preparing.poses import estimate_poses
 from toolkit.surface.preparing.selection import write_frames
-from toolkit.surface.preparing.writing import FRAME_FOLDERS, PRIORS_FOLDER, PriorMaker, write_scene
+from toolkit.surface.preparing.writing import FRAME_FOLDERS, PRIORS_FOLDER, PriorMaker, scene_files, write_scene
 from toolkit.surface.scenes import load_scene
 from toolkit.surface.scenes.normalise import make_scene
 from toolkit.surface.scenes.readers import NoCamerasError
@@ -23,11 +21,14 @@ from toolkit.surface.settings import SceneSettings
 from toolkit.surface.verb_settings import PrepareSettings
 from toolkit.training.errors import InputError, import_extra
 from toolkit.training.files import write_json, writing_to
+from toolkit.training.fingerprints import fingerprint_files
+from toolkit.training.locks import LOCK_FILES, FolderBusyError, FolderLock
 from toolkit.training.reading import read_json
+from toolkit.training.results import start_ledger
 
-_RECORD, _LOCK = "prepare.json", ".lock"
+_RECORD = "prepare.json"
 _NETWORK_KEYS = {"depth_model", "depth_output", "normal_model"}
-_UNREAD_PHOTOS = (".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+_UNREAD_PHOTOS = (".dng", ".cr2", ".cr3", ".nef", ".arw")
 
 
 def prepare_scene(
@@ -36,7 +37,11 @@ def prepare_scene(
     """Write the scene into the folder `out`, and return it as read from there. The input is never changed."""
     if data.path is None or out is None:
         raise InputError("prepare needs data.path (a video, photos or a scene) and out (a new folder for the scene).")
-    if out.exists() and not (out / _RECORD).is_file() and (out.is_file() or {p.name for p in out.iterdir()} - {_LOCK}):
+    if (
+        out.exists()
+        and not (out / _RECORD).is_file()
+        and (out.is_file() or {p.name for p in out.iterdir()} - {*LOCK_FILES})
+    ):
         raise InputError(f"out: {out} exists, and prepare did not make it. Name a new or empty folder.")
     if out.resolve() in (data.path.resolve(), *data.path.resolve().parents):
         raise InputError("data.path lies within out. To change a prepared scene's priors, repeat its first command.")
@@ -52,9 +57,9 @@ def prepare_scene(
     with writing_to(out):
         out.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(out / _LOCK).acquire(timeout=0)
-        except Timeout:
-            raise InputError(f"Another prepare command is writing to {out}. Wait for it, or stop it.") from None
+            lock = FolderLock(out)
+        except FolderBusyError as holder:
+            raise InputError(f"Another prepare command is writing to {out}{holder}. Wait for it, or stop it.") from None
         with lock:
             record = _claim(out, source, data, settings)
             scene = source if isinstance(source, Scene) else _pose(source, out / "colmap", data, settings, seed)
@@ -94,12 +99,12 @@ def _read_source(data: SceneSettings) -> Scene | Path | list[Path]:
         return videos[0]
     if not photos:
         raise InputError(
-            f"data.path: {data.path} holds no JPEG, PNG, WebP, TIFF or BMP photos, and {len(videos)} videos. "
+            f"data.path: {data.path} holds no JPEG, HEIC, PNG, WebP, TIFF or BMP photos, and {len(videos)} videos. "
             "Name one video, or convert the photos."
         )
     print(f"Found {len(photos)} photos")
     if left_out := videos + unread:
-        print(f"warning: {len(left_out)} videos, HEIC or raw photos are not used, such as {left_out[0].name}")
+        print(f"warning: {len(left_out)} videos or raw photos are not used, such as {left_out[0].name}")
     return photos
 
 
@@ -114,12 +119,17 @@ def _claim(
     inputs = {f"prepare.{key}": value for key, value in settings.model_dump(exclude=_NETWORK_KEYS).items()}
     inputs |= {f"data.{key}": value for key, value in data.model_dump(mode="json", exclude={"path"}).items()}
     inputs["the content of data.path"] = _digest(content)
-    record = read_json(out / _RECORD) if (out / _RECORD).is_file() else {"inputs": inputs}
+    if not isinstance(source, Scene):
+        inputs["the pictures in data.path"] = fingerprint_files([source] if isinstance(source, Path) else source)
+    is_new = not (out / _RECORD).is_file()
+    record = {"inputs": inputs} if is_new else read_json(out / _RECORD)
     if not (isinstance(record, dict) and isinstance(record.get("inputs"), dict)):
         raise InputError(f"{out / _RECORD} is not as prepare wrote it. Name a new folder as out.")
     if changed := [key for key, value in inputs.items() if record["inputs"].get(key, value) != value]:
         raise InputError(f"{out} was begun with other inputs: {', '.join(changed)}. Name a new folder as out.")
     write_json(out / _RECORD, record)
+    if is_new:
+        start_ledger(out)
     return record
 
 
@@ -127,11 +137,12 @@ def _clear_outdated(out: Path, record: dict[str, Any], scene: Scene, settings: P
     """Files are named by position, so a frame that was deleted or posed anew outdates them all."""
     cameras = [(f.name, f.intrinsics.round(2).tolist(), f.camera_to_world.round(3).tolist()) for f in scene.frames]
     current = {"cameras": _digest(cameras), "networks": settings.model_dump(include=_NETWORK_KEYS)}
+    results = scene_files(out)
+    results.check(out / "meta_data.json", out / "points.ply")
     for key, folders in (("cameras", FRAME_FOLDERS), ("networks", [PRIORS_FOLDER])):
         if record.get(key) != current[key]:
-            (out / "meta_data.json").unlink(missing_ok=True)
-            for name in folders:
-                shutil.rmtree(out / name, ignore_errors=True)
+            numbered = (path for name in folders for path in sorted(out.glob(f"{name}/[0-9]*")))
+            results.remove(out / "meta_data.json", *numbered)
     write_json(out / _RECORD, record | current)
 
 

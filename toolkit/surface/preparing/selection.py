@@ -1,11 +1,13 @@
 """Sharp, well-spread frames of a video or a folder of photos."""
 
+import io
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageCms
 from scipy import ndimage
 
 from toolkit.images import read_rgb
@@ -52,9 +54,7 @@ def write_frames(source: Path | Sequence[Path], folder: Path, most: int, longest
     else:
         indices = choose_frames(map(read_rgb, source), most) if len(source) > most else range(len(source))
         chosen = set(indices)
-        pictures = (
-            (f"{index:06d}", read_rgb(source[index], alpha=True), _camera_tags(source[index])) for index in indices
-        )
+        pictures = ((f"{index:06d}", _read_in_srgb(source[index]), _camera_tags(source[index])) for index in indices)
     if len(chosen) < 3:
         raise InputError(f"Poses need at least 3 pictures, but data.path holds {len(chosen)}.")
     partial = folder.with_name(f".{folder.name}.partial")
@@ -71,6 +71,18 @@ def write_frames(source: Path | Sequence[Path], folder: Path, most: int, longest
             exif[ExifTags.IFD.Exif] = lens
         image.save(subfolder / f"{name}.{'png' if transparent else 'jpg'}", quality=97, subsampling=0, exif=exif)
     partial.rename(folder)
+
+
+def _read_in_srgb(path: Path) -> np.ndarray:
+    """RGBA. An iPhone's photos are in Display P3, whose values look dull if they are taken for sRGB."""
+    pixels = read_rgb(path, alpha=True)
+    with Image.open(path) as image, suppress(ImageCms.PyCMSError):  # a profile for grey or for inks
+        if profile := image.info.get("icc_profile"):
+            converted = ImageCms.profileToProfile(
+                Image.fromarray(pixels), io.BytesIO(profile), ImageCms.createProfile("sRGB")
+            )
+            return np.array(converted)
+    return pixels
 
 
 def _camera_tags(path: Path) -> dict[int, object]:

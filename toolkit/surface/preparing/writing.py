@@ -18,8 +18,8 @@ from toolkit.surface.scenes.lens import Size, resized
 from toolkit.surface.scenes.readers.meta_data import MAP_KEYS
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.scenes.sparse_points import oriented_normals
-from toolkit.training.files import write_json, written_atomically
 from toolkit.training.progress_bars import progress_bar
+from toolkit.training.results import Results
 
 PRIORS_FOLDER = "priors"
 FRAME_FOLDERS = ["rgb", PRIORS_FOLDER, *(kind for kind in MAP_KEYS if not kind.startswith("prior"))]
@@ -70,19 +70,24 @@ def _prior_camera(frame: Frame) -> tuple[Size, np.ndarray]:
     return size, resized(frame.intrinsics, frame.size, size)
 
 
+def scene_files(folder: Path) -> Results:
+    return Results(folder, "scene", unlisted=("meta_data.json", "points.ply", *(f"{name}/*" for name in FRAME_FOLDERS)))
+
+
 def write_scene(scene: Scene, folder: Path, make_priors: Callable[[Frame, Maps], dict[str, np.ndarray]] | None) -> None:
     """meta_data.json comes last, so a folder that has it is whole."""
     present = scene.maps - {"prior_normal"} if scene.normals_from_sensor else scene.maps  # loading derives them again
     predicted = ("prior_depth", "prior_normal") if make_priors else ()
     kinds = [kind for kind in MAP_KEYS if kind in present or kind in predicted]
-    entries = []
+    entries, results = [], scene_files(folder)
     for index, frame in enumerate(progress_bar(scene.frames, "writing frames", leave=False)):
         names = {kind: _file_name(kind, index) for kind in ["rgb", *kinds]}
         if missing := [kind for kind, name in names.items() if not (folder / name).is_file()]:
             maps = frame.load()
             values = maps._asdict() | (make_priors(frame, maps) if make_priors else {})
             for kind in missing:
-                _write_map(folder / names[kind], kind, values[kind], frame.size)
+                with results.writing(folder / names[kind]) as partial:
+                    _write_map(partial, kind, values[kind], frame.size)
         entry = {"rgb_path": names["rgb"]} | {MAP_KEYS[kind][1]: names[kind] for kind in kinds}
         entries.append(entry | {"camtoworld": frame.camera_to_world.tolist(), "intrinsics": frame.intrinsics.tolist()})
 
@@ -103,11 +108,10 @@ def write_scene(scene: Scene, folder: Path, make_priors: Callable[[Frame, Maps],
     description |= {flag: kind in kinds for kind, (flag, _) in MAP_KEYS.items()}
     if scene.points is not None:
         normals = oriented_normals(scene.points, scene.camera_centres)
-        _write_points(
-            folder / "points.ply", np.column_stack([scene.points.positions, normals, scene.points.confidences])
-        )
+        with results.writing(folder / "points.ply") as partial:
+            _write_points(partial, np.column_stack([scene.points.positions, normals, scene.points.confidences]))
         description["pts_path"] = "points.ply"
-    write_json(folder / "meta_data.json", description | {"frames": entries})
+    results.write_json(folder / "meta_data.json", description | {"frames": entries})
 
 
 def _file_name(kind: str, index: int) -> str:
@@ -124,14 +128,12 @@ def _write_map(path: Path, kind: str, values: np.ndarray | None, size: Size) -> 
         values = np.full((*size, 3) if kind == "prior_normal" else size, kind.endswith("mask"), dtype=np.float32)
     if path.suffix == ".png":
         write_image(path, values if kind == "rgb" else to_bytes(values.astype(np.float32)))
-        return
-    with written_atomically(path) as partial:
-        np.save(partial, ((values + 1) / 2).astype(np.float16) if kind == "prior_normal" else values.astype(np.float32))
+    else:
+        np.save(path, ((values + 1) / 2).astype(np.float16) if kind == "prior_normal" else values.astype(np.float32))
 
 
 def _write_points(path: Path, table: np.ndarray) -> None:
     """trimesh writes no normals for a cloud."""
     properties = [f"property float {name}" for name in ("x", "y", "z", "nx", "ny", "nz", "confidence")]
     header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(table)}", *properties, "end_header\n"]
-    with written_atomically(path) as partial:
-        partial.write_bytes("\n".join(header).encode() + table.astype("<f4").tobytes())
+    path.write_bytes("\n".join(header).encode() + table.astype("<f4").tobytes())

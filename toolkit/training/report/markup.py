@@ -4,6 +4,8 @@ import html
 from collections.abc import Iterable
 from pathlib import Path
 
+from toolkit.training.errors import printable
+
 # A page that cannot fetch anything is sure to work offline.
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 _VOID = ("img", "meta")
@@ -14,7 +16,7 @@ class Markup(str):
 
 
 def _escape(text: object) -> str:
-    return html.escape(str(text)).encode(errors="replace").decode()  # a file's name need not be valid Unicode
+    return html.escape(printable(str(text)))
 
 
 def join(parts: Iterable[object]) -> Markup:

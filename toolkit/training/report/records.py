@@ -55,7 +55,7 @@ class RunRecord:
             return {}
         check_yaml_size(text := read_text(path, MOST_SETTINGS_BYTES), path)
         try:
-            return flatten(yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+            return flatten(yaml.safe_load(text))
         except (yaml.YAMLError, AttributeError):
             raise InputError(f"{path} does not hold settings. Restore it from a checkpoint's config.yaml.") from None
 
