@@ -4,8 +4,10 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
+from tests.video.planes import BT601, BT709, BT2020, COLORS, hlg, pq, srgb_light, to_primaries, to_ycbcr, write_planes
+from toolkit import InputError
 from toolkit.images.video import read_video, write_video
 
 
@@ -82,3 +84,88 @@ def test_a_title_that_is_not_utf8_does_no_harm():
 def test_pixels_that_are_not_square_are_made_so():
     write_timed("a.mp4", "h264", [0], sample_aspect_ratio=Fraction(3, 2))
     assert next(read_video(Path("a.mp4"))).shape == (32, 48, 3)
+
+
+def bars(name, count=6, **arguments):
+    (frame,) = read_video(Path(name), **arguments)
+    return frame[len(frame) // 2, (2 * np.arange(count) + 1) * frame.shape[1] // (2 * count)].astype(int)
+
+
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("bits", [8, 10])
+@pytest.mark.parametrize(("code", "weights"), [(1, BT709), (5, BT601), (6, BT601), (9, BT2020)])
+def test_a_tagged_matrix_and_range_are_used(code, weights, bits, full):
+    write_planes("a.mkv", to_ycbcr(COLORS / 255, weights), bits=bits, full=full, colorspace=code)
+    assert np.abs(bars("a.mkv") - COLORS).max() <= 3
+
+
+@pytest.mark.parametrize(("size", "weights"), [((1284, 536), BT709), ((720, 1280), BT709), ((720, 576), BT601)])
+def test_untagged_video_gets_the_matrix_of_its_stored_size(size, weights):
+    write_planes("a.mkv", to_ycbcr(COLORS / 255, weights), size)
+    assert np.abs(bars("a.mkv", longest_side=96) - COLORS).max() <= 3
+
+
+def test_a_matrix_that_cannot_be_converted_is_named():
+    write_planes("a.mkv", to_ycbcr(COLORS / 255, BT709), colorspace=8)
+    with pytest.raises(InputError, match=r"a\.mkv: its colour matrix"):
+        bars("a.mkv")
+
+
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("tags", [{"colorspace": 9, "color_primaries": 9}, {}])
+@pytest.mark.parametrize(("code", "encode"), [(18, hlg), (16, pq)])
+def test_hdr_gives_the_colours_that_it_was_made_from(code, encode, tags, full):
+    nits = 203 * to_primaries(srgb_light(COLORS / 255), 9)
+    write_planes("a.mkv", to_ycbcr(encode(nits), BT2020), bits=10, full=full, color_trc=code, **tags)
+    assert np.abs(bars("a.mkv") - COLORS).max() <= 2 and np.abs(bars("a.mkv", longest_side=48) - COLORS).max() <= 2
+
+
+@pytest.mark.parametrize(("code", "encode"), [(18, hlg), (16, pq)])
+def test_highlights_stay_apart_and_keep_their_hue(code, encode):
+    nits = np.array([*([each] * 3 for each in (1e-9, 150, 203, 400, 1000)), [600, 300, 150]])
+    write_planes("a.mkv", to_ycbcr(encode(to_primaries(nits, 9)), BT2020), bits=10, color_trc=code)
+    *greys, orange = bars("a.mkv")
+    levels, light = np.array(greys)[:, 1], srgb_light(orange / 255)
+    assert levels[0] == 0 and levels[2] > 225 and np.diff(levels).min() >= 4 and np.ptp(greys, axis=1).max() <= 1
+    assert light / light[0] == pytest.approx([1, 0.5, 0.25], abs=0.02)
+
+
+@pytest.mark.parametrize(("primaries", "transfer"), [(9, 14), (12, 1), (12, 13)])
+def test_wide_gamuts_are_converted(primaries, transfer):
+    if transfer == 13:
+        signal = 1.055 * to_primaries(srgb_light(COLORS / 255), primaries) ** (1 / 2.4) - 0.055
+    else:
+        signal = to_primaries((COLORS / 255) ** 2.4, primaries) ** (1 / 2.4)
+    write_planes("a.mkv", to_ycbcr(signal, BT709), bits=10, colorspace=1, color_primaries=primaries, color_trc=transfer)
+    assert np.abs(bars("a.mkv") - COLORS).max() <= 2
+
+
+def write_turned(counter_clockwise, **flips):
+    with av.open("a.mp4", "w") as container:
+        stream = container.add_stream("h264", 30, width=64, height=32)
+        stream.set_display_rotation(counter_clockwise, **flips)
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(corner_marked(32, 64))) + stream.encode())
+
+
+@pytest.mark.parametrize("counter_clockwise", [0, 90, 180, 270])
+def test_a_mirroring_display_matrix_is_applied(counter_clockwise):
+    write_turned(counter_clockwise, hflip=True)
+    expected = ImageOps.mirror(Image.fromarray(corner_marked(32, 64)).rotate(counter_clockwise, expand=True))
+    assert np.array_equal(next(read_video(Path("a.mp4")))[..., 0] > 128, np.array(expected)[..., 0] > 128)
+
+
+def test_the_first_reader_takes_signals_for_srgb_and_does_not_mirror():
+    write_planes("a.mkv", to_ycbcr(COLORS / 255, BT601), (720, 720), color_trc=18, color_primaries=9)
+    assert np.abs(bars("a.mkv", reader_version=1) - COLORS).max() <= 3
+    write_turned(0, vflip=True)
+    assert next(read_video(Path("a.mp4"), reader_version=1))[4, 4, 0] > 200
+
+
+@pytest.mark.parametrize(("size", "code", "weights"), [((720, 1280), 1, BT709), ((33, 64), 6, BT601)])
+def test_written_samples_match_their_tags_and_what_players_assume(size, code, weights):
+    write_video(Path("a.mp4"), [np.full((*size, 3), color, np.uint8) for color in COLORS[:3]])
+    with av.open("a.mp4") as container:
+        frames = list(container.decode(video=0))
+    assert {(f.colorspace, f.color_range, f.color_primaries, f.color_trc) for f in frames} == {(code, 1, 1, 13)}
+    samples = np.array([[bytes(plane)[0] for plane in frame.planes] for frame in frames])
+    assert np.abs(to_ycbcr(COLORS[:3] / 255, weights) * [219, 224, 224] + [16, 128, 128] - samples).max() < 2

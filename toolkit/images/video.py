@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from toolkit.images.video_colors import BT709, READABLE_MATRICES, SRGB, to_srgb, usual_matrix
 from toolkit.training.errors import InputError, import_extra
 from toolkit.training.files import written_atomically
 
@@ -16,10 +17,17 @@ VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".3gp
 _CLOCK_ERROR_SECONDS = 0.0015  # Matroska and WebM round each timestamp to a millisecond
 
 
-def read_video(path: Path, longest_side: int | None = None, fps: float | None = None) -> Iterator[np.ndarray]:
-    """(H, W, 3) uint8 frames as a player shows them: upright, with square pixels. Larger ones are shrunk.
+def read_video(
+    path: Path,
+    longest_side: int | None = None,
+    fps: float | None = None,
+    shortest_side: int | None = None,
+    reader_version: int = 2,
+) -> Iterator[np.ndarray]:
+    """(H, W, 3) uint8 frames as a player shows them: sRGB, upright, with square pixels. Larger ones are shrunk.
 
     With `fps` they are what is on the screen at evenly spaced times, whatever the file's own rate.
+    `reader_version=1` takes untagged video for BT.601, and ignores HDR, wide gamuts and mirroring.
     """
     av = import_extra("av", "capture")
     try:
@@ -31,13 +39,33 @@ def read_video(path: Path, longest_side: int | None = None, fps: float | None = 
             stream.thread_type = "AUTO"
             frames = container.decode(stream)
             for frame in shown_at(_with_end_times(frames, stream.guessed_rate or 25), fps) if fps else frames:
+                if frame.colorspace not in READABLE_MATRICES:
+                    raise InputError(
+                        f"Cannot read the video {path}: its colour matrix is number {frame.colorspace} of H.273. "
+                        "Convert it to BT.709."
+                    )
                 width, height = frame.width * float(stream.sample_aspect_ratio or 1), frame.height
-                zoom = min((longest_side or np.inf) / max(width, height), 1)
+                zoom = min(
+                    (longest_side or np.inf) / max(width, height), (shortest_side or np.inf) / min(width, height), 1
+                )
                 size = {"width": round(width * zoom), "height": round(height * zoom)}
-                pixels = frame.to_ndarray(format="rgb24", interpolation="AREA", **size)
+                if reader_version == 1:
+                    pixels = frame.to_ndarray(format="rgb24", interpolation="AREA", **size)
+                else:
+                    pixels = to_srgb(frame, **size)[:: -1 if _is_mirrored(frame) else 1]
                 yield np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
     except (av.FFmpegError, OSError) as error:
         raise InputError(f"Cannot read the video {path}: {error.strerror}. Copy or convert it again.") from None
+
+
+def _is_mirrored(frame: Any) -> bool:
+    """Such a display matrix is a flip from top to bottom, and then `frame.rotation`."""
+    from av.sidedata.sidedata import SideDataContainer
+
+    # `frame.side_data` makes a reference cycle, which would keep large frames in memory.
+    if (found := SideDataContainer(frame).get("DISPLAYMATRIX")) is None:  # type: ignore[call-arg]
+        return False
+    return bool(np.linalg.det(np.frombuffer(bytes(found), np.int32).reshape(3, 3)[:2, :2]) < 0)
 
 
 def shown_at(frames: Iterable[tuple[T, float]], fps: float) -> Iterator[T]:
@@ -63,7 +91,7 @@ def _with_end_times(frames: Iterator[Any], usual_fps: Fraction | int) -> Iterato
 
 
 def write_video(path: Path, frames: Iterable[np.ndarray], fps: float = 30) -> None:
-    """Write (H, W, 3) uint8 frames as H.264. An odd side takes full-resolution colour, which some players lack."""
+    """Write (H, W, 3) uint8 sRGB frames as H.264. An odd side takes full-resolution colour, which some players lack."""
     av = import_extra("av", "capture")
     frames = iter(frames)
     first = next(frames)
@@ -71,6 +99,12 @@ def write_video(path: Path, frames: Iterable[np.ndarray], fps: float = 30) -> No
     rate, layout = Fraction(fps).limit_denominator(1001), "yuv444p" if height % 2 or width % 2 else "yuv420p"
     with written_atomically(path) as partial, partial.open("wb") as file, av.open(file, "w", "mp4") as container:
         stream = container.add_stream("h264", rate, {"crf": "18"}, height=height, width=width, pix_fmt=layout)
+        context = stream.codec_context
+        context.colorspace = usual_matrix(width, height)  # right even for a player that ignores the tags
+        context.color_primaries, context.color_trc = BT709, SRGB
+        context.color_range = av.video.reformatter.ColorRange.MPEG
+        matrix = "ITU709" if context.colorspace == BT709 else "ITU601"
         for pixels in chain([first], frames):
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")))
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
+            container.mux(stream.encode(frame.reformat(format=layout, dst_colorspace=matrix, dst_color_range="MPEG")))
         container.mux(stream.encode())

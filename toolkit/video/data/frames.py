@@ -18,6 +18,8 @@ def read_frames(video: Video, clip: ClipSettings, data: DataSettings) -> Iterato
         ends = ((name, number / (data.folder_fps or clip.fps)) for number, name in enumerate(video.images, 1))
         frames: Iterator[np.ndarray] = (read_rgb(video.path / name) for name in shown_at(ends, fps))
     else:
-        frames = read_video(video.path, fps=fps)
+        # Converting the colours of a whole 4K frame would take far longer than decoding it.
+        side = 2 * max(clip.size) if data.reader_version > 1 else None
+        frames = read_video(video.path, fps=fps, shortest_side=side, reader_version=data.reader_version)
     for pixels in frames:
         yield np.array(ImageOps.fit(Image.fromarray(pixels), clip.size[::-1], Image.Resampling.BICUBIC))
