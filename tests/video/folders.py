@@ -9,6 +9,8 @@ import numpy as np
 from toolkit.images import write_image
 from toolkit.images.video import write_video
 from toolkit.training.config_files import load_config
+from toolkit.video import DataSettings
+from toolkit.video.data.listing import list_videos
 
 COMMON = "data.path=data data.cache_dir=cache batch_size=4 run.threads=1 run.trackers=[]"
 COMMON += " monitor.previews=0 monitor.clips=4"
@@ -20,6 +22,16 @@ TINY = {
     "video_generator": f"{COMMON} decoder=decoder transformer.width=16 transformer.depth=1 sampling.steps=2 "
     "decoding.steps=2 optimizer.warmup_steps=0",
 }
+
+
+def touch(*names):
+    for name in names:
+        Path("data", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("data", name).touch()
+
+
+def listed(field, **settings):
+    return {video.name: getattr(video, field) for video in list_videos(DataSettings(path="data", **settings))[0]}
 
 
 def ramp(frames, side=16):

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from tests.video.folders import ramp, write_frames
+from tests.video.folders import listed, ramp, touch, write_frames
+from tests.video.planes import BT601, BT709, COLORS, to_ycbcr, write_planes
 from toolkit import InputError
+from toolkit.images import write_image
 from toolkit.images.generated import user_cache
 from toolkit.images.video import write_video
 from toolkit.video import ClipSettings, Conditions, ConditionSettings, DataSettings, load_clips
@@ -19,16 +21,6 @@ from toolkit.video.models.codec import FrameCodec
 
 CAPTIONS = {"a/café 1.mp4": 'a dog, "running"', "b/2.mp4": "007"}
 TABLE = 'file_name,caption\na/café 1.mp4,"a dog, ""running"""\nb/2.mp4,007\n'
-
-
-def touch(*names):
-    for name in names:
-        Path("data", name).parent.mkdir(parents=True, exist_ok=True)
-        Path("data", name).touch()
-
-
-def listed(field, **settings):
-    return {video.name: getattr(video, field) for video in list_videos(DataSettings(path="data", **settings))[0]}
 
 
 def load(accelerator, frames=4, fps=8, codec=None, **settings):
@@ -164,6 +156,36 @@ def test_the_cache_is_reused_until_a_source_changes_or_an_entry_is_cut(accelerat
     write_video(Path("data/a.mp4"), ramp(4)[::-1], 8)
     assert greys(load(accelerator).train[0].frames) == [3, 2, 1, 0]
     assert load(accelerator, codec=FrameCodec()).train[0].frames.shape == (4, 12, 2, 2)
+
+
+def test_the_cache_sees_frames_that_change_at_the_same_size_and_time(accelerator):
+    path = Path("data/a/0.bmp")
+    write_image(path, ramp(2)[0])
+    before = path.stat()
+    assert greys(load(accelerator, frames=1).train[0].frames) == [0]
+    write_image(path, ramp(2)[1])
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # some file systems count whole seconds
+        path.touch()
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert path.stat().st_size == before.st_size and greys(load(accelerator, frames=1).train[0].frames) == [1]
+
+
+def test_each_reader_version_has_its_own_colours_in_the_cache(accelerator):
+    Path("data").mkdir()
+    write_planes("data/a.mkv", to_ycbcr(COLORS[:1] / 255, BT709), size=(720, 720))
+    seen = [
+        (load(accelerator, frames=1, reader_version=each).train[0].frames[0, :, 4, 4] + 1) * 127.5 for each in (1, 2)
+    ]
+    assert np.abs(to_ycbcr(seen[0].numpy() / 255, BT601) - to_ycbcr(COLORS[0] / 255, BT709)).max() < 3 / 255
+    assert np.abs(seen[1].numpy() - COLORS[0]).max() <= 3
+
+
+def test_a_val_split_that_the_scan_empties_is_named(accelerator):
+    write_video(Path("data/train/a.mp4"), ramp(4), 8)
+    write_video(Path("data/val/short.mp4"), ramp(2), 8)
+    touch("val/broken.mp4")
+    text = load(accelerator).describe()
+    assert "All 2 val videos are left out" in text and "Nothing is held out" not in text
 
 
 def test_the_built_in_clips_share_no_folder_with_another_recipes_data():

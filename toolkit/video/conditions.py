@@ -10,9 +10,10 @@ from accelerate import Accelerator
 from pydantic import BaseModel
 from torch import Tensor
 
+from toolkit.images.layouts import some
 from toolkit.training.errors import InputError, did_you_mean
 from toolkit.video.data.cache import cache_path, cached_length, filling, weights_fingerprint
-from toolkit.video.data.listing import Video, list_videos, some
+from toolkit.video.data.listing import Video, in_words, list_videos
 from toolkit.video.models.published import load_text_encoder
 from toolkit.video.settings import ConditionSettings, DataSettings
 
@@ -59,16 +60,16 @@ class Conditions:
             )
         names, kind = [_ANY_CLIP], settings.kind or "classes"
         if kind == "classes":
+            notes: list[str] = []
             if isinstance(classes, DataSettings):
-                classes = sorted({video.label for video in list_videos(classes)[0] if video.split == "train"} - {""})
+                videos, notes = list_videos(classes)
+                classes = sorted({video.label for video in videos if video.split == "train"} - {""})
                 if len(classes) == 1:
-                    raise InputError(
-                        f"All videos have the one class {classes[0]}. Set condition.kind=captions or none."
-                    )
+                    message = f"All videos have the one class {classes[0]}. Set condition.kind=captions or none."
+                    raise InputError("\n".join([message, *notes]))
             if not (names := list(classes)):
-                raise InputError(
-                    "No video has a class. Put each class into a folder, or set condition.kind=captions or none."
-                )
+                message = "No video has a class. Name a folder after each, or set condition.kind=captions or none."
+                raise InputError("\n".join([message, *notes]))
         self.spec = ConditionSpec(kind=kind, width=len(names), classes=tuple(names))
 
     @staticmethod
@@ -100,7 +101,11 @@ class Conditions:
         lacking = {video.name for video in videos if not self.text_of(video)}
         what = "caption" if self.spec.kind == "captions" else "class that the model knows"
         if len(lacking) == len(videos):
-            raise InputError(f"No video has a {what}. Add them in metadata.csv, or change condition.kind.")
+            message = f"No video has a {what}. Add them in metadata.csv, or change condition.kind."
+            raise InputError("\n".join([message, *notes]))
+        if self.spec.kind == "captions" and all(video.caption == in_words(video.label) for video in videos):
+            classes = sorted({video.caption for video in videos} - {""})
+            notes.append(f"The only captions are the names of the videos' folders or classes: {some(classes)}")
         if lacking:
             notes.append(f"{len(lacking):,} videos have no {what}, and are left out: {some(sorted(lacking))}")
         return [video for video in videos if video.name not in lacking]

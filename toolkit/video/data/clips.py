@@ -144,8 +144,7 @@ class ClipData:
             for name, clips in (("train", self.train), ("val", self.val))
             if clips and not (name == "train" and clips is self.val)
         )
-        notes = self.notes + ([] if self.val else ["Nothing is held out, so there is no validation."])
-        return "\n".join([f"Videos: {counts}", *(f"note: {note}" for note in notes)])
+        return "\n".join([f"Videos: {counts}", *(f"note: {note}" for note in self.notes)])
 
 
 def load_clips(
@@ -164,6 +163,7 @@ def load_clips(
     if others:
         settings = settings.model_copy(update={"path": others, "captions": None})
     (videos, notes), encoding = list_videos(settings, split=others is None), threading.Lock()
+    held_out = sum(video.split == "val" for video in videos)
     if conditions and not others:
         videos = conditions.usable(videos, notes)
     made_from = (
@@ -172,6 +172,7 @@ def load_clips(
         settings.folder_fps,
         settings.phases,
         settings.mirror,
+        settings.reader_version,
         codec and codec.fingerprint(),
     )
 
@@ -186,7 +187,8 @@ def load_clips(
             stats = [os.stat(path) for path in [video.path / name for name in video.images] or [video.path]]  # noqa: PTH116
         except OSError as error:
             return f"Cannot read {error.filename}: {error.strerror}."
-        stamps = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
+        # Copying and unpacking can keep a file's size and modification time, but not its change time.
+        stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
         file = cache_path(settings, made_from, str(video.path.resolve()), video.images, stamps)
         length = cached_length(file)
         found = _fill(file, read_frames(video, clip, settings), convert) if length is None else length
@@ -221,7 +223,15 @@ def load_clips(
     if not (train := split("train")):
         advice = "Lower clip.frames, or raise clip.fps." if short else "Check data.path and the splits."
         raise InputError("\n".join([f"No video is left for training. {advice}", *notes]))
-    return ClipData(train, train if others else split("val"), notes)
+    if not (val := train if others else split("val")) and held_out:
+        # Holding out others here would part this stage's split from those of the stages that can use these.
+        notes.append(
+            f"All {held_out:,} val videos are left out, for the reasons above, so there is no validation. "
+            "Replace them, or name others in data.val_list for all three stages."
+        )
+    elif not val:
+        notes.append("Nothing is held out, so there is no validation.")
+    return ClipData(train, val, notes)
 
 
 def _fill(file: Path, frames: Iterator[np.ndarray], convert: Callable[[list[np.ndarray]], np.ndarray]) -> int | str:

@@ -10,31 +10,56 @@ from toolkit.training.errors import InputError
 from toolkit.training.reading import parse_json, read_json, read_text
 
 _COLUMNS = {
-    "name": ("file_name", "filename", "file", "video", "video_path", "path", "name"),
+    "name": ("file_name", "filename", "file", "video", "video_path", "path", "name", "video_file_name"),
     "caption": ("caption", "text", "prompt", "description"),
     "label": ("label", "class", "category"),
     "split": ("split",),
 }
+PROMPT_LISTS = ("prompt.txt", "prompts.txt", "caption.txt", "captions.txt")
+_VIDEO_LISTS = ("videos.txt", "video.txt")
 
 
 class Row(NamedTuple):
     place: str
     """The file and the line, for messages."""
     name: str
-    caption: str
-    label: str
-    split: str
+    caption: str = ""
+    label: str = ""
+    split: str = ""
+    unread: tuple[str, ...] = ()
+    """The titles of its other cells."""
 
 
 def read_table(path: Path) -> list[Row]:
     """A cell that is absent is empty."""
     readers = {".csv": _csv_records, ".tsv": _csv_records, ".jsonl": _line_records, ".json": _json_records}
+    if video_list_beside(path):
+        readers[".txt"] = _paired_records
     if path.suffix.lower() not in readers:
-        raise InputError(f"{path} is not a table of captions. Save it as {', '.join(readers)}.")
+        raise InputError(
+            f"{path} is not a table of captions. Save it as {', '.join(readers)}, or as a .txt beside videos.txt."
+        )
     rows = [_row(place, record) for place, record in readers[path.suffix.lower()](path)]
     if not any(row.caption or row.label or row.split for row in rows):
         raise InputError(f"{path} holds no caption, label or split. It needs a row for each video, under such names.")
     return rows
+
+
+def video_list_beside(prompts: Path) -> Path | None:
+    """CogVideoX and finetrainers match the lines of two text files."""
+    lists = (prompts.with_name(name) for name in _VIDEO_LISTS)
+    return (
+        next((path for path in lists if path.is_file() and path != prompts), None) if prompts.suffix == ".txt" else None
+    )
+
+
+def read_sidecar(path: Path) -> Row | None:
+    """One video's JSON record, as video2dataset writes it. Lists and maps in it are left unread."""
+    if not isinstance(record := read_json(path), dict):
+        return None
+    nested = [key for key, value in record.items() if isinstance(value, list | dict)]
+    row = _row(str(path), {key: record[key] for key in record if key not in nested} | {"file_name": path.stem})
+    return row._replace(unread=(*row.unread, *nested))
 
 
 def read_lines(path: Path) -> list[str]:
@@ -57,15 +82,43 @@ def _row(place: str, record: Any) -> Row:
     if not isinstance(record, dict):
         raise InputError(f'{place} is not a record. Write it as {{"file_name": "a.mp4", "caption": "a dog"}}.')
     cells = {"_".join(key.lower().split()): value for key, value in record.items() if value is not None}
-    found = {}
+    cells, found = _in_usual_columns(cells), {}
+    unread = dict(cells)
     for field, titles in _COLUMNS.items():
-        value = next((cells[title] for title in titles if title in cells), "")
+        value = next((unread.pop(title) for title in titles if title in cells), "")
         if isinstance(value, list | dict):
             raise InputError(f"{place}: the {field} is a list or a map. Give each video one text.")
         found[field] = str(value).strip()
     if not found["name"]:
         raise InputError(f"{place} names no video. It needs a file_name, and has: {', '.join(cells)}.")
-    return Row(place, **found | {"caption": " ".join(found["caption"].split())})
+    caption = " ".join(found["caption"].split())
+    return Row(place, found["name"], caption, found["label"], found["split"], tuple(filter(None, unread)))
+
+
+def _in_usual_columns(cells: dict[str, Any]) -> dict[str, Any]:
+    """WebVid's and Kinetics' records name their videos by ids."""
+    naming, rest = [title for title in _COLUMNS["name"] if title in cells], dict(cells)
+    if naming == ["name"] and "videoid" in cells and cells.keys().isdisjoint(_COLUMNS["caption"]):
+        return {"file_name": rest.pop("videoid"), "caption": rest.pop("name")} | rest
+    if not naming and {"youtube_id", "time_start", "time_end"} <= cells.keys():
+        start, end = (str(rest.pop(title)).strip().zfill(6) for title in ("time_start", "time_end"))
+        return {"file_name": f"{str(rest.pop('youtube_id')).strip()}_{start}_{end}"} | rest
+    return cells
+
+
+def _paired_records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Blank lines are skipped (CogVideoX's rule), unless the counts agree only with them (finetrainers' rule)."""
+    videos = video_list_beside(path)
+    assert videos
+    names, lines = read_lines(videos), list(enumerate(read_text(path).rstrip().split("\n"), 1))
+    filled = [(number, line) for number, line in lines if line.strip()]
+    if len(names) not in (len(filled), len(lines)):
+        raise InputError(
+            f"{videos} names {len(names):,} videos, but {path} has {len(filled):,} captions. "
+            "Give each video one line in both."
+        )
+    for name, (number, line) in zip(names, filled if len(filled) == len(names) else lines, strict=True):
+        yield f"{path}, line {number}", {"file_name": name, "caption": line}
 
 
 def _csv_records(path: Path) -> Iterator[tuple[str, Any]]:

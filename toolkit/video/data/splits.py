@@ -1,0 +1,56 @@
+"""Which videos are held out. No stage's own settings take part, so all three agree."""
+
+import re
+from dataclasses import replace
+
+from toolkit.images.layouts import some
+from toolkit.training.errors import InputError
+from toolkit.training.randomness import derive_seed
+from toolkit.video.data.tables import read_names
+from toolkit.video.data.videos import Names, Video
+from toolkit.video.settings import DataSettings
+
+UCF_NAME = re.compile(r"v_(.+)_g\d+_c\d+")  # UCF-101's class, group and clip
+
+
+def split_videos(videos: list[Video], names: Names, settings: DataSettings, notes: list[str]) -> list[Video]:
+    """Each in train or val, without the test videos."""
+    held = {video.name for video in videos if video.split == "val"}
+    if settings.val_list:
+        place = str(settings.val_list)
+        listed = {  # UCF-101's lists may follow a name with its class's number
+            text: names.match(text, place) or names.match(re.sub(r"\s\d+$", "", text).strip(), place)
+            for text in read_names(settings.val_list)
+        }
+        if unknown := [text for text, name in listed.items() if not name]:
+            raise InputError(f"{settings.val_list} names videos that the data lacks: {some(unknown)}. Correct them.")
+        held |= set(filter(None, listed.values()))
+    kept = [video for video in videos if video.split != "test" or video.name in held]
+    if len(kept) < len(videos):
+        notes.append(f"{len(videos) - len(kept):,} test videos are left out. data.val_list can hold them out instead.")
+    if not held and (held := _draw(kept, settings)) and all(UCF_NAME.match(video.path.name) for video in kept):
+        notes.append(
+            "The val videos are drawn at random, but UCF-101 cuts the clips of a group from one recording. "
+            "Set data.val_list to its testlist01.txt."
+        )
+    if settings.reader_version > 1:
+        held |= _draw_for_conditions(kept, held, settings, notes)
+    return [replace(video, split="val" if video.name in held else "train") for video in kept]
+
+
+def _draw(videos: list[Video], settings: DataSettings) -> set[str]:
+    names = sorted((video.name for video in videos), key=lambda name: derive_seed(settings.split_seed, name))
+    wanted = max(round(settings.val_fraction * len(names)), settings.val_fraction > 0)
+    return set(names[: min(wanted, len(names) - 1)])
+
+
+def _draw_for_conditions(videos: list[Video], held: set[str], settings: DataSettings, notes: list[str]) -> set[str]:
+    """More to hold out, if the training videos have captions or classes and the held-out ones have none."""
+    drawn: set[str] = set()
+    for field, what, least in ("label", "class", 2), ("caption", "caption", 1):
+        having = [video for video in videos if getattr(video, field)]
+        lacking = held and (held | drawn).isdisjoint(video.name for video in having)
+        if lacking and len({getattr(video, field) for video in having}) >= least and (more := _draw(having, settings)):
+            notes.append(f"No val video has a {what}, so {len(more):,} training videos are held out as well.")
+            drawn |= more
+    return drawn
