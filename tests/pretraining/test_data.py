@@ -80,6 +80,47 @@ def test_unreadable_images_are_named_replaced_in_training_and_left_out_of_evalua
     assert len(extract(torch.clone, data.held_out, (16, 16), accelerator, most=3).labels.unique()) == 3
 
 
+@pytest.mark.parametrize(("split", "beside"), [("val", ()), ("val/images", ()), ("val", (("test", 1),)), ("test", ())])
+def test_a_split_without_classes_is_replaced_by_a_share_of_train(split, beside):
+    write_images(splits=(("train", 10), *beside))
+    shutil.copytree("data/train/red", f"data/{split}")
+    for labelled in (False, True):
+        data = load(labelled=labelled)
+        assert data.held_out.files.labels.tolist() == [0, 1, 2] and len(data.train) == 27
+        assert not set(names(data.train)) & set(names(data.held_out))
+        assert "3 training images are held out" in data.describe()
+    assert "Raise data.val_fraction" in load(val_fraction=0).describe()
+
+
+@pytest.mark.parametrize(
+    "name", ["metadata.csv", "train/_classes.csv", "val/val_annotations.txt", "meta/train.txt", "metadata.parquet"]
+)
+def test_label_files_are_named(name):
+    for each in ("train/0.png", "train/0.txt", "README.txt", name):
+        Path("data", each).parent.mkdir(parents=True, exist_ok=True)
+        Path("data", each).touch()
+    (note,) = load().notes
+    assert note.endswith(f"not read: {name}")
+    with pytest.raises(InputError, match=f"(?s)has no classes.*{name}"):
+        load(labelled=True)
+
+
+@pytest.mark.parametrize(("splits", "named"), [(("all/train", "all/val"), "all/train/"), (("a", "a_test"), "a_test/")])
+def test_folders_that_only_look_like_splits_are_named(splits, named):
+    write_images(splits=[(split, 1) for split in splits])
+    assert named in load().describe()
+
+
+def test_the_first_reader_keeps_an_unlabelled_val_and_passes_over_heic():
+    write_images(splits=(("train", 10),))
+    shutil.copytree("data/train/red", "data/val")
+    Image.new("RGB", (16, 16)).save("data/train/red/phone.heic")
+    data = load(reader_version=1)
+    assert (len(data.train), names(data.held_out)) == (30, [f"val/{index}.png" for index in range(10)])
+    assert load(labelled=True, reader_version=1).held_out is None
+    assert "train/red/phone.heic" in names(load(val_fraction=0).train)
+
+
 def test_refusals():
     with pytest.raises(InputError, match="is not a folder"):
         load()

@@ -171,9 +171,8 @@ def load_data(settings: DataSettings, size: tuple[int, int], labelled: bool = Fa
     splits = listing.splits
     if labelled:
         if not listing.classes:
-            raise InputError(
-                f"data.path: {root} has no classes. Put the images of each class into a folder of its name."
-            )
+            message = f"data.path: {root} has no classes. Put the images of each class into a folder of its name."
+            raise InputError("\n".join([message, *listing.notes]))
         splits = {name: files.take(files.labels != NO_LABEL) for name, files in splits.items()}
     stored_size = settings.stored_size or _choose_stored_size(splits["train"], size)
     images = {name: Images(files, stored_size, settings.memory_gb) for name, files in splits.items() if len(files)}

@@ -1,5 +1,6 @@
 """Which images a folder holds, their classes and their splits. No file is opened."""
 
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.images.files import IMAGE_SUFFIXES, walk_images
+from toolkit.images.files import image_suffixes, walk_images
+from toolkit.images.layouts import SIDE_FILE_SUFFIXES, SPLITS, false_split_notes, topmost
 from toolkit.pretraining.settings import DataSettings
 from toolkit.training.errors import InputError
 
 NO_LABEL = -1
-_SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
-_SPLITS |= {"test": "test", "testing": "test"}
 _MOST_HELD_OUT = 5000
+_LABEL_WORDS = re.compile("train|val|test|split|label|class|categor|annot|meta|list")
 
 
 @dataclass(frozen=True)
@@ -61,22 +62,28 @@ def list_files(path: Path | None, setting: str) -> Files:
         raise InputError(
             f"{path} does not exist. Check {setting}." if path else f"Set {setting} to an image or a folder."
         )
-    return Files.of(path, _sorted_names(path, setting)) if path.is_dir() else Files.of(path.parent, [path.name])
+    return Files.of(path, _walk(path, setting)[0]) if path.is_dir() else Files.of(path.parent, [path.name])
 
 
-def _sorted_names(folder: Path, setting: str) -> list[str]:
+def _walk(folder: Path, setting: str, suffixes: tuple[str, ...] = image_suffixes()) -> tuple[list[str], list[str]]:
+    """The images in order, and the files whose names suggest labels or splits."""
     if not folder.is_dir():
         raise InputError(f"{setting}: {folder} is not a folder. Name a folder of images; unpack an archive first.")
-    if not (names := sorted(walk_images(folder))):
-        raise InputError(f"{setting}: {folder} holds no images. They end in {', '.join(IMAGE_SUFFIXES)} or .gif.")
-    return names
+    names, label_files = [], []
+    for name in walk_images(folder, suffixes + SIDE_FILE_SUFFIXES):
+        if (lower := name.lower()).endswith(suffixes):
+            names.append(name)
+        elif not lower.endswith((".txt", ".json")) or _LABEL_WORDS.search(lower, lower.rfind("/") + 1):
+            label_files.append(name)
+    if not names:
+        raise InputError(f"{setting}: {folder} holds no images. They end in {', '.join(suffixes)}.")
+    names.sort()
+    return names, label_files
 
 
 def list_data(root: Path, settings: DataSettings) -> Listing:
-    names, notes = _sorted_names(root, "data.path"), []
-    folders = {
-        top: _SPLITS[top.lower()] for top in {name.partition("/")[0] for name in names} if top.lower() in _SPLITS
-    }
+    (names, label_files), notes = _walk(root, "data.path", image_suffixes(settings.reader_version)), []
+    folders = {top: SPLITS[top.lower()] for top in {name.partition("/")[0] for name in names} if top.lower() in SPLITS}
     groups: dict[str, list[str]] = {"train": names}
     if has_splits := "train" in folders.values():
         groups = {split: [] for split in ("train", "val", "test", "")}
@@ -105,20 +112,44 @@ def list_data(root: Path, settings: DataSettings) -> Listing:
         if members:
             splits[split] = Files.of(root, members, labels)
 
-    drawn = False
-    has_test = "test" in splits and (not classes or (splits["test"].labels != NO_LABEL).any())
-    if (
-        "val" not in splits
-        and not has_test
-        and (count := min(int(settings.val_fraction * len(splits["train"])), _MOST_HELD_OUT))
-    ):
-        held = _even_share(splits["train"].labels, count / len(splits["train"]), settings.split_seed, least=0)
-        if held.any() and not held.all():
-            splits, drawn = splits | {"train": splits["train"].take(~held), "val": splits["train"].take(held)}, True
+    if label_files:
+        notes.append(
+            f"Classes and splits come from folders alone. {len(label_files):,} files may state others, "
+            f"and are not read: {topmost(label_files)}"
+        )
+    if not has_splits:
+        notes += _overlooked_splits(root, sorted(filter(None, found)))
+
+    drawn = _hold_out(splits, bool(classes), settings, notes)
     if settings.train_fraction < 1:
         kept = _even_share(splits["train"].labels, settings.train_fraction, settings.split_seed + 1, least=1)
         splits["train"] = splits["train"].take(kept)
     return Listing(splits, classes, notes, drawn)
+
+
+def _overlooked_splits(root: Path, folders: list[str]) -> list[str]:
+    if nested := next((name for name in folders if (root / name / "train").is_dir()), None):
+        return [f"{nested}/train/ and the folders beside it are not taken for splits. Move them up into {root}."]
+    return false_split_notes(folders)
+
+
+def _hold_out(splits: dict[str, Files], has_classes: bool, settings: DataSettings, notes: list[str]) -> bool:
+    """Draw val from train, unless the data has a split on which to report. Returns whether it did."""
+    given = next((name for name in ("val", "test") if name in splits), None)
+    if given and (not has_classes or (splits[given].labels != NO_LABEL).any()):
+        return False
+    if given == "val" and settings.reader_version == 1:
+        return False
+    train = splits["train"]
+    count = min(int(settings.val_fraction * len(train)), _MOST_HELD_OUT)
+    held = _even_share(train.labels, count / len(train), settings.split_seed, least=0)
+    if drawn := bool(held.any() and not held.all()):
+        splits |= {"train": train.take(~held), "val": train.take(held)}
+    if given and drawn:
+        notes.append(f"No {given} image has a class, so {held.sum():,} training images are held out as val instead.")
+    elif given:
+        notes.append(f"No {given} image has a class, so none gives an accuracy. Raise data.val_fraction to use others.")
+    return drawn
 
 
 def _even_share(labels: np.ndarray, share: float, seed: int, least: int) -> np.ndarray:
