@@ -75,7 +75,7 @@ def test_each_folders_table_describes_its_own_videos():
             "",
         ),
         ("OpenVid_part1/x.mp4", "video,caption,aesthetic score,frame\nx.mp4,a cat,5.1,90", "a cat", ""),
-        ("-3B_000059_000069.mp4", "label,youtube_id,time_start,time_end,split\nski,-3B,59,69,train", "ski", "ski"),
+        ("-3B_000059_000069.mp4", "label,youtube_id,time_start,time_end,split\nski,-3B,59,69.0,train", "ski", "ski"),
     ],
 )
 def test_the_tables_of_webvid_openvid_and_kinetics_are_named_and_can_be_chosen(video, table, caption, label):

@@ -101,7 +101,7 @@ def _in_usual_columns(cells: dict[str, Any]) -> dict[str, Any]:
     if naming == ["name"] and "videoid" in cells and cells.keys().isdisjoint(_COLUMNS["caption"]):
         return {"file_name": rest.pop("videoid"), "caption": rest.pop("name")} | rest
     if not naming and {"youtube_id", "time_start", "time_end"} <= cells.keys():
-        start, end = (str(rest.pop(title)).strip().zfill(6) for title in ("time_start", "time_end"))
+        start, end = (str(rest.pop(title)).strip().removesuffix(".0").zfill(6) for title in ("time_start", "time_end"))
         return {"file_name": f"{str(rest.pop('youtube_id')).strip()}_{start}_{end}"} | rest
     return cells
 
