@@ -10,6 +10,7 @@ import numpy as np
 from toolkit.surface.scenes.lens import Lens, Size
 
 MapKind = Literal["prior_depth", "prior_normal", "prior_mask", "sensor_depth", "object_mask", "pixel_mask"]
+Split = Literal["train", "val", "test", "unlisted"]
 
 
 class MapSource(NamedTuple):
@@ -31,6 +32,7 @@ class Shot:
     size: Size | None = None  # as the camera file declares it
     lens: Lens = field(default_factory=Lens)
     maps: Mapping[MapKind, MapSource] = field(default_factory=dict)
+    split: Split = "train"  # as the capture states it
 
 
 class SparsePoints(NamedTuple):

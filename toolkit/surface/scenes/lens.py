@@ -1,6 +1,7 @@
 """Lens distortion, and the pinhole camera that a distorted photo is resampled into."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.polynomial.polynomial import polyval
@@ -57,6 +58,26 @@ def pinhole_within(lens: Lens, intrinsics: np.ndarray, size: Size, source: str) 
         if unfolded and ((positions >= 0) & (positions <= [width, height])).all():
             return intrinsics @ np.diag([zoom, zoom, 1])
     raise InputError(f"The lens distortion of {source} is too strong to undo. Check its coefficients and its model.")
+
+
+def cropped_share(lens: Lens, intrinsics: np.ndarray, pinhole: np.ndarray, size: Size) -> float:
+    """Of the photo's area, the share that the pinhole camera does not see."""
+    corners = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]]) * size[::-1]
+    outline = np.concatenate([np.linspace(start, end, 32) for start, end in pairwise(corners)])
+    directions = np.column_stack([outline, np.ones(len(outline))]) @ np.linalg.inv(pinhole).T
+    x, y = lens.project(directions, intrinsics).clip(0, size[::-1]).T
+    return max(1 - float(x @ np.roll(y, -1) - y @ np.roll(x, -1)) / (2 * size[0] * size[1]), 0)  # the shoelace formula
+
+
+def field_of_view(lens: Lens, intrinsics: np.ndarray, size: Size) -> float:
+    """In degrees, along the longer side and through the principal point."""
+    angles = np.linspace(0, np.pi if lens.fisheye else np.pi / 2, 2000, endpoint=False)
+    radii = angles if lens.fisheye else np.tan(angles)
+    radii = radii * polyval(radii**2, (1, *lens.radial)) / polyval(radii**2, (1, *lens.radial_divisor))
+    rising = np.logical_and.accumulate(np.diff(radii, prepend=-1) > 0)  # a polynomial may fold back further out
+    axis = int(size[0] > size[1])
+    edges = np.array([intrinsics[axis, 2], max(size) - intrinsics[axis, 2]]) / intrinsics[axis, axis]
+    return float(np.degrees(np.interp(edges, radii[rising], angles[rising]).sum()))
 
 
 def undistortion_grid(lens: Lens, intrinsics: np.ndarray, pinhole: np.ndarray, size: Size) -> np.ndarray:

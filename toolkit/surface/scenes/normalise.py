@@ -1,24 +1,24 @@
 """From a capture to a scene: choose the frames, find the layout, and move everything into the cube."""
 
-import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import trimesh
 
-from toolkit.surface.scenes.capture import Capture, MapKind, SparsePoints
+from toolkit.surface.scenes.capture import Capture, SparsePoints
 from toolkit.surface.scenes.checks import suspicions
 from toolkit.surface.scenes.depth_maps import back_project, normals_from_depth
-from toolkit.surface.scenes.frames import Frame, Maps, evenly_spaced, examine, make_frame, stretched_maps
+from toolkit.surface.scenes.frames import Frame, Maps, evenly_spaced
 from toolkit.surface.scenes.layout import Cameras, Layout, declared_layout, estimated_layout
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.scenes.sparse_points import select, usable_points
+from toolkit.surface.scenes.splits import split_frames
+from toolkit.surface.scenes.usable_frames import usable_frames
 from toolkit.surface.settings import SceneSettings
 from toolkit.training.errors import InputError
 
@@ -32,13 +32,13 @@ class _Survey(NamedTuple):
 
 
 def make_scene(capture: Capture, settings: SceneSettings) -> Scene:
-    frames, listed_maps, notes, warnings = _usable_frames(capture, settings)
+    shots, frames, notes, warnings = usable_frames(capture, settings)
     survey = _survey(frames)
     points = None if "points" in settings.ignore else usable_points(capture.points)
     layout = _find_layout(capture, frames, survey, points, settings, warnings)
     to_cube, scale = np.linalg.inv(layout.from_cube), float(np.linalg.norm(layout.from_cube[:3, 0]))
 
-    maps = survey.maps | listed_maps
+    maps = survey.maps | {kind for shot in shots for kind in shot.maps if kind not in settings.ignore}
     derive_normals = "sensor_depth" in maps and "prior_normal" not in {*maps, *settings.ignore}
 
     def normalise(frame: Frame) -> Frame:
@@ -64,7 +64,7 @@ def make_scene(capture: Capture, settings: SceneSettings) -> Scene:
     declared = layout.origin == "the declared bounds" and layout.mode == "object"
     scene = Scene(
         frames,
-        *_split(frames, settings),
+        *split_frames(frames, shots, settings),
         frozenset(maps),
         layout.mode,
         box=np.stack([-layout.half_sides, layout.half_sides]),
@@ -78,57 +78,6 @@ def make_scene(capture: Capture, settings: SceneSettings) -> Scene:
     if scene.sphere and scene.mode == "room" and np.linalg.norm(scene.camera_centres, axis=1).max() >= 1:
         raise InputError("data.collider=sphere leaves cameras outside the room. Raise data.bounds_scale, or use box.")
     return replace(scene, warnings=(*warnings, *suspicions(scene)))
-
-
-def _usable_frames(capture: Capture, settings: SceneSettings) -> tuple[list[Frame], set[str], list[str], list[str]]:
-    """The frames, the maps that they list, and notes and warnings about them."""
-    shots, warnings = capture.shots, list(capture.warnings)
-    missing = [shot.photo for shot in shots if isinstance(shot.photo, Path) and not shot.photo.is_file()]
-    if len(missing) == len(shots):
-        raise InputError(
-            f"{capture.source} describes {len(shots)} camera(s) as {capture.format}, but none of its images exists. "
-            f"The first should be {missing[0]}.{' data.images names another folder.' * ('COLMAP' in capture.format)}"
-        )
-    absent = set(missing)
-    present = [shot for shot in shots if not (isinstance(shot.photo, Path) and shot.photo in absent)]
-    lost = [shot.name for shot in present if shot.camera_to_world is None]
-    if len(lost) == len(present):
-        raise InputError(f"No frame of {capture.source} has both an image and a finite pose. Estimate them again.")
-    causes = {"no image": [path.name for path in missing], "a pose that is not finite": lost}
-    if skipped := [f"{len(names)} with {cause} ({_some(names)})" for cause, names in causes.items() if names]:
-        warnings.append(f"skipped {len(missing) + len(lost)} of {len(shots)} frames: {'; '.join(skipped)}.")
-
-    every = settings.every or capture.every
-    shots = [shot for shot in present if shot.camera_to_world is not None][::every]
-    if settings.object_masks:
-        renamed: dict[MapKind, MapKind] = {"pixel_mask": "object_mask"}
-        shots = [replace(shot, maps={renamed.get(kind, kind): m for kind, m in shot.maps.items()}) for shot in shots]
-    photos = [examine(shot, capture.ignores_exif) for shot in shots]
-    notes = [f"One frame in {every} is used (data.every)"] if every > 1 else []
-    downscale = settings.downscale
-    if downscale is None:
-        megapixels = sum(math.prod(photo.size) for photo in photos) / 1e6
-        downscale = math.ceil(math.sqrt(megapixels / settings.max_megapixels))
-        if downscale > 1:
-            notes.append(f"Downscaled by {downscale}, as {megapixels:.4g} megapixels exceed data.max_megapixels")
-    if guessed := [shot.name for shot, photo in zip(shots, photos, strict=True) if photo.guessed]:
-        warnings.append(
-            f"{len(guessed)} photos ({_some(guessed)}) have an EXIF rotation, and their size does not tell whether the "
-            f"cameras include it. They are read {'as stored' if capture.ignores_exif else 'upright'}."
-        )
-    if stretched := stretched_maps(shots[0], photos[0], settings.ignore):
-        warnings.append(
-            f"{stretched[0]} has another shape than its photo. Such maps are stretched over the whole photo, "
-            "which is wrong if they were made from a crop."
-        )
-    if any(shot.lens.distorts for shot in shots):
-        notes.append("Lens distortion is undone")
-    frames = [make_frame(shot, photo, downscale, settings.ignore) for shot, photo in zip(shots, photos, strict=True)]
-    return frames, {kind for shot in shots for kind in shot.maps if kind not in settings.ignore}, notes, warnings
-
-
-def _some(names: Sequence[str], most: int = 20) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _survey(frames: Sequence[Frame]) -> _Survey:
@@ -168,8 +117,14 @@ def _find_layout(
         layout = declared_layout(cameras, capture.bounds, mode, zoom)
         if layout is None:
             warnings.append("the declared bounds do not fit the cameras, and are not used. Are the poses normalised?")
-        elif layout.mode == "object" or not measured:
+        elif layout.mode == "object":
             return layout
+        else:
+            if capture.near_far or (capture.sphere and settings.collider == "auto"):
+                limits = "near and far are" if capture.near_far else "sphere is"
+                warnings.append(f"the declared {limits} not used, as the scene is read as a room (data.mode).")
+            if not measured:
+                return layout
     surface = survey.measured_points if measured else None if points is None else points.positions
     layout = estimated_layout(cameras, surface, measured, mode, zoom)
     if layout.origin == "the cameras' path alone":
@@ -193,17 +148,3 @@ def _load_normalised(frame: Frame, scale: float, prior_spread: float, mode: str,
             object_mask=None, pixel_mask=opaque if maps.pixel_mask is None else opaque & maps.pixel_mask
         )
     return maps
-
-
-def _split(frames: list[Frame], settings: SceneSettings) -> tuple[list[Frame], list[Frame]]:
-    """The frames to train on, and evenly spaced others."""
-    listed, held_out = settings.frames, settings.held_out
-    if listed and max(listed) >= len(frames):
-        raise InputError(f"data.frames names frame {max(listed)}, but they are numbered 0 to {len(frames) - 1}.")
-    if not listed and held_out >= len(frames):
-        raise InputError(f"data.held_out={held_out} leaves none of the {len(frames)} frames to train on. Lower it.")
-    others = [index for index in range(len(frames)) if index not in listed]
-    held_out = min(held_out, len(others))
-    chosen = [others[(2 * index + 1) * len(others) // (2 * held_out)] for index in range(held_out)]
-    training = sorted(set(listed) or set(others) - set(chosen))
-    return [frames[index] for index in training], [frames[index] for index in chosen]

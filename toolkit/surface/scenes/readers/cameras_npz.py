@@ -9,11 +9,12 @@ import numpy as np
 from scipy.linalg import rq
 
 from toolkit.images.arrays import read_array
-from toolkit.images.files import matching_images, natural_order
+from toolkit.images.files import image_suffixes, matching_images, natural_order
 from toolkit.surface.scenes.capture import Capture, MapKind, Shot
 from toolkit.surface.scenes.lens import Size
 from toolkit.surface.scenes.map_files import map_file
 from toolkit.surface.scenes.matrices import as_intrinsics, as_matrix, as_similarity
+from toolkit.surface.scenes.unread import not_used
 from toolkit.training.errors import InputError
 
 # MonoSDF's 384x384 images are crops, while K may describe the original: (offset of cx, scale).
@@ -27,9 +28,15 @@ CROPS = {
 _MONOSDF_MAPS: dict[MapKind, str] = {"prior_depth": "depth", "prior_normal": "normal", "prior_mask": "mask"}
 
 
-def read_cameras_npz(path: Path, crop: str = "auto") -> Capture:
+def read_cameras_npz(path: Path, crop: str = "auto", reader_version: int = 2) -> Capture:
+    def images(folder: Path, pattern: str = "*") -> list[Path]:
+        return [
+            file for file in matching_images(folder, pattern) if file.suffix.lower() in image_suffixes(reader_version)
+        ]
+
     try:
         with zipfile.ZipFile(path) as archive:  # np.load would unpack an array of any size
+            keys = [name.removesuffix(".npy") for name in archive.namelist()]
             names = [name for name in archive.namelist() if name.startswith(("world_mat", "scale_mat"))]
             matrices = {name.removesuffix(".npy"): read_array(archive.open(name), most_values=16) for name in names}
     except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
@@ -40,9 +47,9 @@ def read_cameras_npz(path: Path, crop: str = "auto") -> Capture:
     to_world = as_similarity(matrices.get("scale_mat_0", np.eye(4)), f"{path}: scale_mat_0")
 
     folder = path.parent
-    photos = matching_images(folder, "*_rgb.*")
+    photos = images(folder, "*_rgb.*")
     monosdf = bool(photos)
-    photos = photos or matching_images(folder / "image") or matching_images(folder / "images")
+    photos = photos or images(folder / "image") or images(folder / "images")
     if not photos:
         raise InputError(
             f"{path} describes {count} cameras, but there are no images beside it. "
@@ -53,20 +60,34 @@ def read_cameras_npz(path: Path, crop: str = "auto") -> Capture:
     for kind, word in _MONOSDF_MAPS.items():
         if files := sorted(folder.glob(f"[!.]*_{word}.npy"), key=natural_order):
             maps[kind] = _by_frame(files, count, f"_{word}.npy files", path)
-    if files := matching_images(folder / "mask"):
+    if files := images(folder / "mask"):
         maps["object_mask"] = _by_frame(files, count, "masks", path)
 
     shots = []
     for index, photo in enumerate(photos):
         source = f"{path}: world_mat_{index}"
         projection = as_matrix(matrices[f"world_mat_{index}"], [(4, 4), (3, 4)], source, finite=False)[:3]
-        intrinsics, pose = (
-            _factor(projection @ to_world, source) if np.isfinite(projection).all() else (np.eye(3), None)
-        )
+        own = f"scale_mat_{index}"
+        scale = as_similarity(matrices[own], f"{path}: {own}") if own in matrices and reader_version > 1 else to_world
+        intrinsics, pose = _factor(projection @ scale, source) if np.isfinite(projection).all() else (np.eye(3), None)
+        if pose is not None and np.allclose(intrinsics, np.eye(3), atol=1e-3):
+            raise InputError(
+                f"{source} is a pose without intrinsics. Multiply it by the camera matrix in pixels: "
+                f"camera_mat_{index} is not read."
+            )
         sources = {kind: map_file(kind, files[index]) for kind, files in maps.items()}
         shots.append(Shot(photo.stem, photo, pose, partial(_cropped, intrinsics, crop, source), maps=sources))
     bounds = np.array([[-1.0] * 3, [1.0] * 3]) if "scale_mat_0" in matrices else None
-    return Capture("MonoSDF cameras.npz" if monosdf else "IDR cameras.npz", path, shots, to_world, bounds, not monosdf)
+    # Beside world_mat, which includes K, producers write its factor and the inverses, and read none of them back.
+    known = {f"{of}_mat{inv}_{i}" for of in ("world", "scale", "camera") for inv in ("", "_inv") for i in range(count)}
+    warnings = not_used(path, [key for key in keys if key not in known])
+    if photos != sorted(photos):
+        warnings.append(
+            f"the images of {path} are matched to its cameras in the order of their numbers, where IDR, NeuS and "
+            "MonoSDF put 10 before 2. If the cameras follow that order, rename the images in it, with leading zeros."
+        )
+    name = "MonoSDF cameras.npz" if monosdf else "IDR cameras.npz"
+    return Capture(name, path, shots, to_world, bounds, not monosdf, warnings=tuple(warnings))
 
 
 def _by_frame(files: list[Path], count: int, what: str, source: Path) -> list[Path]:

@@ -10,12 +10,14 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from toolkit.images.files import natural_order
-from toolkit.surface.scenes.capture import Capture, MapKind, MapSource, Shot, SparsePoints
+from toolkit.surface.scenes.capture import Capture, MapKind, MapSource, Shot, SparsePoints, Split
 from toolkit.surface.scenes.lens import Lens
 from toolkit.surface.scenes.map_files import map_file
 from toolkit.surface.scenes.matrices import as_intrinsics
-from toolkit.surface.scenes.readers.listings import locate, locate_photo
+from toolkit.surface.scenes.readers.listings import locate, locate_photo, read_names
 from toolkit.surface.scenes.sparse_points import confidence_from_error
+from toolkit.surface.scenes.splits import assign_splits
+from toolkit.surface.scenes.unread import not_used
 from toolkit.training.errors import InputError
 from toolkit.training.reading import read_text
 
@@ -31,6 +33,12 @@ _MODELS = {  # by their numbers in binary files
     6: ("FULL_OPENCV", "fx fy cx cy k1 k2 p1 p2 k3 d1 d2 d3"),
     8: ("SIMPLE_RADIAL_FISHEYE", "f cx cy k1"),
     9: ("RADIAL_FISHEYE", "f cx cy k1 k2"),
+}
+_LISTS: dict[str, Split] = {  # nerfstudio's
+    "train_list.txt": "train",
+    "val_list.txt": "val",
+    "validation_list.txt": "val",
+    "test_list.txt": "test",
 }
 
 
@@ -61,7 +69,15 @@ def find_model(folder: Path) -> Path | None:
     return None
 
 
-def read_colmap(model: Path, images_folder: Path | None = None) -> Capture:
+def other_models(model: Path) -> list[Path]:
+    """COLMAP numbers the parts of a capture that it could not join."""
+    return sorted({path.parent for path in model.parent.glob("[0-9]*/images.*")} - {model})
+
+
+def read_colmap(
+    model: Path, images_folder: Path | None = None, reader_version: int = 2, passed_over: Sequence[Path] = ()
+) -> Capture:
+    """`passed_over` are other models, for the warning about what is not used."""
     binary = (model / "cameras.bin").is_file()
     suffix = "bin" if binary else "txt"
     cameras_file, images_file, points_file = (model / f"{name}.{suffix}" for name in ("cameras", "images", "points3D"))
@@ -69,15 +85,8 @@ def read_colmap(model: Path, images_folder: Path | None = None) -> Capture:
     images = dict(_binary(images_file, _binary_image) if binary else _text(images_file, _text_image, _is_image_line))
     if not images:
         raise InputError(f"{images_file} lists no image. COLMAP registered none, so run it again on more photos.")
-    if images_folder is None:
-        folders = [model, *model.absolute().parents]
-        project = 3 if len(folders) > 3 and folders[2].name == "colmap" else 2  # nerfstudio's is one deeper
-        places = [folder / "images" for folder in folders[: project + 1]]
-        names = [image.name for image in images.values()][:20]
-        holding = (place for place in places if any(locate_photo(place, name).is_file() for name in names))
-        images_folder = next(
-            holding, places[2 if model.parent.name == "sparse" else 1 if model.name == "sparse" else 0]
-        )
+    own_folder = _images_folder(model, [image.name for image in images.values()][:20])
+    images_folder, project = images_folder or own_folder, own_folder.parent
     masks_folder = images_folder.parent / "masks"
 
     shots = []
@@ -101,10 +110,32 @@ def read_colmap(model: Path, images_folder: Path | None = None) -> Capture:
         tracked = all(point.observer in centres for point in records)
         observers = np.reshape([centres[p.observer] for p in records], (-1, 3)) if tracked else None  # type: ignore[index]
         points = SparsePoints(positions, confidence_from_error(errors), observers=observers)
-    unmatched = masks_folder.is_dir() and not any(shot.maps for shot in shots)
-    warnings = (f"no file in {masks_folder} is named like a photo, so no masks are used.",) if unmatched else ()
+    lists = _split_lists(model, project, images_folder) if reader_version > 1 else {}
+    shots, warnings = assign_splits(shots, [str(shot.photo) for shot in shots], lists, model)
+    if masks_folder.is_dir() and not any(shot.maps for shot in shots):
+        warnings.append(f"no file in {masks_folder} is named like a photo, so no masks are used.")
+    unread = [project / "depths"] + [project / "masks"] * (not masks_folder.is_dir())
+    warnings += not_used(model, [str(path) for path in (*passed_over, *unread) if path.exists()])
     kind = f"a COLMAP {'binary' if binary else 'text'} model"
-    return Capture(kind, model, shots, points=points, ignores_exif=True, warnings=warnings)
+    return Capture(kind, model, shots, points=points, ignores_exif=True, warnings=tuple(warnings))
+
+
+def _images_folder(model: Path, names: Sequence[str]) -> Path:
+    folders = [model, *model.absolute().parents]
+    project = 3 if len(folders) > 3 and folders[2].name == "colmap" else 2  # nerfstudio's is one deeper
+    places = [folder / "images" for folder in folders[: project + 1]]
+    holding = (place for place in places if any(locate_photo(place, name).is_file() for name in names))
+    return next(holding, places[2 if model.parent.name == "sparse" else 1 if model.name == "sparse" else 0])
+
+
+def _split_lists(model: Path, project: Path, images_folder: Path) -> dict[Split, list[str]]:
+    folders = project, images_folder.parent
+    files = {locate(folder, name, (".txt",)): split for name, split in _LISTS.items() for folder in folders}
+    files[locate(model, "test.txt", (".txt",))] = "test"  # Gaussian splatting's
+    lists: dict[Split, list[str]] = {}
+    for file in filter(Path.is_file, files):
+        lists.setdefault(files[file], []).extend(str(locate_photo(images_folder, name)) for name in read_names(file))
+    return lists
 
 
 def _camera(model: int | str, width: int, height: int, read: Callable[[int], Sequence[float]]) -> _Camera:

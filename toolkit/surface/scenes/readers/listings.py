@@ -7,6 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 from toolkit.images.files import IMAGE_SUFFIXES
 from toolkit.training.errors import InputError
+from toolkit.training.reading import read_text
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
@@ -17,7 +18,8 @@ def checked(model: type[ModelT], content: Any, path: Path) -> ModelT:
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"])) or "the top level"
-        raise InputError(f"{path}: {where}: {problem['msg']}. See docs/scenes.md for the format.") from None
+        given = f", not {problem['input']!r:.40}" if problem["type"] == "literal_error" else ""
+        raise InputError(f"{path}: {where}: {problem['msg']}{given}. See docs/scenes.md for the format.") from None
 
 
 def locate(folder: Path, name: str, suffixes: tuple[str, ...] = ()) -> Path:
@@ -31,7 +33,7 @@ def locate(folder: Path, name: str, suffixes: tuple[str, ...] = ()) -> Path:
             place,
             *(place.parent / f"{stem}{end}" for suffix in suffixes for end in (suffix, suffix.upper())),
         ):
-            if _is_file(candidate):
+            if is_file(candidate):
                 return candidate
     return path
 
@@ -41,7 +43,13 @@ def locate_photo(folder: Path, name: str) -> Path:
     return locate(folder, name, IMAGE_SUFFIXES)
 
 
-def _is_file(path: Path) -> bool:
+def read_names(path: Path) -> list[str]:
+    """One name a line. Blank lines and # comments are passed over."""
+    lines = (line.strip().strip('"') for line in read_text(path).split("\n"))
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def is_file(path: Path) -> bool:
     try:
         return path.is_file()
     except OSError as error:

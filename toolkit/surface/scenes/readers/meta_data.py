@@ -12,6 +12,7 @@ from toolkit.surface.scenes.map_files import map_file
 from toolkit.surface.scenes.matrices import as_intrinsics, as_matrix, as_pose, as_similarity, read_matrix
 from toolkit.surface.scenes.readers.listings import checked, locate, locate_photo
 from toolkit.surface.scenes.sparse_points import read_points
+from toolkit.surface.scenes.unread import not_used, unread_keys
 from toolkit.training.errors import InputError
 
 # Each map's flag and its key in a frame.
@@ -23,9 +24,11 @@ MAP_KEYS: dict[MapKind, tuple[str, str]] = {
     "object_mask": ("has_foreground_mask", "foreground_mask"),
     "pixel_mask": ("has_pixel_mask", "pixel_mask_path"),
 }
+# For losses and viewers of the producers' own.
+_HARMLESS_KEYS = {"pairs", "has_uncertainty", "use_uncertainty", "uncertainty_path", "orientation_override"}
 
 
-class _Entry(BaseModel):
+class _Entry(BaseModel, extra="allow"):
     rgb_path: str
     camtoworld: Any
     intrinsics: Any
@@ -38,7 +41,7 @@ class _Entry(BaseModel):
     sfm_sparse_points_view: str | None = None
 
 
-class _SceneBox(BaseModel, allow_inf_nan=False):
+class _SceneBox(BaseModel, allow_inf_nan=False, extra="allow"):
     radius: PositiveFloat = 1.0
     aabb: Any = None
     near: NonNegativeFloat | None = None
@@ -46,7 +49,7 @@ class _SceneBox(BaseModel, allow_inf_nan=False):
     collider_type: Literal["box", "sphere", "near_far"] = "box"
 
 
-class _Description(BaseModel):
+class _Description(BaseModel, extra="allow"):
     """Converters list paths of files that they never wrote, so the flags decide what is read."""
 
     frames: list[_Entry] = Field(min_length=1)
@@ -79,6 +82,11 @@ def read_meta_data(path: Path, content: Any) -> Capture:
             raise InputError(f"{path}: scene_box.aabb is empty. It must list the low corner and then the high one.")
     limited = honoured and box.collider_type == "near_far"
     points, warnings = _read_points(path, description)
+    unread = unread_keys([description, box, *description.frames], _HARMLESS_KEYS) + _unflagged(path, description)
+    if not honoured and box.aabb not in (None, bounds.tolist()):
+        unread.append("scene_box.aabb (without mode)")
+    if not honoured and box.collider_type != "box":
+        unread.append("scene_box.collider_type (without mode)")
     return Capture(
         "SDFStudio meta_data.json" if sdfstudio else "ND-SDF meta_data.json",
         path,
@@ -89,7 +97,7 @@ def read_meta_data(path: Path, content: Any) -> Capture:
         near_far=(box.near or 0.0, box.far) if limited and box.far else None,
         mode=description.mode,
         points=points,
-        warnings=warnings,
+        warnings=(*warnings, *not_used(path, unread)),
     )
 
 
@@ -99,7 +107,11 @@ def _shot(path: Path, description: _Description, index: int) -> Shot:
     for kind, (flag, key) in MAP_KEYS.items():
         present = getattr(description, flag)
         if description.has_mono_prior if present is None else present:
-            if (name := getattr(entry, key)) is None:
+            name = getattr(entry, key)
+            if name is None and kind == "prior_mask" and "normal" in (normals := entry.mono_normal_path or ""):
+                name = normals.replace("normal", "mask")  # where ND-SDF looks in MonoSDF's scenes
+                name = name if locate(path.parent, name).is_file() else None
+            if name is None:
                 raise InputError(f"{source} has no {key}. Add it, or set {flag} to false.")
             maps[kind] = map_file(kind, locate(path.parent, name))
     photo = locate_photo(path.parent, entry.rgb_path)
@@ -111,6 +123,19 @@ def _shot(path: Path, description: _Description, index: int) -> Shot:
         size=(description.height, description.width) if description.height and description.width else None,
         maps=maps,
     )
+
+
+def _unflagged(path: Path, description: _Description) -> list[str]:
+    """The keys of files that exist, but of which no flag says whether to read them."""
+    flags = description.model_fields_set
+    if description.has_mono_prior is not None:
+        flags = flags | {"has_mono_depth", "has_mono_normal"}
+    first = description.frames[0]
+    return [
+        f"{key} (without {flag})"
+        for flag, key in (*MAP_KEYS.values(), ("has_sparse_sfm_points", "sfm_sparse_points_view"))
+        if flag not in flags and (name := getattr(first, key)) and locate(path.parent, name).is_file()
+    ]
 
 
 def _read_points(path: Path, description: _Description) -> tuple[SparsePoints | None, tuple[str, ...]]:
@@ -126,6 +151,6 @@ def _read_points(path: Path, description: _Description) -> tuple[SparsePoints | 
                 positions.append(as_matrix(rows, [(len(rows), 3)], str(file), finite=False))
                 observers.append(np.broadcast_to(pose[:3, 3], positions[-1].shape))
     if not positions:
-        return None, ()
+        return None, (f"{path} sets has_sparse_sfm_points, but no frame has any.",) * description.has_sparse_sfm_points
     unique, first = np.unique(np.concatenate(positions), axis=0, return_index=True)
     return SparsePoints(unique, np.ones(len(unique)), observers=np.concatenate(observers)[first]), ()

@@ -1,6 +1,7 @@
 """Posed colour and depth frames: loose files as in 7-Scenes and 3DMatch, or ScanNet's exported folders."""
 
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -8,14 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from toolkit.images.files import natural_order, read_header
-from toolkit.surface.scenes.capture import Capture, Shot
+from toolkit.surface.scenes.capture import Capture, Shot, Split
 from toolkit.surface.scenes.lens import Size
 from toolkit.surface.scenes.map_files import map_file
-from toolkit.surface.scenes.matrices import as_intrinsics, as_pose, read_matrix
-from toolkit.surface.scenes.readers.listings import locate_photo
+from toolkit.surface.scenes.matrices import as_intrinsics, as_matrix, as_pose, read_matrix
+from toolkit.surface.scenes.readers.listings import locate, locate_photo, read_names
+from toolkit.surface.scenes.splits import assign_splits
 from toolkit.training.errors import InputError
 
 _POSE_SUFFIX = ".pose.txt"
+_LISTS: dict[Split, str] = {"train": "TrainSplit.txt", "test": "TestSplit.txt"}
 Intrinsics = Callable[[Size], np.ndarray]
 
 
@@ -23,8 +26,38 @@ def pose_files(folder: Path, pattern: str = f"[!.]*{_POSE_SUFFIX}") -> list[Path
     return sorted(folder.glob(pattern), key=natural_order)
 
 
+def sequence_folders(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.glob("seq-*"), key=natural_order) if pose_files(path)]
+
+
+def read_sequences(folder: Path) -> Capture:
+    """A whole scene of 7-Scenes or 3DMatch, whose sequences share one world."""
+    shots, names = [], []
+    for sequence in sequence_folders(folder):
+        for shot in read_rgbd(sequence).shots:
+            shots.append(replace(shot, name=f"{sequence.name}/{shot.name}"))
+            names.append(sequence.name)
+    files = {split: locate(folder, name, (".txt",)) for split, name in _LISTS.items()}
+    lists = {split: _listed_sequences(file) for split, file in files.items() if file.is_file()}
+    shots, warnings = assign_splits(shots, names, lists, folder)
+    return Capture("RGB-D sequences", folder, shots, warnings=tuple(warnings))
+
+
+def _listed_sequences(path: Path) -> list[str]:
+    """The lists call the folder seq-01 sequence1."""
+    folders = []
+    for name in read_names(path):
+        if not (found := re.fullmatch(r"seq(?:uence|-)(\d{1,9})", name, re.IGNORECASE)):
+            raise InputError(f"{path} lists {name[:60]!r}, which is no sequence. Write one a line, as in sequence1.")
+        folders.append(f"seq-{int(found[1]):02d}")
+    return folders
+
+
 def read_rgbd(folder: Path) -> Capture:
     depth_camera, color_camera = folder / "camera-intrinsics.txt", folder / "color-intrinsics.txt"
+    if not depth_camera.is_file() and folder.absolute().name.startswith("seq-"):  # 3DMatch has one for all sequences
+        depth_camera = folder.absolute().with_name(depth_camera.name)
+        color_camera = color_camera if color_camera.is_file() else depth_camera.with_name(color_camera.name)
     if not depth_camera.is_file():
         raise InputError(f"{depth_camera} does not exist. Write the depth camera's 3x3 matrix there.")
     for depth_file in folder.glob("[!.]*.depth.png"):
@@ -51,20 +84,35 @@ def is_scannet(folder: Path) -> bool:
 
 
 def read_scannet(folder: Path) -> Capture:
-    def camera(kind: str) -> Intrinsics:
-        name = f"intrinsic_{kind}.txt"
-        return _intrinsics(folder / name if (folder / name).is_file() else folder / "intrinsic" / name)
+    def calibration(name: str) -> Path:
+        return folder / name if (folder / name).is_file() else folder / "intrinsic" / name
 
-    color_camera = camera("color")
+    color_camera = _intrinsics(calibration("intrinsic_color.txt"))
     shots = [
         _shot(path.stem, locate_photo(folder / "color", f"{path.stem}.jpg"), path, color_camera)
         for path in pose_files(folder / "pose", "[!.]*.txt")
     ]
     if (folder / "depth").is_dir():
-        depth_camera = camera("depth")
+        depth_camera = _intrinsics(calibration("intrinsic_depth.txt"))
         shots = [_with_depth(shot, folder / "depth" / f"{shot.name}.png", depth_camera) for shot in shots]
     whole_video = len(shots) > 500 and shots[1].name == "1"
-    return Capture("a ScanNet export", folder, shots, every=10 if whole_video else 1)
+    extrinsics = [
+        calibration(f"extrinsic_{kind}.txt") for kind in ("color", "depth")[: 1 + (folder / "depth").is_dir()]
+    ]
+    warnings = tuple(
+        f"{path} is not the identity, and is not used: each pose serves both cameras. If depth and colour do not "
+        "line up in the inspect verb's picture, register them first, or set data.ignore=[sensor_depth]."
+        for path in extrinsics
+        if path.is_file() and not _is_identity(path)
+    )
+    return Capture("a ScanNet export", folder, shots, every=10 if whole_video else 1, warnings=warnings)
+
+
+def _is_identity(path: Path) -> bool:
+    try:
+        return np.allclose(as_matrix(read_matrix(path), [(4, 4), (3, 4)], str(path))[:3], np.eye(3, 4), atol=1e-4)
+    except InputError:  # a file that is not used is no reason to refuse the scene
+        return False
 
 
 def _shot(name: str, photo: Path, pose_file: Path, camera: Intrinsics) -> Shot:
