@@ -275,7 +275,7 @@ def build_model(
     """For the scene in cfg.data unless it is given, with the schedules at `step`, or else at their end."""
     torch.set_float32_matmul_precision("highest")  # TF32 would round positions by millimetres
     scene = scene or surface.load_scene(cfg.data)
-    if facts not in (None, scene.facts) and not cfg.run.allow_changes:
+    if facts and not scene.facts.items() <= facts.items() and not cfg.run.allow_changes:
         raise InputError("This is not the scene that the run was trained on. Check data.path.")
     model = Model(cfg, scene)
     model.set_step(cfg.steps if step is None else step)
@@ -431,7 +431,8 @@ def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) ->
         run.report(**{score: psnr})
         run.show(run.preview_path)
 
-    with Run(cfg, accelerator, model, state=state, facts=scene.facts, maximize=score) as run:
+    facts, scoring = scene.facts | scene.fingerprints, {"downscale": cfg.preview_downscale}
+    with Run(cfg, accelerator, model, state=state, facts=facts, maximize=score, scoring=scoring) as run:
         run.say(f"{scene.describe()}\nGrid kernels: {model.sdf.grid.describe_backend()}")
         if views.depth_fits is not None:
             run.say(f"The depth priors of {int(views.depth_fits.any(1).sum())} of {len(views)} views were aligned.")

@@ -44,7 +44,7 @@ def test_the_kernels_work_where_numba_can_cache_nothing():
         "print(rasterize(corners, np.array([[0, 1, 2]]), 1, 1, True)[0].item())"
     )
     done = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True, check=False)
-    assert done.stdout == "2.0\n" and done.stderr.count("Set NUMBA_CACHE_DIR.") == 1, done.stderr
+    assert done.stdout == "2.0\n" and done.stderr.count("UserWarning: Numba has no") == 1, done.stderr
 
 
 def test_a_checkpoint_that_was_moved_and_linked_back_is_resumed_and_pruned_but_not_deleted():

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from toolkit.pretraining.listing import NO_LABEL, Files, list_data, list_files
 from toolkit.pretraining.settings import DataSettings
 from toolkit.pretraining.textures import write_textures
 from toolkit.training.errors import InputError
+from toolkit.training.fingerprints import fingerprint_files
 from toolkit.training.progress_bars import progress_bar
 from toolkit.training.randomness import Noise, derive_seed
 
@@ -122,6 +124,7 @@ class ImageData:
     classes: tuple[str, ...]
     notes: list[str]
     drawn: bool
+    built_in: bool = False  # another machine's libraries may encode the same pictures otherwise
 
     @property
     def train(self) -> Images:
@@ -136,10 +139,19 @@ class ImageData:
     def held_out(self) -> Images | None:
         return self.splits.get(self.held_out_name or "")
 
+    @cached_property
+    def _fingerprints(self) -> dict[str, str]:
+        def of(images: Images | None) -> str:
+            files = images.files if images else self.train.files.take(np.zeros(0, int))
+            paths = (f"{files.root}/{files.text[start:end]}" for start, end in files.spans.tolist())
+            return fingerprint_files(paths, files.labels.astype("<i8").tobytes())
+
+        return {} if self.built_in else {"training files": of(self.train), "validation files": of(self.held_out)}
+
     @property
     def facts(self) -> dict[str, Any]:
-        training = self.train.files.checksum()
-        return {"classes": self.classes, "stored size": self.train.stored_size, "training images": training}
+        facts = {"classes": self.classes, "stored size": self.train.stored_size}
+        return facts | {"training images": self.train.files.checksum()} | self._fingerprints
 
     def check_held_out(self, trained_on: str) -> None:
         """Refuse a val split that may hold images of the run whose fact "training images" this is."""
@@ -176,7 +188,7 @@ def load_data(settings: DataSettings, size: tuple[int, int], labelled: bool = Fa
         splits = {name: files.take(files.labels != NO_LABEL) for name, files in splits.items()}
     stored_size = settings.stored_size or _choose_stored_size(splits["train"], size)
     images = {name: Images(files, stored_size, settings.memory_gb) for name, files in splits.items() if len(files)}
-    return ImageData(images, listing.classes, listing.notes, listing.drawn)
+    return ImageData(images, listing.classes, listing.notes, listing.drawn, settings.path is None)
 
 
 def load_labelled(folder: Path, classes: Sequence[str], stored_size: tuple[int, int]) -> Images:

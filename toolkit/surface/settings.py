@@ -17,9 +17,9 @@ class SceneSettings(Settings):
     images: Adjustable[AbsolutePath | None] = None
     """The folder of a COLMAP model's photos; by default its project's images/."""
     held_out: NonNegativeInt = 2
-    """Evenly spaced frames that are kept from training, for previews and PSNR."""
+    """Evenly spaced frames for previews and PSNR: of the scene's val or test split, or else kept from training."""
     frames: tuple[NonNegativeInt, ...] = ()
-    """Train on these frames alone, counted from 0 among those that are used, as in [0, 4, 9]."""
+    """Train on these frames alone, counted from 0 among the training split's, as in [0, 4, 9]."""
     every: PositiveInt | None = None
     """Use one frame in so many; by default all, or one in 10 of a whole ScanNet video."""
     downscale: Annotated[float, Field(ge=1)] | None = None

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,6 +38,7 @@ class Frame:
     intrinsics: np.ndarray  # (3, 3)
     camera_to_world: np.ndarray  # (4, 4)
     load: Callable[[], Maps]  # reads the files again at each call, so that a scene holds no pixels
+    shot: Shot | None = None  # what it was made from, without the maps that are ignored
 
 
 class Photo(NamedTuple):
@@ -104,7 +105,8 @@ def make_frame(shot: Shot, photo: Photo, downscale: float, ignore: Collection[st
             maps[kind] = fit(values, exact=kind in ("sensor_depth", "prior_mask", "pixel_mask"))
         return _cleaned(np.ascontiguousarray(pixels[..., :3]), maps)
 
-    return Frame(shot.name, size, pinhole, shot.camera_to_world, load)
+    used = replace(shot, maps={kind: source for kind, source in shot.maps.items() if kind not in ignore})
+    return Frame(shot.name, size, pinhole, shot.camera_to_world, load, used)
 
 
 def stretched_maps(shot: Shot, photo: Photo, ignore: Collection[str]) -> list[str]:

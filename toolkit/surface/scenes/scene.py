@@ -1,6 +1,7 @@
 """A capture, moved into the cube [-1, 1]³ and ready to train on."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from toolkit.surface.scenes.capture import SparsePoints
 from toolkit.surface.scenes.frames import Frame
 from toolkit.surface.scenes.layout import Mode
+from toolkit.training.fingerprints import fingerprint_files
 
 _WORDS = {
     "sensor_depth": "sensor depth",
@@ -61,6 +63,29 @@ class Scene:
             "scale": float(f"{self.scale:.4g}"),
             "placement": (self.to_world[:3] / self.scale).round(3).tolist(),
         }
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Further facts for `Run`, which follow the photos, the maps and the cameras. The built-in room has none."""
+        shots = [frame.shot for frame in self.frames if frame.shot and isinstance(frame.shot.photo, Path)]
+        if not shots:
+            return {}
+        centres = np.array([np.asarray(shot.camera_to_world)[:3, 3] for shot in shots])
+        origin, extent = centres[0], np.ptp(centres, axis=0).max() or 1
+
+        def of(frames: list[Frame]) -> str:
+            files, cameras = [], []
+            for frame in frames:
+                assert frame.shot
+                shot, pose = frame.shot, np.asarray(frame.shot.camera_to_world)
+                files += [str(shot.photo), *(source.name for source in shot.maps.values())]
+                lens = [*shot.lens.radial, *shot.lens.tangential, *shot.lens.radial_divisor, shot.lens.fisheye]
+                place = (pose[:3, 3] - origin) / extent
+                cameras += [*pose[:3, :3].flat, *place, *(frame.intrinsics[:2] / max(frame.size)).flat, *lens]
+            # To a thousandth, on a grid whose lines miss round numbers, as the last digits differ between machines.
+            return fingerprint_files(files, np.floor(997.3 * np.array(cameras) + 0.37).astype("<i8").tobytes())
+
+        return {"training files": of(self.training_frames), "validation files": of(self.held_out_frames)}
 
     def describe(self) -> str:
         found = [words for kind, words in _WORDS.items() if kind in self.maps]

@@ -1,10 +1,10 @@
 """Videos, scanned once and cached, as a data set of clips. L frames to a clip."""
 
 import itertools
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from torch.utils.data import Dataset, default_collate
 
 from toolkit.images.threads import read_ahead
 from toolkit.training.errors import InputError, import_extra
+from toolkit.training.fingerprints import fingerprint_files
 from toolkit.training.progress_bars import progress_bar
 from toolkit.training.randomness import Noise, derive_seed
 from toolkit.training.sharing import gather_parts
@@ -131,7 +132,17 @@ class ClipData:
         return {
             "training videos": f"{len(names)} ({fingerprint(names)[:8]})",
             "lengths and texts": fingerprint(details)[:8],
-        }
+        } | self._fingerprints
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, str]:
+        def of(clips: Clips | None) -> str:
+            videos = [entry.video for entry in clips.entries] if clips else []
+            texts = fingerprint([(video.caption, video.label) for video in videos])
+            return fingerprint_files((file for video in videos for file in video.files), texts.encode())
+
+        # Another machine's libraries may encode the built-in clips otherwise.
+        return {"training files": of(self.train), "validation files": of(self.val)} if self.train.settings.path else {}
 
     def check_held_out(self, trained_on: str) -> None:
         """Refuse a val split that may hold videos of the run whose fact "training videos" this is."""
@@ -184,7 +195,7 @@ def load_clips(
 
     def scan(video: Video) -> Entry | str:
         try:
-            stats = [os.stat(path) for path in [video.path / name for name in video.images] or [video.path]]  # noqa: PTH116
+            stats = [path.stat() for path in video.files]
         except OSError as error:
             return f"Cannot read {error.filename}: {error.strerror}."
         # Copying and unpacking can keep a file's size and modification time, but not its change time.

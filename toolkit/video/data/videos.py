@@ -24,6 +24,10 @@ class Video:
     label: str = ""
     split: str = ""
 
+    @property
+    def files(self) -> list[Path]:
+        return [self.path / name for name in self.images] or [self.path]
+
 
 def find_videos(root: Path, reader_version: int) -> tuple[list[Video], list[Path]]:
     """The videos, and the files that may describe them."""
