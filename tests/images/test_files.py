@@ -2,11 +2,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from toolkit import InputError
 from toolkit.images import list_images, read_rgb, write_image
-from toolkit.images.files import read_integer_map
+from toolkit.images.files import check_bands, read_integer_map
 
 
 @pytest.mark.parametrize(
@@ -42,6 +43,34 @@ def test_floats_run_from_0_to_1_and_other_ranges_and_stacks_are_refused():
     page.save("a.tif", save_all=True, append_images=[page, page])
     with pytest.raises(InputError, match="stack of 3 pages"):
         read_rgb(Path("a.tif"))
+
+
+def write_bands(count, dtype="u1", planar=False, **options):
+    pixels = np.full((count, 8, 9) if planar else (8, 9, count), 99, dtype)
+    tifffile.imwrite("a.tif", pixels, planarconfig="separate" if planar else "contig", **options)
+    return Path("a.tif")
+
+
+@pytest.mark.parametrize(("count", "dtype"), [(6, "u1"), (6, "u2"), (13, "u2"), (4, "u2"), (3, "f4")])
+@pytest.mark.parametrize("options", [{}, {"planar": True}, {"bigtiff": True}])
+def test_a_tiff_that_cannot_be_decoded_names_its_bands(count, dtype, options):
+    with pytest.raises(InputError, match=f"a.tif is a TIFF with {count} bands.*Export three bands"):
+        read_rgb(write_bands(count, dtype, photometric="minisblack", **options))
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_bands_that_decoding_would_lose_or_scramble():
+    for kind, dropped in (("unspecified", True), ("unassalpha", False)):
+        assert check_bands(write_bands(4, photometric="rgb", extrasamples=[kind])) == dropped
+    with pytest.raises(InputError, match=r"3 bands of 8 bits \(planar"):
+        check_bands(write_bands(3, planar=True, photometric="minisblack", compression="zlib"))
+    with pytest.raises(InputError, match=r"3 bands of 16 bits \(planar"):
+        check_bands(write_bands(3, "u2", planar=True, photometric="rgb"))
+    whole = write_bands(3, photometric="rgb").read_bytes()
+    for length in (6, 40, len(whole) - 50):
+        Path("a.tif").write_bytes(whole[:length])
+        with pytest.raises(InputError, match="Cannot read the image"):
+            read_rgb(Path("a.tif"))
 
 
 def test_listing_and_writing_name_a_wrong_path():

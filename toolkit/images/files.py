@@ -11,6 +11,7 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from toolkit.images.tiff import Bands, read_bands
 from toolkit.training.errors import InputError
 from toolkit.training.files import written_atomically
 
@@ -42,8 +43,30 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise InputError(f"The image {path} is over the limit of {MOST_PIXELS:,} pixels. Cut it into tiles.") from None
     except (OSError, SyntaxError, ValueError) as error:
+        undecodable = isinstance(error, UnidentifiedImageError) or "raw mode" in str(error)
+        if undecodable and (bands := read_bands(path)) and not bands.ordinary:
+            raise _unread_bands(path, bands) from None
         cause = "it is not in a known image format" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(f"Cannot read the image {path}: {cause}. Replace it, or remove it from the data.") from None
+
+
+def _unread_bands(path: Path, bands: Bands) -> InputError:
+    return InputError(
+        f"The image {path} is a TIFF with {bands}, which is not read yet. "
+        "Export three bands as 8-bit RGB, or one as grey, for example with gdal_translate or ImageJ."
+    )
+
+
+def check_bands(path: Path) -> bool:
+    """Refuse a TIFF that decodes, but not to its picture. Returns whether one band that is not alpha is dropped.
+
+    This is apart from decoding, since runs of the first release may have trained on such files.
+    """
+    if not (bands := read_bands(path)):
+        return False
+    if bands.total > 4 or bands.unread > 1 or bands.scrambled:
+        raise _unread_bands(path, bands)
+    return bands.unread == 1
 
 
 def decode_image(path: Path, upright: bool = True) -> Image.Image:
