@@ -1,7 +1,8 @@
 """Loss terms for (B, C, H, W) logits and (B, H, W) labels, in which IGNORE marks pixels that do not count.
 
 They work from one-hot masks because `nll_loss` has no deterministic CUDA kernel, and in float32 because a
-class's area overflows float16.
+class's area overflows float16. With MANY_CLASSES or more, each pass over the logits is costly, so they pick each
+pixel's own class with `gather` and `index_add`, which have such kernels. Those are fastest on channels-last logits.
 """
 
 from typing import Literal, NamedTuple
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from toolkit.segmentation.models.layers import MANY_CLASSES
 from toolkit.training.errors import InputError
 
 IGNORE = -1
@@ -23,9 +25,18 @@ class Target(NamedTuple):
 
     @staticmethod
     def from_labels(labels: Tensor, classes: int) -> "Target":
-        labels = labels[:, None]
-        one_hot = labels == torch.arange(classes, device=labels.device)[:, None, None]
-        return Target(one_hot.float(), (labels != IGNORE).float())
+        indices = torch.arange(classes, device=labels.device)
+        if classes >= MANY_CLASSES:
+            one_hot = (labels[..., None] == indices).movedim(-1, 1)
+        else:
+            one_hot = labels[:, None] == indices[:, None, None]
+        return Target(one_hot.float(), (labels[:, None] != IGNORE).float())
+
+
+def _by_pixel(logits: Tensor, target: Target) -> tuple[Tensor, Tensor, Tensor]:
+    """(N, C) logits, (N, 1) labels and (N, 1) validity of all N pixels."""
+    logits, one_hot, valid = (maps.movedim(1, -1).flatten(0, 2) for maps in (logits.float(), *target))
+    return logits, one_hot.max(1, keepdim=True).indices, valid
 
 
 def pixel_totals(labels: Tensor, class_weights: Tensor) -> Tensor:
@@ -36,16 +47,30 @@ def pixel_totals(labels: Tensor, class_weights: Tensor) -> Tensor:
 
 def cross_entropy(logits: Tensor, target: Target, class_weights: Tensor, mean_weight: Tensor) -> Tensor:
     """The weighted mean over labelled pixels. `mean_weight` is from the global batch's `pixel_totals`."""
+    if logits.shape[1] >= MANY_CLASSES:
+        logits, labels, valid = _by_pixel(logits, target)
+        picked = logits.log_softmax(1).gather(1, labels) * class_weights[labels] * valid
+        return -picked.mean() / mean_weight.clamp(min=1e-12)
     per_class = (logits.float().log_softmax(1) * target.one_hot).mean((0, 2, 3))
     return -(per_class * class_weights).sum() / mean_weight.clamp(min=1e-12)
 
 
 def soft_dice(logits: Tensor, target: Target) -> Tensor:
     """(C,) Dice scores of the probabilities, over the whole microbatch. A class that is rightly absent scores 1."""
-    probabilities = logits.float().softmax(1) * target.valid
-    overlap, predicted, true = (
-        maps.sum((0, 2, 3)) for maps in (probabilities * target.one_hot, probabilities, target.one_hot)
-    )
+    if logits.shape[1] >= MANY_CLASSES:
+        logits, labels, valid = _by_pixel(logits, target)
+        probabilities = logits.softmax(1)
+        with torch.autocast(logits.device.type, enabled=False):
+            predicted = valid[:, 0] @ probabilities  # a masked sum that needs no copy
+        overlap, true = (
+            torch.zeros_like(predicted).index_add(0, labels[:, 0], values[:, 0])
+            for values in (probabilities.gather(1, labels) * valid, valid)
+        )
+    else:
+        probabilities = logits.float().softmax(1) * target.valid
+        overlap, predicted, true = (
+            maps.sum((0, 2, 3)) for maps in (probabilities * target.one_hot, probabilities, target.one_hot)
+        )
     return (2 * overlap + 1) / (predicted + true + 1)
 
 

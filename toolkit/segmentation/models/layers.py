@@ -6,6 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+# From here on, layers that mix C channels into C at every pixel outweigh the rest of a network. They are then
+# multiplied into the layers before them, which gives the same function with other rounding.
+MANY_CLASSES = 257
+
 
 class Unit(nn.Sequential):
     """A size-preserving convolution without bias, BatchNorm and an activation."""

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.segmentation.models.layers import Standardize, Unit, resize
+from toolkit.segmentation.models.layers import MANY_CLASSES, Standardize, Unit, resize
 from toolkit.segmentation.models.norms import allow_batch_of_one
 
 Variant = Literal["u2net", "u2net_small", "u2net_full"]
@@ -120,4 +120,19 @@ class U2Net(nn.Module):
             branch = [self.pooling(below)] if self.pooling and index == 0 else []
             decoded.insert(0, block(torch.cat([below, skip, *branch], dim=1)))
         sides = [resize(side(maps), images.shape[-2:]) for side, maps in zip(self.sides, decoded, strict=True)]
+        if self.fuse.out_channels >= MANY_CLASSES:
+            return [self._fuse_folded(decoded), *sides]
         return [self.fuse(torch.cat(sides, dim=1)), *sides]
+
+    def _fuse_folded(self, decoded: list[Tensor]) -> Tensor:
+        """A 1x1 convolution commutes with resizing, so each side's share of it folds into that side's kernel."""
+        parts: list[Tensor] = []
+        mixes = self.fuse.weight.flatten(1).chunk(len(decoded), dim=1)  # each (C, C)
+        for mix, side, maps in zip(mixes, self.sides, decoded, strict=True):
+            weight, bias = side.parameters()
+            offset = F.linear(bias, mix, None if parts else self.fuse.bias)
+            parts.append(F.conv2d(maps, torch.tensordot(mix, weight, dims=1), offset, padding=1))
+        fused, *coarser = parts
+        for part in coarser:
+            fused += resize(part, fused.shape[-2:])
+        return fused

@@ -1,10 +1,11 @@
 """UPerNet (Xiao et al. 2018): pyramid pooling and a feature pyramid on top of a backbone."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit.segmentation.models.backbone import Backbone
-from toolkit.segmentation.models.layers import Unit, resize
+from toolkit.segmentation.models.layers import MANY_CLASSES, Unit, resize
 from toolkit.segmentation.models.norms import allow_batch_of_one
 
 _POOLED_SIDES = (1, 2, 3, 6)
@@ -62,5 +63,17 @@ class UPerNet(nn.Module):
             merged = lateral(maps) + resize(merged, maps.shape[-2:])
             pyramid.append(smoother(merged))
         fused = self.fuse(torch.cat([resize(level, merged.shape[-2:]) for level in pyramid], dim=1))
-        logits = self.sharpen(resize(self.head(fused), padded.shape[-2:]))
+        if self.sharpen.out_channels >= max(MANY_CLASSES, fused.shape[1]):
+            logits = self._sharpen_folded(fused, padded.shape[-2:])
+        else:
+            logits = self.sharpen(resize(self.head(fused), padded.shape[-2:]))
         return [logits[..., : images.shape[-2], : images.shape[-1]]]
+
+    def _sharpen_folded(self, fused: Tensor, size: torch.Size) -> Tensor:
+        """The head's 1x1 convolution commutes with resizing, so it folds into the 3x3 one that follows."""
+        unit, classifier = self.head
+        # The bias rides on a channel of ones, so that the zero padding removes it at the border.
+        features = F.pad(unit(fused), (0, 0, 0, 0, 0, 1), value=1)
+        weight, bias = classifier.parameters()
+        kernel = torch.einsum("ocyx,cf->ofyx", self.sharpen.weight, torch.column_stack([weight.flatten(1), bias]))
+        return F.conv2d(resize(features, size), kernel, self.sharpen.bias, padding=1)
