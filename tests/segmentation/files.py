@@ -48,3 +48,12 @@ def load(path="data", **settings):
 
 def names(data):
     return {name: [pair.name for pair in split.pairs] for name, split in data.splits.items()}
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text)
+
+
+def noted(data, *words):
+    return any(all(word in note for word in words) for note in data.notes)

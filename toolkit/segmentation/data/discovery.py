@@ -2,19 +2,21 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 from matplotlib import colormaps
 
 from toolkit.segmentation.data.classes import STRAY, Classes, label_values, show_value
-from toolkit.segmentation.data.conventions import find_convention
-from toolkit.segmentation.data.layouts import some
-from toolkit.segmentation.data.masks import Runs, Storage, pack
+from toolkit.segmentation.data.conventions import Convention, find_convention
+from toolkit.segmentation.data.instances import check_instance_ids
+from toolkit.segmentation.data.label_maps import Label
+from toolkit.segmentation.data.masks import Masks, Storage, pack
+from toolkit.segmentation.data.pairs import Layout, some
+from toolkit.segmentation.data.stated_classes import stated_classes
+from toolkit.segmentation.data.storage import choose_storage
 from toolkit.segmentation.settings import DataSettings
 from toolkit.training.errors import InputError
 
-Masks = Mapping[Path, Runs]
 _MOST_COLORS, _MOST_CLASSES = 256, 4096
 _SOFT_EDGE_ADVICE = (
     "For two classes, set data.mask_threshold=128; for more, list them in data.class_values and set "
@@ -22,34 +24,52 @@ _SOFT_EDGE_ADVICE = (
 )
 
 
-def discover_classes(masks: Masks, layout: str | None, settings: DataSettings, notes: list[str]) -> Classes:
-    storage = _choose_storage(masks, settings)
+def discover_classes(masks: Masks, layout: Layout, settings: DataSettings) -> Classes:
+    """Settings come first, then the data's side files, then what is known of public data sets."""
+    storage, notes = choose_storage(masks, settings), layout.notes
     by_color = storage == "colour"
     pixels: Counter[int] = Counter()
+    shown: dict[int, int] = {}  # each value's colour
     for path, runs in masks.items():
         if path.suffix.lower() in (".jpg", ".jpeg") and not (settings.mask_threshold or settings.class_values):
             raise InputError(f"The mask {path} is a JPEG, whose compression invents labels. {_SOFT_EDGE_ADVICE}")
         found = label_values(runs, by_color, settings.mask_threshold).tolist()
         for value, length in zip(found, runs.lengths.tolist(), strict=True):
             pixels[value] += length
+        shown.update(zip(found, runs.colors.tolist(), strict=True))
 
     ignored = tuple(_parse(value, by_color) for value in {settings.ignore_index} - {"auto", None})
     if ignored and ignored[0] not in pixels:
         notes.append(f"No mask holds data.ignore_index={settings.ignore_index}.")
     names: tuple[str, ...] | None = None
     colors: tuple[int, ...] | None = None
-    known = None if by_color or settings.class_values else find_convention(layout, set(pixels))
-    if known and (settings.ignore_index == "auto" or ignored == known.ignored):
+    known = None if by_color or settings.class_values else find_convention(layout.convention, set(pixels))
+    held = {value: color for value, color in shown.items() if value not in ignored}
+    stated = stated_classes(layout, held, storage, settings)
+    if known and _agree(known, stated) and (settings.ignore_index == "auto" or ignored == known.ignored):
         title, names, values, ignored, colors = known
         notes.append(f"The names and mask values are those of {title}, so its classes and unlabelled values apply.")
     elif settings.class_values:
         values = tuple(_parse(value, by_color) for value in settings.class_values)
         if not by_color and max(values) >= (2**16 if storage == "16-bit" else 256):
             raise InputError(f"data.class_values: {storage} masks cannot hold {max(values)}. Remove it.")
+        if settings.ignore_index == "auto":
+            ignored = tuple(
+                value for value in held if value in stated and stated[value].ignored and value not in values
+            )
+    elif stated:
+        values, ignored = _stated_values(stated, held, ignored, settings, notes)
     else:
         values = tuple(sorted(pixels.keys() - set(ignored)))
         _check_plausible(values, pixels, masks, storage, settings, notes)
 
+    if stated and not names:
+        names = tuple(stated[value].name if value in stated else show_value(value, by_color) for value in values)
+        given = [label.color for value in values if (label := stated.get(value)) and label.color is not None]
+        colors = tuple(given) if len(set(given)) == len(values) else None
+        renamed = [f"{old} as {new}" for old, new in zip(names, settings.class_names or (), strict=False) if old != new]
+        if renamed:
+            notes.append(f"data.class_names renames {some(renamed, 6)}.")
     names = settings.class_names or names or tuple(show_value(value, by_color) for value in values)
     if len(names) != len(values):
         listed = some((show_value(value, by_color) for value in values), 12)
@@ -77,6 +97,36 @@ def check_strays(masks: Masks, classes: Classes, tolerated: bool, advice: str, n
     notes.append(f"{finding} Those pixels count as unlabelled.")
 
 
+def _agree(known: Convention, stated: Mapping[int, Label]) -> bool:
+    """Whether a side file, if there is one, only repeats a public data set's classes."""
+    names = {value: label.name.lower() for value, label in stated.items()}
+    same = sum(names.get(value) == name for value, name in zip(known.values, known.names, strict=True))
+    return not stated or same > len(known.names) / 2  # editions spell some differently
+
+
+def _stated_values(
+    stated: Mapping[int, Label],
+    held: Mapping[int, int],
+    ignored: tuple[int, ...],
+    settings: DataSettings,
+    notes: list[str],
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The values of the classes, in the side file's order, and those of unlabelled pixels."""
+    void = tuple(value for value, label in stated.items() if label.ignored)
+    if settings.ignore_index == "auto" and len(stated) - len(void) > 1:
+        ignored = void
+        if met := [stated[value].name for value in void if value in held]:
+            notes.append(f"The pixels of {some(met)} count as unlabelled. data.ignore_index=null makes them a class.")
+    values = tuple(value for value in stated if value not in ignored and (value in held or value not in void))
+    if names := settings.class_names:
+        by_name = {stated[value].name: value for value in values}
+        if by_name.keys() >= set(names):
+            values = tuple(by_name[name] for name in names)
+        elif len(names) != len(values):
+            values = tuple(value for value in values if value in held)
+    return values, ignored
+
+
 def _parse(value: int | str | None, by_color: bool) -> int:
     if isinstance(value, str) != by_color:
         kind, example = ("colours", "'#000000'") if by_color else ("indices", "0")
@@ -85,65 +135,6 @@ def _parse(value: int | str | None, by_color: bool) -> int:
             f"Write it like {example}, or change data.labels."
         )
     return int(value[1:], 16) if isinstance(value, str) else int(value or 0)
-
-
-def _choose_storage(masks: Masks, settings: DataSettings) -> Storage:
-    example = {runs.storage: path for path, runs in masks.items()}
-    if settings.mask_threshold is not None:
-        return "grey"
-    named_colors = any(str(value)[0] == "#" for value in (settings.ignore_index, *(settings.class_values or ())))
-    if settings.labels == "colors" or (settings.labels == "auto" and ("colour" in example or named_colors)):
-        if "16-bit" in example:
-            raise InputError(f"{example['16-bit']} has 16 bits and no colours. Save all masks the same way.")
-        if settings.labels == "auto" and "colour" in example:
-            _refuse_indices_among_colors(masks, example["colour"])
-        return "colour"
-    if "colour" in example:
-        raise InputError(f"{example['colour']} holds colours, not indices. Set data.labels=colors, or convert it.")
-    if "1-bit" in example:
-        for path, runs in masks.items():
-            if not np.isin(runs.values, (0, 255)).all():
-                raise InputError(
-                    f"{example['1-bit']} has one bit, which reads as 0 or 255, but {path} holds "
-                    f"{some(runs.values)}. Save all masks the same way, or set data.mask_threshold=1 for two classes."
-                )
-    if settings.labels == "auto" and "palette" in example:
-        _refuse_unclear_palettes(masks)
-    order: tuple[Storage, ...] = ("16-bit", "palette", "grey", "1-bit")
-    return next(storage for storage in order if storage in example)
-
-
-def _refuse_indices_among_colors(masks: Masks, colored: Path) -> None:
-    """A grey mask among coloured ones is natural if it is all background, but not if it holds small numbers."""
-    for path, runs in masks.items():
-        if runs.storage == "grey" and path.suffix.lower() == ".png" and 0 < runs.values.max() < 32:
-            raise InputError(
-                f"{colored} holds colours, but {path} holds the indices {some(runs.values)}. Save all masks the same "
-                "way, or set data.labels=colors if those are meant as dark greys."
-            )
-
-
-def _refuse_unclear_palettes(masks: Masks) -> None:
-    """Indices are the labels if each has one colour throughout. PNG optimisers renumber them in every file."""
-    seen: dict[int, tuple[int, Path]] = {}
-    for path, runs in masks.items():
-        for value, color in zip(runs.values.tolist(), runs.colors.tolist(), strict=True):
-            first_color, first_path = seen.setdefault(value, (color, path))
-            if first_color != color:
-                raise InputError(
-                    f"Are the masks' indices or their colours the labels? Index {value} is #{first_color:06x} in "
-                    f"{first_path}, but #{color:06x} in {path}. Set data.labels=indices or data.labels=colors."
-                )
-    colors = {color for color, _ in seen.values()}
-    if len(colors) == len(seen):
-        return
-    if len(colors) > 1:  # a palette that is all black says nothing against the indices
-        (color, _), *_ = Counter(color for color, _ in seen.values()).most_common(1)
-        twins = [value for value, entry in seen.items() if entry[0] == color]
-        raise InputError(
-            f"Are the masks' indices or their colours the labels? The indices {some(twins)} are all #{color:06x}, "
-            f"as in {seen[twins[-1]][1]}. Set data.labels=indices or data.labels=colors."
-        )
 
 
 def _check_plausible(
@@ -162,6 +153,11 @@ def _check_plausible(
             "Their alpha channel is never read. Check the masks, data.ignore_index and data.mask_threshold."
         )
     soft = not settings.mask_threshold and _have_soft_edges(masks, pixels, by_color)
+    insisted = settings.reader_version == 1 or settings.mask_threshold or settings.class_names
+    if not insisted and (storage == "16-bit" or not soft):  # tiny objects look like soft edges
+        labels = set(values)
+        found = {path: labels.intersection(label_values(runs, by_color, None).tolist()) for path, runs in masks.items()}
+        check_instance_ids(found, notes)
     if soft or len(values) > (_MOST_COLORS if by_color else _MOST_CLASSES):
         worst = max(masks, key=lambda path: len(masks[path].values))
         raise InputError(

@@ -12,9 +12,11 @@ from toolkit.segmentation.data.built_in import CLASS_NAMES, built_in_shapes
 from toolkit.segmentation.data.cache import cache_folder
 from toolkit.segmentation.data.classes import Classes, show_value
 from toolkit.segmentation.data.discovery import check_strays, discover_classes
-from toolkit.segmentation.data.layouts import Layout, Pair, find_layout, pair_folders, some
-from toolkit.segmentation.data.masks import Runs
+from toolkit.segmentation.data.layouts import find_layout, pair_folders
+from toolkit.segmentation.data.masks import Masks, Runs
+from toolkit.segmentation.data.pairs import Layout, Pair, some
 from toolkit.segmentation.data.scan import scan
+from toolkit.segmentation.data.validation import settle_validation
 from toolkit.segmentation.geometry import Size, round_up, scaled
 from toolkit.segmentation.settings import DataSettings
 from toolkit.training.errors import InputError
@@ -105,6 +107,10 @@ def load_split(
             pairs = pair_folders(*wanted, notes)
         else:
             layout = find_layout(settings, root)
+            if wanted != "test":
+                settle_validation(
+                    layout, settings, lambda pairs: _unlabelled(pairs, scan(pairs, settings, []), classes)
+                )
             _check_split_exists(wanted, layout.splits)
             pairs, notes = layout.splits[wanted], layout.notes
             divided = layout.held_out_here and wanted != "test"
@@ -113,7 +119,7 @@ def load_split(
                     "These are not the files that the run divided into train and val, so it may have trained on what "
                     "would be held out now. To score all pairs of two folders, set images and masks."
                 )
-        masks = scan(pairs, cache_folder(settings), notes)
+        masks = scan(pairs, settings, notes)
         advice = "set data.ignore_stray=true if those pixels are unlabelled"
         check_strays(masks, classes, settings.ignore_stray, advice, notes)
         split = _count(pairs, [masks[pair.mask] for pair in pairs], classes)
@@ -139,10 +145,11 @@ def _check_split_exists(name: str, splits: Collection[str]) -> None:
 
 def _load(layout: Layout, settings: DataSettings) -> LabelledImages:
     notes = layout.notes
-    masks = scan([pair for pairs in layout.splits.values() for pair in pairs], cache_folder(settings), notes)
-    classes = discover_classes(masks, layout.convention, settings, notes)
+    masks = scan([pair for pairs in layout.splits.values() for pair in pairs], settings, notes)
+    classes = discover_classes(masks, layout, settings)
     advice = "extend data.class_values, or mark unlabelled pixels with data.ignore_index or data.ignore_stray=true"
     check_strays(masks, classes, settings.ignore_stray, advice, notes)
+    settle_validation(layout, settings, lambda pairs: _unlabelled(pairs, masks, classes))
     splits = {
         name: _count(pairs, [masks[pair.mask] for pair in pairs], classes) for name, pairs in layout.splits.items()
     }
@@ -150,6 +157,10 @@ def _load(layout: Layout, settings: DataSettings) -> LabelledImages:
         _note_odd_classes(splits, classes, notes)
     size = settings.size or _typical_size(next(iter(splits.values())).sizes, settings)
     return LabelledImages(splits, classes, round_up(size), notes)
+
+
+def _unlabelled(pairs: list[Pair], masks: Masks, classes: Classes) -> set[Pair]:
+    return {pair for pair in pairs if (classes.translate(masks[pair.mask]) < 0).all()}
 
 
 def _count(pairs: list[Pair], masks: list[Runs], classes: Classes) -> Split:
@@ -166,6 +177,11 @@ def _note_odd_classes(splits: dict[str, Split], classes: Classes, notes: list[st
     totals, trained = pixels.sum(0), splits["train"].pixels.sum(0)
     if absent := [name for name, count in zip(classes.names, trained, strict=True) if not count]:
         notes.append(f"No training mask holds the class {some(absent, 6)}, so it cannot be learnt.")
+    for name in [name for name in ("val", "test") if name in splits]:
+        if len(held := np.flatnonzero(splits[name].pixels.any(0))) == 0:
+            notes.append(f"The {name} masks have no labelled pixel, so they cannot be scored.")
+        elif len(held) == 1:
+            notes.append(f"The {name} masks hold only the class {classes.names[held[0]]}, so their scores say little.")
     if rare := np.flatnonzero((totals > 0) & (totals < _STRAY_SHARE * totals.sum())).tolist():
         where = some(masks[index] for index in np.flatnonzero(pixels[:, rare].any(1)))
         notes.append(

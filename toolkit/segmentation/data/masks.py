@@ -1,5 +1,6 @@
 """Mask files as numbers. A colour is the number 0xRRGGBB."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -26,6 +27,9 @@ class Runs(NamedTuple):
     """How many stretches each entry stands for."""
 
 
+Masks = Mapping[Path, Runs]
+
+
 def pack(rgb: np.ndarray) -> np.ndarray:
     return rgb[..., 0].astype(np.int32) << 16 | rgb[..., 1].astype(np.int32) << 8 | rgb[..., 2]
 
@@ -50,7 +54,10 @@ def read_runs(path: Path) -> Runs:
     starts = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1])
     stored = flat[starts]
     if storage == "16-bit" and not (valid := (stored >= 0) & (stored < 2**16) & (stored == stored.round())).all():
-        raise InputError(f"{path} holds {stored[~valid][0]}, but labels are whole numbers from 0 to 65535. Convert it.")
+        raise InputError(
+            f"{path} holds {stored[~valid][0]}, but labels are whole numbers from 0 to 65535. Convert it to one such "
+            "number for each class, not for each instance."
+        )
 
     values = colors = stored.astype(np.int64)
     if storage == "palette":

@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from toolkit.images.files import read_header, read_rgb
+from toolkit.images.files import check_bands, read_header, read_rgb
 from toolkit.images.threads import read_ahead
-from toolkit.segmentation.data.cache import fingerprint, store
-from toolkit.segmentation.data.layouts import Pair, some
+from toolkit.segmentation.data.cache import cache_folder, fingerprint, store
 from toolkit.segmentation.data.masks import Runs, count_values, read_runs
+from toolkit.segmentation.data.pairs import Pair, some
+from toolkit.segmentation.settings import DataSettings
 from toolkit.training.errors import InputError
 from toolkit.training.progress_bars import progress_bar
 
@@ -24,15 +26,17 @@ class _Finding(NamedTuple):
     mask: Runs
     brightest: int
     turned_alone: bool  # EXIF turns or flips the image, but not its mask
+    band_dropped: bool
 
 
-def scan(pairs: Sequence[Pair], cache: Path, notes: list[str]) -> dict[Path, Runs]:
+def scan(pairs: Sequence[Pair], settings: DataSettings, notes: list[str]) -> dict[Path, Runs]:
     """Each mask's values with their pixel counts. Unreadable files and mismatched sizes are refused together."""
-    saved = cache / "scans" / f"{fingerprint(*(path for pair in pairs for path in pair[1:]))}.json"
+    files = (path for pair in pairs for path in pair[1:])
+    saved = cache_folder(settings) / "scans" / f"{fingerprint(settings.reader_version, *files)}.json"
     try:
         findings = [_from_json(*entry) for entry in json.loads(saved.read_bytes())]
     except (OSError, ValueError, TypeError):
-        findings = _examine_all(pairs)
+        findings = _examine_all(pairs, settings.reader_version)
         text = json.dumps(findings, default=np.ndarray.tolist)
         store(saved, lambda file: file.write(text.encode()))
     if (brightest := max(finding.brightest for finding in findings)) < _DARK:
@@ -45,16 +49,22 @@ def scan(pairs: Sequence[Pair], cache: Path, notes: list[str]) -> dict[Path, Run
             f"EXIF tags turn or flip {len(turned):,} images: {some(turned)}. Their masks are taken to be drawn on the "
             "upright picture. If the labelling tool ignored the tags, remove them."
         )
+    if cut := [pair.image for pair, finding in zip(pairs, findings, strict=True) if finding.band_dropped]:
+        notes.append(
+            f"The last band of {len(cut):,} TIFF images is not alpha, and is dropped: {some(cut)}. If it matters, as "
+            "near infrared may, export it in place of another."
+        )
     return {pair.mask: finding.mask for pair, finding in zip(pairs, findings, strict=True)}
 
 
-def _from_json(mask: list[Any], brightest: int, turned_alone: bool) -> _Finding:
+def _from_json(mask: list[Any], brightest: int, turned_alone: bool, band_dropped: bool) -> _Finding:
     storage, (height, width), *arrays = mask
-    return _Finding(Runs(storage, (height, width), *map(np.array, arrays)), brightest, turned_alone)
+    return _Finding(Runs(storage, (height, width), *map(np.array, arrays)), brightest, turned_alone, band_dropped)
 
 
-def _examine_all(pairs: Sequence[Pair]) -> list[_Finding]:
-    results = list(progress_bar(read_ahead(_examine, pairs), "Scanning", total=len(pairs), leave=False, delay=2))
+def _examine_all(pairs: Sequence[Pair], reader_version: int) -> list[_Finding]:
+    examined = read_ahead(partial(_examine, reader_version=reader_version), pairs)
+    results = list(progress_bar(examined, "Scanning", total=len(pairs), leave=False, delay=2))
     faults = [result for result in results if isinstance(result, str)]
     if faults:
         more = [f"and {len(faults) - _MOST_FAULTS_SHOWN:,} more"] * (len(faults) > _MOST_FAULTS_SHOWN)
@@ -63,15 +73,17 @@ def _examine_all(pairs: Sequence[Pair]) -> list[_Finding]:
     return [result for result in results if not isinstance(result, str)]
 
 
-def _examine(pair: Pair) -> _Finding | str:
+def _examine(pair: Pair, reader_version: int) -> _Finding | str:
     try:
         image, mask = read_rgb(pair.image), count_values(read_runs(pair.mask))
+        dropped = [reader_version > 1 and check_bands(path) for path in (pair.image, pair.mask)]
     except InputError as error:
         return str(error)
     if len(mask.values) > _MOST_VALUES:
         return f"{pair.mask} has {len(mask.values):,} colours, like a photo. Are images and masks swapped?"
     if image.shape[:2] == mask.size:
-        return _Finding(mask, int(image.max()), read_header(pair.image).turned and not read_header(pair.mask).turned)
+        turned_alone = read_header(pair.image).turned and not read_header(pair.mask).turned
+        return _Finding(mask, int(image.max()), turned_alone, any(dropped))
     sizes = [f"{width}x{height}" for height, width in (image.shape[:2], mask.size)]
     advice = (
         "The image's EXIF tag turns it, and the mask was drawn on it unturned. Turn the mask, or remove the tag."

@@ -1,0 +1,96 @@
+"""Pairing the images and masks of two folders by name."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from toolkit.images.files import images_below
+from toolkit.segmentation.data.other_formats import refuse_other_formats
+from toolkit.training.errors import InputError
+
+MASK_NAME_ENDING = re.compile(r"[_-](mask|labels?|gt|seg|segmentation|l)$", re.IGNORECASE)
+_CITYSCAPES_IMAGE = re.compile(r"_leftImg8bit$")
+_CITYSCAPES_MASK = re.compile(r"(.*)_gt(?:Fine|Coarse)_(\w+)")
+
+
+class Pair(NamedTuple):
+    name: str
+    image: Path
+    mask: Path
+
+
+@dataclass
+class Layout:
+    suffixes: tuple[str, ...]
+    """Of the files that count as images."""
+    splits: dict[str, list[Pair]] = field(default_factory=dict)
+    convention: str | None = None
+    """The well-known data set that the names point to."""
+    notes: list[str] = field(default_factory=list)
+    held_out_here: bool = False
+    """Whether the validation images were taken from the training folder, so that they depend on all that it holds."""
+    without_mask: set[str] = field(default_factory=set)
+    """The names of the images that were left out for that."""
+    unlabelled: set[str] = field(default_factory=set)
+    """The splits that have a folder of their own beside that of train, but no masks."""
+    label_maps: list[Path] = field(default_factory=list)
+    """The side files that name classes."""
+
+
+def some(names: Iterable[object], most: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    listed = list(map(str, names))
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
+
+
+def _by_name(folder: Path, paths: Iterable[Path], ending: re.Pattern[str] | None = None) -> dict[str, list[Path]]:
+    named = defaultdict(list)
+    for path in paths:
+        name = path.relative_to(folder).with_suffix("").as_posix()
+        named[ending.sub("", name) if ending else name].append(path)
+    return named
+
+
+def pair_up(image_folder: Path, mask_folder: Path, layout: Layout, required: bool) -> list[Pair]:
+    for folder in (image_folder, mask_folder):
+        if not folder.is_dir():
+            refuse_other_formats(folder)
+            raise InputError(f"{folder} is not a folder. Check the data settings.")
+    mask_files, image_files = images_below(mask_folder, layout.suffixes), images_below(image_folder, layout.suffixes)
+    if image_folder == mask_folder:
+        mask_files = [path for path in mask_files if MASK_NAME_ENDING.search(path.stem)]
+    elif image_folder.is_relative_to(mask_folder):
+        mask_files = [path for path in mask_files if not path.is_relative_to(image_folder)]
+    known_masks = set(mask_files)
+    images = _by_name(image_folder, (path for path in image_files if path not in known_masks), _CITYSCAPES_IMAGE)
+
+    kinds = {match[2] for path in mask_files if (match := _CITYSCAPES_MASK.fullmatch(path.stem))}
+    if kind := next((kind for kind in ("labelIds", "labelTrainIds") if kind in kinds), None):
+        layout.convention = f"cityscapes {kind}"
+        ending = re.compile(rf"_gt(Fine|Coarse)_{kind}$")
+        masks = _by_name(mask_folder, (path for path in mask_files if ending.search(path.stem)), ending)
+    else:
+        masks = defaultdict(list)
+        for name, paths in _by_name(mask_folder, mask_files).items():
+            masks[name if name in images else MASK_NAME_ENDING.sub("", name)] += paths
+
+    pairs = []
+    for name in filter(masks.__contains__, images):
+        if len(rivals := max(images[name], masks[name], key=len)) > 1:
+            raise InputError(f"{rivals[0]} and {rivals[1]} both stand for {name}. Rename or remove one.")
+        pairs.append(Pair(name, images[name][0], masks[name][0]))
+    if required and not pairs:
+        if not masks:
+            refuse_other_formats(mask_folder, image_folder)
+        raise InputError(
+            f"No image in {image_folder} ({some(images) or 'it has none'}) has a mask of the same name in "
+            f"{mask_folder} ({some(masks) or 'it has none'}). Name each mask like its image, as in a.jpg and a.png."
+        )
+    for what, own, other in (("images have no mask", images, masks), ("masks have no image", masks, images)):
+        if unpaired := [paths[0] for name, paths in own.items() if name not in other]:
+            layout.notes.append(f"{len(unpaired):,} {what} and are left out: {some(unpaired)}")
+    layout.without_mask.update(images.keys() - masks.keys())
+    return pairs

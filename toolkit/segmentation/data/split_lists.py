@@ -1,0 +1,91 @@
+"""Text files that list the images of a split, as VOC, CVAT, CamVid and MMSegmentation have them."""
+
+import re
+from collections.abc import Container
+from pathlib import Path
+
+from toolkit.images.files import image_suffixes
+from toolkit.segmentation.data.folders import SPLITS, child
+from toolkit.segmentation.data.pairs import Layout, Pair, some
+from toolkit.segmentation.settings import DataSettings
+from toolkit.training.errors import InputError
+from toolkit.training.reading import read_text
+
+_SPLIT_OF = {name: split for split, names in SPLITS.items() for name in names}
+_SUFFIX = "|".join(map(re.escape, image_suffixes()))
+_FIRST_FILE = re.compile(rf'"?(.+?)(?:{_SUFFIX})(?:["\s,;].*)?', re.IGNORECASE)  # its mask may follow
+
+
+def find_lists(root: Path) -> list[Path]:
+    """All of a folder of lists, or else those at the top that are named like splits."""
+    sets = child(root, ["imagesets"])
+    for folder in (child(sets, ["segmentation"]), child(sets, ["main"]), child(root, ["splits", "split"])):
+        if folder and (lists := sorted(folder.glob("[!.]*.txt"))):
+            return lists
+    return [path for path in sorted(root.glob("*.txt")) if _title(path) in (*_SPLIT_OF, "trainval")]
+
+
+def apply_lists(root: Path, layout: Layout, settings: DataSettings) -> None:
+    """Each list chooses from its split's own folder, or from the training folder if the split has none."""
+    if not (lists := _choose_lists(root, layout, settings)):
+        return
+    offered = [pair for pairs in layout.splits.values() for pair in pairs]
+    pool = layout.splits.pop("train")
+    listed: dict[str, list[Pair]] = {}
+    for split, path in lists.items():
+        strict = layout.convention == "voc" and split != "test"
+        if pairs := _read_list(path, layout.splits.get(split, pool), layout, strict):
+            listed[split] = pairs
+    if "train" not in listed:
+        taken = {*listed.get("val", ()), *listed.get("test", ())}
+        listed["train"] = [pair for pair in listed.pop("trainval", pool) if pair not in taken]
+    layout.splits |= {split: listed[split] for split in SPLITS if listed.get(split)}
+    kept = {pair for pairs in layout.splits.values() for pair in pairs}
+    if rest := [pair.name for pair in offered if pair not in kept]:
+        layout.notes.append(f"{len(rest):,} pairs are not in {some(lists.values())} and are left out: {some(rest)}")
+
+
+def _title(path: Path) -> str:
+    return path.stem.lower().removesuffix("_list")
+
+
+def _choose_lists(root: Path, layout: Layout, settings: DataSettings) -> dict[str, Path]:
+    paths = find_lists(root)
+    if settings.reader_version == 1:
+        voc = {path.stem: path for path in paths if path.parent.name.lower() == "segmentation"}
+        wanted = {"train", *(SPLITS.keys() - layout.splits.keys())} if layout.convention == "voc" else set()
+        return {split: voc[split] for split in SPLITS if split in voc and split in wanted and "train" in voc}
+    lists: dict[str, Path] = {}
+    for path in paths:
+        lists.setdefault(_SPLIT_OF.get(_title(path), _title(path)), path)
+    known = [*SPLITS, "trainval"] + ["default"] * (len(paths) == 1)
+    if unused := [path for path in paths if path not in map(lists.get, known)]:
+        effect = "" if lists.keys() & {"train", "trainval"} else " All that val and test do not list counts as train."
+        layout.notes.append(f"{some(unused)} is not the list of train, val or test, so it is not used.{effect}")
+    skipped = layout.unlabelled | ({"val"} if settings.val_images else set())
+    splits = ["train" if "train" in lists else "trainval", "val", "test"]
+    return {split: lists[split] for split in splits if split in lists and split not in skipped}
+
+
+def _read_list(path: Path, pairs: list[Pair], layout: Layout, strict: bool) -> list[Pair]:
+    by_name = {pair.name: pair for pair in pairs}
+    known = by_name.keys() | layout.without_mask
+    lines = filter(None, map(str.strip, read_text(path).split("\n")))
+    names = list(dict.fromkeys(_name_in(line, known) for line in lines))
+    if strict and (unknown := [name for name in names if name not in known]):
+        raise InputError(f"{path} lists {some(unknown)}, with no image and mask. Give one image's name on each line.")
+    found = [by_name[name] for name in names if name in by_name]
+    if not found:
+        layout.notes.append(f"{path} lists no image that has a mask, so it is not used.")
+    elif missing := [name for name in names if name not in by_name]:
+        layout.notes.append(f"{len(missing):,} names in {path} have no image and mask: {some(missing)}")
+    return found
+
+
+def _name_in(line: str, known: Container[str]) -> str:
+    """A line is a name, or a path that may start in folders of another machine."""
+    if line in known:
+        return line
+    match = _FIRST_FILE.fullmatch(line)
+    parts = re.split(r"[/\\]", (match[1] if match else line.strip('"')).removesuffix("_leftImg8bit"))
+    return next((name for start in range(len(parts)) if (name := "/".join(parts[start:])) in known), line)

@@ -1,0 +1,58 @@
+"""A validation split for data that has none, or none with labels."""
+
+from collections.abc import Callable, Collection
+from fnmatch import fnmatchcase
+
+from toolkit.segmentation.data.pairs import Layout, Pair, some
+from toolkit.segmentation.settings import DataSettings
+from toolkit.training.errors import InputError
+from toolkit.training.randomness import derive_seed
+
+
+def hold_out(layout: Layout, settings: DataSettings, unlabelled: Collection[Pair] = ()) -> None:
+    """Move a validation split out of train. The `unlabelled` pairs are never drawn."""
+    pairs, layout.held_out_here = layout.splits["train"], True
+    if settings.val_names:
+        held: set[str] = set()
+        for pattern in settings.val_names:
+            if not (matches := {pair.name for pair in pairs if fnmatchcase(pair.name, pattern)}):
+                raise InputError(f"data.val_names: {pattern} matches no image. Names look like {pairs[0].name}.")
+            held |= matches
+    else:
+        # Ranked by a hash of the name, so that adding or removing files moves few of the others.
+        names = (pair.name for pair in pairs if pair not in unlabelled)
+        ranked = sorted(names, key=lambda name: derive_seed(settings.split_seed, name))
+        held = set(ranked[: max(round(settings.val_fraction * len(ranked)), settings.val_fraction > 0)])
+    if held and len(held) == len(pairs) - len(unlabelled):
+        raise InputError(
+            "Every image would be held out for validation. Narrow data.val_names, or set data.val_fraction=0."
+        )
+    layout.splits["train"] = [pair for pair in pairs if pair.name not in held]
+    if held:
+        layout.splits["val"] = [pair for pair in pairs if pair.name in held]
+
+
+def settle_validation(
+    layout: Layout, settings: DataSettings, find_unlabelled: Callable[[list[Pair]], set[Pair]]
+) -> None:
+    """Replace a validation split without a labelled pixel, whose scores would all be NaN."""
+    val = layout.splits.get("val", [])
+    if settings.reader_version > 1 and val and "train" in layout.splits and len(find_unlabelled(val)) == len(val):
+        finding = f"The validation masks have no labelled pixel ({some(pair.mask for pair in val)})"
+        if layout.held_out_here and settings.val_names:
+            raise InputError(f"{finding}. Choose other images with data.val_names.")
+        layout.notes.append(f"{finding}, so validation images are taken from the labelled ones of train.")
+        del layout.splits["val"]
+        if layout.held_out_here:
+            layout.splits["train"] += val
+        hold_out(layout, settings, find_unlabelled(layout.splits["train"]))
+    if not layout.held_out_here and (settings.val_names or settings.val_fraction != DataSettings().val_fraction):
+        raise InputError(
+            "data.val_names and data.val_fraction are for data without a validation split, and this has one. "
+            "Leave them out, or set data.val_names=[]."
+        )
+    if layout.held_out_here and "val" in layout.splits and not settings.val_names:
+        layout.notes.append(
+            f"{len(layout.splits['val']):,} random images are held out for validation. If neighbouring images look "
+            "alike, that flatters the scores: hold out whole groups with data.val_names."
+        )
