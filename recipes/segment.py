@@ -107,7 +107,7 @@ def compute_losses(
         "dice": lambda logits: 1 - segmentation.soft_dice(logits, target).mean(),
         "bce": lambda logits: segmentation.binary_cross_entropy(logits, target, coverage).mean(),
     }
-    outputs = [logits.contiguous() for logits in outputs]  # sums over pixels are slow with the classes innermost
+    outputs = [segmentation.laid_out_for_losses(logits) for logits in outputs]
     return {name: torch.stack([*map(term, outputs)]).sum() for name, term in terms.items() if getattr(weights, name)}
 
 
@@ -242,7 +242,8 @@ def predict(cfg: Config) -> None:
     images = segmentation.find_images(cfg.images, "images")
     segmenter, facts, _ = load_model(cfg, accelerator)
     classes, out = Classes.from_json(facts["classes"]), cfg.out or cfg.in_run("predictions")
-    segmentation.save_predictions(out, segmenter, images, classes, cfg.predict.overlays, accelerator)
+    inputs = segmentation.data_files(cfg.data)
+    segmentation.save_predictions(out, segmenter, images, classes, cfg.predict.overlays, accelerator, inputs)
     accelerator.print(f"{len(images):,} masks are in {out / 'masks'}")
 
 

@@ -3,12 +3,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 
 from tests.pretraining.folders import write_images
 from toolkit import InputError
 from toolkit.pretraining import DataSettings, extract, load_data
+from toolkit.pretraining.data import Images
+from toolkit.pretraining.listing import Files
 
 
 def load(path="data", labelled=False, **settings):
@@ -136,3 +139,12 @@ def test_refusals():
     shutil.rmtree("data/train")
     with pytest.raises(InputError, match="has val/ but no train/"):
         load()
+
+
+def test_tiff_bands_that_would_be_lost_are_named(capsys):
+    for bands in (4, 6):
+        pixels = np.zeros((8, 8, bands), np.uint8)
+        tifffile.imwrite(f"{bands}.tif", pixels, photometric="rgb", extrasamples=["unspecified"] * (bands - 3))
+    with pytest.warns(UserWarning, match="last band that is not alpha"):
+        assert Images(Files.of(Path(), ["4.tif", "6.tif"]), (8, 8))[1].unreadable
+    assert "6.tif is a TIFF with 6 bands" in capsys.readouterr().err

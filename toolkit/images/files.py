@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -67,6 +68,12 @@ def check_bands(path: Path) -> bool:
     if bands.total > 4 or bands.unread > 1 or bands.scrambled:
         raise _unread_bands(path, bands)
     return bands.unread == 1
+
+
+def warn_of_bands(path: Path) -> None:
+    """`check_bands`, for a reader that makes no notes. Python shows a warning of one text once."""
+    if path.suffix.lower() in (".tif", ".tiff") and check_bands(path):
+        warnings.warn(f"TIFF images in {path.parent} have a last band that is not alpha. It is dropped.", stacklevel=1)
 
 
 def decode_image(path: Path, upright: bool = True) -> Image.Image:

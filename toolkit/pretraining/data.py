@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
-from toolkit.images.files import read_header, read_rgb
+from toolkit.images.files import read_header, read_rgb, warn_of_bands
 from toolkit.images.generated import generated_folder, user_cache
 from toolkit.images.threads import read_ahead
 from toolkit.pretraining.listing import NO_LABEL, Files, list_data, list_files
@@ -41,8 +41,10 @@ class Samples(NamedTuple):
 class Images(Dataset):
     """One split. In training, another image stands in for an unreadable one; evaluation leaves it out."""
 
-    def __init__(self, files: Files, stored_size: tuple[int, int], memory_gb: float = 0) -> None:
-        self.files, self.stored_size = files, stored_size
+    def __init__(
+        self, files: Files, stored_size: tuple[int, int], memory_gb: float = 0, reader_version: int = 2
+    ) -> None:
+        self.files, self.stored_size, self._reader_version = files, stored_size, reader_version
         self.faults: dict[int, str] = {}
         """Why each image that was found unreadable so far is so."""
         self._memory: Samples | None = None
@@ -107,8 +109,11 @@ class Images(Dataset):
     def _decode(self, index: int) -> tuple[Tensor, Tensor] | None:
         if index in self.faults:
             return None
+        path = self.files.root / self.files.name(index)
         try:
-            image = Image.fromarray(read_rgb(self.files.root / self.files.name(index)))
+            if self._reader_version > 1:
+                warn_of_bands(path)
+            image = Image.fromarray(read_rgb(path))
         except InputError as error:
             self.faults[index] = str(error)
             if len(self.faults) <= _MOST_NAMED or not self._fits:
@@ -187,7 +192,11 @@ def load_data(settings: DataSettings, size: tuple[int, int], labelled: bool = Fa
             raise InputError("\n".join([message, *listing.notes]))
         splits = {name: files.take(files.labels != NO_LABEL) for name, files in splits.items()}
     stored_size = settings.stored_size or _choose_stored_size(splits["train"], size)
-    images = {name: Images(files, stored_size, settings.memory_gb) for name, files in splits.items() if len(files)}
+    images = {
+        name: Images(files, stored_size, settings.memory_gb, settings.reader_version)
+        for name, files in splits.items()
+        if len(files)
+    }
     return ImageData(images, listing.classes, listing.notes, listing.drawn, settings.path is None)
 
 

@@ -2,7 +2,7 @@
 
 from toolkit.segmentation.augmentation import augment, input_size_at
 from toolkit.segmentation.data.classes import Classes
-from toolkit.segmentation.data.labelled import LabelledImages, load_data, load_split
+from toolkit.segmentation.data.labelled import LabelledImages, data_files, load_data, load_split
 from toolkit.segmentation.data.samples import TrainingSamples
 from toolkit.segmentation.evaluation import save_overlays, save_scores, score_split
 from toolkit.segmentation.inference import Segmenter
@@ -12,6 +12,7 @@ from toolkit.segmentation.losses import (
     binary_cross_entropy,
     class_weights,
     cross_entropy,
+    laid_out_for_losses,
     pixel_totals,
     soft_dice,
 )
@@ -48,10 +49,12 @@ __all__ = [
     "binary_cross_entropy",
     "class_weights",
     "cross_entropy",
+    "data_files",
     "describe_model",
     "find_images",
     "find_previews",
     "input_size_at",
+    "laid_out_for_losses",
     "load_data",
     "load_split",
     "make_optimizer",

@@ -1,5 +1,6 @@
 """Scoring a split, with each image counted once on any number of processes."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,11 @@ from toolkit.images.files import read_rgb
 from toolkit.images.threads import read_ahead
 from toolkit.segmentation.data.classes import Classes
 from toolkit.segmentation.data.labelled import Split
-from toolkit.segmentation.data.layouts import Pair
+from toolkit.segmentation.data.pairs import Pair
 from toolkit.segmentation.figures import panels, save_confusion, save_sheet
 from toolkit.segmentation.inference import Segmenter
 from toolkit.segmentation.metrics import Scores, confusion_matrix
+from toolkit.segmentation.models.layers import MANY_CLASSES
 from toolkit.training.results import Results, writing_result
 from toolkit.training.sharing import gather_parts
 
@@ -37,7 +39,9 @@ def save_scores(folder: Path, scores: Scores, **about: object) -> None:
     """Write confusion.png, and scores.json, which opens with the JSON values in `about`."""
     results = Results(folder, "segmentation scores")
     results.check(folder / "scores.json", folder / "confusion.png")
-    results.write_json(folder / "scores.json", {**about, **scores.to_json()})
+    with results.writing(folder / "scores.json") as partial:
+        indent = None if len(scores.names) >= MANY_CLASSES else 2  # indenting gives each of the C² counts a line
+        partial.write_text(json.dumps({**about, **scores.to_json()}, indent=indent) + "\n")
     with results.writing(folder / "confusion.png") as partial:
         save_confusion(partial, scores)
 

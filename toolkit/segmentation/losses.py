@@ -2,7 +2,7 @@
 
 They work from one-hot masks because `nll_loss` has no deterministic CUDA kernel, and in float32 because a
 class's area overflows float16. With MANY_CLASSES or more, each pass over the logits is costly, so they pick each
-pixel's own class with `gather` and `index_add`, which have such kernels. Those are fastest on channels-last logits.
+pixel's own class with `gather` and `index_add`, which have such kernels.
 """
 
 from typing import Literal, NamedTuple
@@ -31,6 +31,11 @@ class Target(NamedTuple):
         else:
             one_hot = labels[:, None] == indices[:, None, None]
         return Target(one_hot.float(), (labels[:, None] != IGNORE).float())
+
+
+def laid_out_for_losses(logits: Tensor) -> Tensor:
+    """Sums over pixels are slow with a few classes innermost, and a softmax over many is fastest that way."""
+    return logits if logits.shape[1] >= MANY_CLASSES else logits.contiguous()
 
 
 def _by_pixel(logits: Tensor, target: Target) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from accelerate import Accelerator
 
-from toolkit.images.files import IMAGE_SUFFIXES, images_below, read_rgb, write_image
+from toolkit.images.files import IMAGE_SUFFIXES, images_below, read_rgb, warn_of_bands, write_image
 from toolkit.images.threads import read_ahead
 from toolkit.segmentation.data.classes import Classes, show_value
 from toolkit.segmentation.figures import overlay
@@ -105,6 +105,7 @@ def save_predictions(
 
 def _read_or_explain(path: Path) -> np.ndarray | str:
     try:
+        warn_of_bands(path)
         return read_rgb(path)
     except InputError as error:
         return str(error)

@@ -1,7 +1,9 @@
 """A data set as the scan found it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from toolkit.segmentation.data.validation import settle_validation
 from toolkit.segmentation.geometry import Size, round_up, scaled
 from toolkit.segmentation.settings import DataSettings
 from toolkit.training.errors import InputError
+from toolkit.training.fingerprints import fingerprint_files
 from toolkit.training.randomness import derive_seed
 from toolkit.training.sharing import on_main_process
 
@@ -49,13 +52,24 @@ class LabelledImages:
     size: Size
     """The network's input."""
     notes: list[str]
+    built_in: bool = False  # another machine's libraries may encode the same pictures otherwise
 
     @property
     def facts(self) -> dict[str, Any]:
         """What a run saves: enough to predict without the data, and to notice other data on resume."""
         train = self.split("train")
         counts = {"training images": _identify(train.pairs), "training pixels": train.pixels.sum(0).tolist()}
-        return {"classes": self.classes.to_json(), "size": self.size, **counts}
+        return {"classes": self.classes.to_json(), "size": self.size, **counts, **self._fingerprints}
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, str]:
+        def of(name: str) -> str:
+            split = self.splits.get(name)
+            files = [file for pair in split.pairs for file in (pair.image, pair.mask)] if split else []
+            # The scan has counted every mask's classes, also where the fingerprint reads only some.
+            return fingerprint_files(files, split.pixels.astype("<i8").tobytes() if split else b"")
+
+        return {} if self.built_in else {"training files": of("train"), "validation files": of("val")}
 
     def split(self, name: str) -> Split:
         _check_split_exists(name, self.splits)
@@ -130,6 +144,13 @@ def load_split(
     return on_main_process(accelerator, load)
 
 
+def data_files(settings: DataSettings) -> Iterator[Path]:
+    """All images and masks of the data, or none if it has gone."""
+    with suppress(InputError):
+        for pairs in find_layout(settings, _root(settings)).splits.values():
+            yield from (file for pair in pairs for file in (pair.image, pair.mask))
+
+
 def _root(settings: DataSettings) -> Path | None:
     return settings.path if settings.path or settings.images else built_in_shapes(cache_folder(settings))
 
@@ -156,7 +177,7 @@ def _load(layout: Layout, settings: DataSettings) -> LabelledImages:
     if "train" in splits:
         _note_odd_classes(splits, classes, notes)
     size = settings.size or _typical_size(next(iter(splits.values())).sizes, settings)
-    return LabelledImages(splits, classes, round_up(size), notes)
+    return LabelledImages(splits, classes, round_up(size), notes, not (settings.path or settings.images))
 
 
 def _unlabelled(pairs: list[Pair], masks: Masks, classes: Classes) -> set[Pair]:
