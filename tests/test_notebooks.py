@@ -92,7 +92,7 @@ def kernel():
 
 
 def cell(folder, pause=0, **run):
-    return f"train(Config(pause_seconds={pause}, run={ {'dir': folder, 'workers': 2} | run!r}))"
+    return f"train(Config(steps=100, pause_seconds={pause}, run={ {'dir': folder, 'workers': 2} | run!r}))"
 
 
 def test_interrupting_rerunning_and_changing_precision_need_no_restart():
@@ -106,7 +106,7 @@ def test_interrupting_rerunning_and_changing_precision_need_no_restart():
             with FileLock(f"{folder}/.lock", timeout=0):
                 pass
 
-        notebook.start(cell("a", pause=0.2))
+        notebook.start(cell("a", pause=0.5))  # 50 s in which to interrupt it
         wait_until(lambda: has_logged("a"))
         assert len(notebook.children) == 2
         notebook.manager.interrupt_kernel()
@@ -117,7 +117,7 @@ def test_interrupting_rerunning_and_changing_precision_need_no_restart():
         notebook.start(cell("b", pause=100))
         wait_until(Path("b/samples-0.txt").exists)
         notebook.manager.interrupt_kernel()
-        time.sleep(1.2)
+        time.sleep(3)  # two within a second count as one, and a busy kernel may handle the first late
         notebook.manager.interrupt_kernel()
         assert notebook.result() == "KeyboardInterrupt" and summary("b")["step"] == 0
         assert_nothing_is_left("b")

@@ -18,6 +18,7 @@ from toolkit import EMA, InputError, RecipeConfig, Run, guarded_step, load_train
 from toolkit.training import checkpoints, run_folder, saving
 from toolkit.training import run as run_module
 from toolkit.training.config_files import load_config
+from toolkit.training.journal import Journal
 
 
 class Config(RecipeConfig):
@@ -261,6 +262,16 @@ def test_a_signal_after_the_loop_ends_the_run_at_once_as_stopped():
     with pytest.raises(SystemExit):
         train(after=lambda run: [os.kill(os.getpid(), signal.SIGTERM), crash(run)])
     assert (summary("a")["status"], saved_steps()) == ("stopped", [12])
+
+
+@pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+@pytest.mark.parametrize("moment", ["write_weights", "finished"])
+def test_a_signal_during_the_last_writes_lets_them_end_and_is_not_lost(monkeypatch, number, raised, moment):
+    write = getattr(Journal, moment)
+    monkeypatch.setattr(Journal, moment, lambda *arguments: [os.kill(os.getpid(), number), write(*arguments)])
+    with pytest.raises(raised):
+        train()
+    assert summary("a")["step"] == 12 and weights("a")
 
 
 def test_break_finishes_early_with_everything_saved(accelerator):

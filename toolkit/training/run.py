@@ -248,9 +248,10 @@ class Run:
             except Exception as late_error:
                 self._end_early(late_error)
                 raise
-            return False
         finally:
             self._release()
+        self._exit_if_signalled()  # during the last save or the report, where there was no step left to stop after
+        return False
 
     def _claim_folder(self) -> tuple[Path, Path | None]:
         recipe = recipe_name(type(self._cfg))
@@ -398,11 +399,14 @@ class Run:
         if isinstance(error, KeyboardInterrupt):
             return False
         self._interruptions.close()  # a rank that exits early makes the launcher end the others
+        self._exit_if_signalled()
+        return True
+
+    def _exit_if_signalled(self) -> None:
         if self._signals.received == signal.SIGINT:
             raise KeyboardInterrupt from None
         if self._signals.received:
             raise SystemExit(128 + self._signals.received) from None
-        return True
 
     def _fail(self, error: BaseException) -> bool:
         cause = cannot_write(self.folder, why) if (why := why_full(error)) else error
