@@ -24,7 +24,7 @@ from safetensors.numpy import load_file
 
 import toolkit
 from toolkit.commands.ranks import Ranks, import_for_later_forks
-from toolkit.training.checkpoints import checkpoint_step, list_checkpoints, partial_path
+from toolkit.training.checkpoints.store import checkpoint_step, list_checkpoints, partial_path
 
 STEPS = 30
 COMMON = f"steps={STEPS} batch_size=8 run.log_every=1 run.checkpoint_every=3 run.threads=1"

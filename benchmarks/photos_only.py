@@ -17,7 +17,7 @@ from timing import timed_training
 from toolkit.images import psnr
 from toolkit.surface import Scene, SceneSettings, load_scene
 from toolkit.surface.scenes.readers import read_capture
-from toolkit.training.weights import read_weights
+from toolkit.training.checkpoints.weights import read_weights
 
 
 def copying_psnr(scene: Scene) -> float:

@@ -10,7 +10,7 @@ from reconstruction import score
 from timing import ROOT, timed_training
 
 from toolkit.recipes import ndsdf
-from toolkit.training.config_files import load_config
+from toolkit.training.config.layers import load_config
 
 SNAPSHOTS = 4
 Curve = list[tuple[float, float]]  # minutes of training, without start-up and meshing, and the F-score then

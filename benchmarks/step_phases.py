@@ -23,8 +23,8 @@ from torch.utils.flop_counter import flop_registry
 import toolkit
 from toolkit import surface
 from toolkit.recipes import ndsdf
-from toolkit.surface import samplers
-from toolkit.training.config_files import load_config
+from toolkit.surface.rendering import samplers
+from toolkit.training.config.layers import load_config
 
 WARM_UP, TIMED, COUNTED = 50, 200, 50  # steps; multiples of the sampler's refresh interval
 PHASES: dict[str, list[tuple[Any, str]]] = {
@@ -86,7 +86,8 @@ class Meter(TorchDispatchMode):
                 if self.step >= WARM_UP + TIMED:
                     with self:
                         yield self.step
-                    self.bytes["update"] += 7 * 4 * sum(p.numel() for p in run._model.parameters())  # dense Adam's
+                    parameters = sum(p.numel() for p in run._contents.model.parameters())
+                    self.bytes["update"] += 7 * 4 * parameters  # dense Adam's
                 else:
                     started = now(self.device)
                     yield self.step

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from toolkit import RecipeConfig
 from toolkit.commands.shipped import shipped_recipes
-from toolkit.training.command_line import describe_settings
+from toolkit.training.config.command_line import describe_settings
 from toolkit.training.settings import leaf_fields
 
 HEAD = "| Key | Default | Values | Meaning |\n|---|---|---|---|\n"

@@ -17,7 +17,7 @@ from toolkit import EMA, AbsolutePath, Adjustable, Batch, EpochConfig, InputErro
 from toolkit.video import ClipData, Conditions, Prompter, Samples, VideoDecoder, VideoGenerator
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
-MOST_EXAMPLES = 8
+MAX_EXAMPLES = 8
 
 
 class Config(EpochConfig):
@@ -104,7 +104,7 @@ def compute_loss(
 
 def example_prompts(data: ClipData, prompter: Prompter) -> list[str]:
     texts = sorted({prompter.text_of(entry.video) for entry in data.train.entries})
-    return texts[:: -(-len(texts) // MOST_EXAMPLES)]
+    return texts[:: -(-len(texts) // MAX_EXAMPLES)]
 
 
 def preview(

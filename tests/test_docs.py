@@ -11,7 +11,7 @@ import toolkit
 import toolkit.images
 from tests import tiny
 from tests.helpers import ROOT, fork, launch, summary
-from toolkit.training.config_files import load_config
+from toolkit.training.config.layers import load_config
 from toolkit.training.settings import leaf_fields
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]

@@ -7,7 +7,7 @@ from tests.pretraining import folders as images
 from tests.segmentation.files import write_pairs
 from tests.surface.scenes_on_disk import write_meta_data
 from tests.video import folders as clips
-from toolkit.training.config_files import load_config
+from toolkit.training.config.layers import load_config
 
 RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("[!_]*.py"))
 WORDS = {

@@ -1,17 +1,15 @@
 """What every training loop calls. Domain packages, such as `toolkit.surface`, are imported by name."""
 
-from toolkit.training.accelerator import make_accelerator
-from toolkit.training.command_line import main
-from toolkit.training.config_files import load_config, resumed_facts
-from toolkit.training.ema import EMA
-from toolkit.training.errors import InputError
-from toolkit.training.fingerprints import fingerprint_files
-from toolkit.training.loader import Batch, StepLoader
-from toolkit.training.norms import average_norm_statistics
-from toolkit.training.randomness import Noise
-from toolkit.training.results import check_out, writing_result
-from toolkit.training.run import Run
-from toolkit.training.schedules import Weight, exponential_decay, ramp, scale_lr, stepped_decay, warmup_cosine
+from toolkit.common.errors import InputError
+from toolkit.common.fingerprints import fingerprint_files
+from toolkit.common.randomness import Noise
+from toolkit.common.results import check_out, writing_result
+from toolkit.common.sharing import share_work
+from toolkit.training.checkpoints.weights import load_trained, trained_facts
+from toolkit.training.config.command_line import main
+from toolkit.training.config.layers import load_config, resumed_facts
+from toolkit.training.run.run import Run
+from toolkit.training.run.trained_run import TrainedRun, load_run
 from toolkit.training.settings import (
     AbsolutePath,
     Adjustable,
@@ -23,10 +21,12 @@ from toolkit.training.settings import (
     Settings,
     Size,
 )
-from toolkit.training.sharing import share_work
-from toolkit.training.trained_run import TrainedRun, load_run
-from toolkit.training.update import guarded_step, masked_mean
-from toolkit.training.weights import load_trained, trained_facts
+from toolkit.training.step.accelerator import make_accelerator
+from toolkit.training.step.ema import EMA
+from toolkit.training.step.loader import Batch, StepLoader
+from toolkit.training.step.norms import average_norm_statistics
+from toolkit.training.step.schedules import Weight, exponential_decay, ramp, scale_lr, stepped_decay, warmup_cosine
+from toolkit.training.step.update import guarded_step, masked_mean
 
 __all__ = [
     "EMA",

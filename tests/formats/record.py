@@ -15,7 +15,7 @@ from pathlib import Path
 from tests import tiny
 from tests.formats.interface import interface
 from tests.helpers import metric_rows
-from toolkit.training.checkpoints import FORMAT_VERSION
+from toolkit.training.checkpoints.store import FORMAT_VERSION
 
 HERE = Path(__file__).parent.absolute()
 SMALLEST = {

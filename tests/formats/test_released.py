@@ -9,7 +9,7 @@ import pytest
 from tests import tiny
 from tests.formats.interface import interface
 from tests.helpers import ROOT, assert_identical, metric_rows, summary, weights
-from toolkit.training.checkpoints import FORMAT_VERSION
+from toolkit.training.checkpoints.store import FORMAT_VERSION
 
 FOLDER = ROOT / "tests/formats"
 VERSIONS = range(1, FORMAT_VERSION + 1)

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from toolkit.training.config_files import load_config
+from toolkit.training.config.layers import load_config
 
 COLORS = {"red": (200, 60, 60), "green": (60, 200, 60), "blue": (60, 60, 200)}
 COMMON = "data.path=data batch_size=4 run.threads=1 run.trackers=[] encoder.size=16 encoder.width=16 encoder.depth=1"

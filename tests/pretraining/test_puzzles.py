@@ -8,7 +8,7 @@ from recipes import mae, puzzle
 from recipes.puzzle import Curriculum, CurriculumSettings, shuffle_tiles, tile_sizes
 from toolkit import InputError, Noise
 from toolkit.pretraining import patchify, share_of, unpatchify
-from toolkit.pretraining.patches import sincos_positions
+from toolkit.pretraining.models.patches import sincos_positions
 
 EPOCHS = (19, 20, 23, 26, 80, 140, 199)
 

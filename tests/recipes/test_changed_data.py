@@ -12,7 +12,8 @@ from tests import tiny
 from tests.helpers import summary
 from tests.surface.scenes_on_disk import edit
 from toolkit import InputError, fingerprint_files
-from toolkit.training import checkpoints, fingerprints
+from toolkit.common import fingerprints
+from toolkit.training.checkpoints import store
 
 
 def invert(path):
@@ -87,10 +88,10 @@ def test_changed_content_is_refused_and_a_copy_resumes(name):
 def test_the_best_checkpoint_is_chosen_among_scores_that_can_be_compared(change, words, best):
     tiny.write_data("segment")
     tiny.call("segment", "train", f"{tiny.WORDS['segment']} steps=2 run.dir=run run.stop_at_step=1")
-    checkpoints.set_score(Path("run/checkpoints/step-00000001"), 1.0)
+    store.set_score(Path("run/checkpoints/step-00000001"), 1.0)
     change()
     tiny.call("segment", "train", f"run.resume=run {words}")
-    assert checkpoints.checkpoint_step(checkpoints.best_checkpoint(Path("run"))) == best
+    assert store.checkpoint_step(store.best_checkpoint(Path("run"))) == best
 
 
 def test_a_fingerprint_keeps_to_its_budget_and_still_sees_sizes_ends_and_order(monkeypatch):

@@ -14,9 +14,9 @@ from tests.helpers import ROOT, assert_identical, fork, forked, has_logged, metr
 from tests.surface import ball
 from tests.surface.scenes_on_disk import SPHERE_CENTRE, SPHERE_RADIUS, write_meta_data, write_rgbd
 from toolkit import InputError, make_accelerator, surface
-from toolkit.training.config_files import load_config, read_settings_file
+from toolkit.training.checkpoints.state_files import load_state
+from toolkit.training.config.layers import load_config, read_settings_file
 from toolkit.training.settings import flatten, leaf_fields
-from toolkit.training.state_files import load_state
 
 SCRIPT = "recipes/ndsdf.py"
 SMALL = (

@@ -12,8 +12,8 @@ from recipes import ndsdf
 from tests.helpers import assert_identical, summary, weights
 from tests.recipes.test_ndsdf import SCENES, config, last_state, train
 from toolkit import Run, surface
-from toolkit.surface import hash_grid
-from toolkit.training.config_files import load_config
+from toolkit.surface.fields import hash_grid
+from toolkit.training.config.layers import load_config
 
 VARIANTS = [
     ("room", "loss.plain_normal=1 loss.plain_depth=1 optimizer.pose_lr_factor=1 optimizer.exposure_lr_factor=1"),

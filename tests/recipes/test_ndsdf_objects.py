@@ -14,7 +14,7 @@ from tests.helpers import fork, launch, summary
 from tests.surface import ball
 from toolkit.images import read_rgb
 from toolkit.images.video import read_video
-from toolkit.training.config_files import load_config
+from toolkit.training.config.layers import load_config
 
 QUICK = """
 steps=500 batch_size=4 rays_per_image=64 grid.levels=4 grid.finest=32 grid.log2_rows=13 mesh.resolution=40 loss.color=1

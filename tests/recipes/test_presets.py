@@ -4,7 +4,7 @@ import pytest
 
 from tests.helpers import ROOT
 from tests.tiny import RECIPES
-from toolkit.training.config_files import load_config, read_settings_file
+from toolkit.training.config.layers import load_config, read_settings_file
 from toolkit.training.settings import flatten
 
 

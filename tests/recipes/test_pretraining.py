@@ -17,7 +17,7 @@ from tests.pretraining.folders import TINY, train, verb, write_images
 from toolkit import InputError, Noise, pretraining
 from toolkit.pretraining.restoration import restoration_panels
 from toolkit.segmentation import Classes
-from toolkit.training.config_files import load_config
+from toolkit.training.config.layers import load_config
 
 RECIPES = {recipe.__name__.rpartition(".")[2]: recipe for recipe in (mae, puzzle, byol, classify)}
 FROM_A_RUN = "data.path=data batch_size=4 run.threads=1 run.trackers=[]"

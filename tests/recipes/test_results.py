@@ -12,7 +12,7 @@ from tests import tiny
 from tests.formats.test_released import unpack
 from tests.helpers import fork
 from toolkit import InputError, writing_result
-from toolkit.training.results import Results
+from toolkit.common.results import Results
 
 SMALL_RENDER = "render.video_frames=2 render.video_side=16"
 # Each verb's words, its `out`, and one file that it writes there.

@@ -15,7 +15,7 @@ from recipes import segment
 from tests.helpers import ROOT, assert_identical, fork, metric_rows, summary, weights
 from tests.segmentation.files import TINTS, blocks, grey, save, with_palette, write_pairs
 from toolkit import InputError, average_norm_statistics, segmentation
-from toolkit.training.config_files import load_config, read_settings_file
+from toolkit.training.config.layers import load_config, read_settings_file
 from toolkit.training.settings import flatten
 
 SCRIPT = "recipes/segment.py"

@@ -15,7 +15,7 @@ from tests import tiny
 from tests.helpers import ROOT, assert_identical, environment, fork, summary, weights
 from tests.surface.scenes_on_disk import edit
 from toolkit import InputError
-from toolkit.training import checkpoints
+from toolkit.training.checkpoints import store
 
 LATIN_1 = os.fsdecode("café".encode("latin-1"))
 
@@ -31,7 +31,7 @@ def test_the_printed_command_resumes_in_the_same_layout_whatever_the_default_con
         output = fork("recipes/template.py", *words, processes=processes)
     variables = environment() | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     subprocess.run(shlex.split(re.search("with: (.*)", output)[1]), env=variables, check=True, timeout=400)
-    first, last = (checkpoints.read_manifest(path) for path in checkpoints.list_checkpoints(Path("my run")))
+    first, last = (store.read_manifest(path) for path in store.list_checkpoints(Path("my run")))
     assert last["step"] == 4 and first["layout"] == last["layout"] and last["layout"]["precision"] == "bf16"
 
 
@@ -54,7 +54,7 @@ def test_a_checkpoint_that_was_moved_and_linked_back_is_resumed_and_pruned_but_n
     checkpoint.symlink_to(Path("archive").absolute())
     tiny.call("template", "train", "run.resume=a")
     assert [path.name for path in Path("a/checkpoints").iterdir()] == ["step-00000006"]
-    assert checkpoints.find_damage(Path("archive")) is None and "is not used" not in Path("a/train.log").read_text()
+    assert store.find_damage(Path("archive")) is None and "is not used" not in Path("a/train.log").read_text()
 
 
 @pytest.mark.parametrize(

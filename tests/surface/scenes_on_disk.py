@@ -10,8 +10,8 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from toolkit.surface import SceneSettings, Views
-from toolkit.surface.scenes.built_in import built_in_room
 from toolkit.surface.scenes.normalise import make_scene
+from toolkit.surface.scenes.readers.built_in import built_in_room
 
 # Turns by 90 degrees, triples and shifts.
 SIMILARITY = np.array([[0, -3, 0, 10], [3, 0, 0, -20], [0, 0, 3, 5], [0, 0, 0, 1.0]])

@@ -12,14 +12,14 @@ from recipes import ndsdf
 from tests.surface.scenes_on_disk import small_room
 from toolkit import surface
 from toolkit.images import psnr
-from toolkit.surface import samplers
-from toolkit.surface.density import laplace_density
-from toolkit.surface.derivatives import finite_differences
-from toolkit.surface.encodings import frequency_encoding, spherical_harmonics
-from toolkit.surface.losses import fit_scale_shift, fold_shape, patch_ssim
-from toolkit.surface.probes import Probes
-from toolkit.surface.rays import camera_directions, intersect_box, intersect_sphere, rotate
-from toolkit.surface.sdf import Geometry
+from toolkit.surface.cameras.rays import camera_directions, intersect_box, intersect_sphere, rotate
+from toolkit.surface.fields.derivatives import finite_differences
+from toolkit.surface.fields.encodings import frequency_encoding, spherical_harmonics
+from toolkit.surface.fields.sdf import Geometry
+from toolkit.surface.fitting.losses import fit_scale_shift, fold_shape, patch_ssim
+from toolkit.surface.rendering import samplers
+from toolkit.surface.rendering.density import laplace_density
+from toolkit.surface.rendering.probes import Probes
 
 CASES = json.loads(Path(__file__).with_name("reference_values.json").read_text())
 
@@ -73,7 +73,7 @@ def render(progress, quaternions=None, known_angles=None, kind="volsdf"):
     )
     result = room(
         rays,
-        surface.Samples.up_to(given["t"][None], rays.far),
+        surface.RaySamples.up_to(given["t"][None], rays.far),
         given["stored_angle_deg"].deg2rad()[None] if known_angles is None else known_angles,
     )
     weights, rotation = surface.compositing_weights(seen["alpha"]), given["camtoworld"][:3, :3]
@@ -127,7 +127,7 @@ def losses(rays, step=100, **render_fields):
         "angle": torch.zeros(shape),
         "foreground": torch.ones(shape, dtype=torch.bool),
         "sdf": torch.zeros(*shape, 2),
-        "samples": surface.Samples(None, None),
+        "samples": surface.RaySamples(None, None),
         "sdf_gradients": ones,
         "probes": Probes(ones, ones, torch.zeros(shape)),
     }

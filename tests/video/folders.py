@@ -8,7 +8,7 @@ import numpy as np
 
 from toolkit.images import write_image
 from toolkit.images.video import write_video
-from toolkit.training.config_files import load_config
+from toolkit.training.config.layers import load_config
 from toolkit.video import DataSettings
 from toolkit.video.data.listing import list_videos
 

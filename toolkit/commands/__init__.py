@@ -7,8 +7,8 @@ from pathlib import Path
 from toolkit.commands.checking import check_recipe
 from toolkit.commands.reporting import report_runs
 from toolkit.commands.shipped import copy_recipe, list_recipes, shipped_recipes
-from toolkit.training.command_line import print_any_name
-from toolkit.training.errors import InputError
+from toolkit.common.errors import InputError
+from toolkit.training.config.command_line import print_any_name
 
 __all__ = ["main"]
 

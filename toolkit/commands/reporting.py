@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from toolkit.training.errors import InputError
+from toolkit.common.errors import InputError
+from toolkit.common.results import writing_result
 from toolkit.training.report import write_report
 from toolkit.training.report.records import read_runs
-from toolkit.training.results import writing_result
 
 
 def report_runs(folders: Sequence[Path], out: Path | None) -> None:

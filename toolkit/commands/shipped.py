@@ -9,8 +9,8 @@ import textwrap
 from contextlib import suppress
 from pathlib import Path
 
-from toolkit.training.errors import InputError, did_you_mean
-from toolkit.training.recipe_files import presets_beside
+from toolkit.common.errors import InputError, did_you_mean
+from toolkit.training.config.recipe_files import presets_beside
 
 
 def shipped_recipes() -> dict[str, Path]:

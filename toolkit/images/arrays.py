@@ -6,13 +6,13 @@ from typing import IO
 
 import numpy as np
 
-from toolkit.images.files import MOST_PIXELS
+from toolkit.images.files import MAX_PIXELS
 
 # NumPy parses headers with the ast module, which in Python 3.11 fails now and then if two threads use it.
 _ONE_READER = threading.Lock()
 
 
-def read_array(file: IO[bytes], most_values: int = MOST_PIXELS) -> np.ndarray:
+def read_array(file: IO[bytes], most_values: int = MAX_PIXELS) -> np.ndarray:
     """Raises a `ValueError` that gives the cause."""
     with _ONE_READER:
         if file.read(1) == b"\x80":

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image, ImageDraw
 
-from toolkit.training.errors import printable
-from toolkit.training.files import written_atomically
+from toolkit.common.errors import printable
+from toolkit.common.files import written_atomically
 
 _LABEL_HEIGHT, _GAP, _SMALLEST_WIDTH = 20, 4, 240
 

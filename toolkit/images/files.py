@@ -12,17 +12,17 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from toolkit.common.errors import InputError
+from toolkit.common.files import written_atomically
 from toolkit.images.tiff import Bands, read_bands
-from toolkit.training.errors import InputError
-from toolkit.training.files import written_atomically
 
 pillow_heif.register_heif_opener(thumbnails=False)
 
 HEIF_SUFFIXES = (".heic", ".heif")
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", *HEIF_SUFFIXES)
-MOST_PIXELS = 400_000_000
+MAX_PIXELS = 400_000_000
 if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit refuses the 200-megapixel photos of some phones
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
 class ImageHeader(NamedTuple):
@@ -36,13 +36,13 @@ class ImageHeader(NamedTuple):
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
-            if image.width * image.height > MOST_PIXELS:
+            if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except FileNotFoundError:
         raise InputError(f"The image {path} does not exist. Check the path, or remove what refers to it.") from None
     except Image.DecompressionBombError:
-        raise InputError(f"The image {path} is over the limit of {MOST_PIXELS:,} pixels. Cut it into tiles.") from None
+        raise InputError(f"The image {path} is over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles.") from None
     except (OSError, SyntaxError, ValueError) as error:
         undecodable = isinstance(error, UnidentifiedImageError) or "raw mode" in str(error)
         if undecodable and (bands := read_bands(path)) and not bands.ordinary:

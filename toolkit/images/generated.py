@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from toolkit.training.errors import InputError
+from toolkit.common.errors import InputError
 
 
 def user_cache() -> Path:

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
 SPLITS |= {"test": "test", "testing": "test"}
 SIDE_FILE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx", ".mat", ".json", ".txt")
-_MOST_NAMED = 10
+_MAX_NAMED = 10
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|testing|eval|evaluation)(?![a-z])", re.IGNORECASE)
 
 
 def some(names: Iterable[str]) -> str:
     names = list(names)
-    return ", ".join(names[:_MOST_NAMED]) + (", ..." if len(names) > _MOST_NAMED else "")
+    return ", ".join(names[:_MAX_NAMED]) + (", ..." if len(names) > _MAX_NAMED else "")
 
 
 def topmost(paths: Iterable[str]) -> str:

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from toolkit.common.errors import InputError, import_extra
+from toolkit.common.files import written_atomically
 from toolkit.images.video_colors import BT709, READABLE_MATRICES, SRGB, to_srgb, usual_matrix
-from toolkit.training.errors import InputError, import_extra
-from toolkit.training.files import written_atomically
 
 T = TypeVar("T")
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".3gp", ".mpg", ".mpeg", ".wmv")

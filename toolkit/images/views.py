@@ -11,8 +11,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from toolkit.common.randomness import Noise
 from toolkit.images.color import hsv_to_rgb, rgb_to_hsv
-from toolkit.training.randomness import Noise
 from toolkit.training.settings import Settings
 
 Fraction = Annotated[float, Field(ge=0, le=1)]

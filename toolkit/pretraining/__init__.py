@@ -1,14 +1,15 @@
 """Self-supervised pre-training and the use of what it learns: images, encoders, decoders, optimizers and measures."""
 
-from toolkit.pretraining.building import make_encoder, open_source
 from toolkit.pretraining.classification import ClassScores, save_predictions
-from toolkit.pretraining.data import ImageData, Samples, load_data, load_labelled
-from toolkit.pretraining.decoders import Decoder, make_decoder
-from toolkit.pretraining.encoder import Encoder, check_batch_norms, synchronize_batch_norms
+from toolkit.pretraining.data.samples import ImageData, ImageSamples, load_data, load_labelled
 from toolkit.pretraining.features import evaluating, extract
+from toolkit.pretraining.models.building import make_encoder, open_source
+from toolkit.pretraining.models.decoders import Decoder, make_decoder
+from toolkit.pretraining.models.encoder import Encoder, check_batch_norms, synchronize_batch_norms
+from toolkit.pretraining.models.patches import patch_statistics, patchify, share_of, split_by_draws, unpatchify
+from toolkit.pretraining.models.sources import magnitude
 from toolkit.pretraining.monitor import Monitor
 from toolkit.pretraining.optimizer import Schedule, make_optimizer
-from toolkit.pretraining.patches import patch_statistics, patchify, share_of, split_by_draws, unpatchify
 from toolkit.pretraining.products import embed_images, export_encoder, images_to_use
 from toolkit.pretraining.restoration import Restoration, held_out_loss
 from toolkit.pretraining.settings import (
@@ -18,7 +19,8 @@ from toolkit.pretraining.settings import (
     MonitorSettings,
     OptimizerSettings,
 )
-from toolkit.pretraining.sources import magnitude
+
+Samples = ImageSamples  # its name in the first release
 
 __all__ = [
     "ClassScores",
@@ -28,6 +30,7 @@ __all__ = [
     "Encoder",
     "EncoderSettings",
     "ImageData",
+    "ImageSamples",
     "Monitor",
     "MonitorSettings",
     "OptimizerSettings",

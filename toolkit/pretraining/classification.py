@@ -11,12 +11,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from toolkit.pretraining.data import Images
+from toolkit.common.errors import InputError
+from toolkit.common.files import finite_or_none
+from toolkit.common.results import Results, writing_result
+from toolkit.pretraining.data.samples import Images
 from toolkit.pretraining.features import Features
 from toolkit.pretraining.products import unreadable_remark
-from toolkit.training.errors import InputError
-from toolkit.training.results import Results, writing_result
-from toolkit.training.tracking import finite_or_none
 
 
 @dataclass(frozen=True)

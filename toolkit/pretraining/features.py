@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from toolkit.common.errors import InputError
+from toolkit.common.sharing import gather_parts
 from toolkit.images.views import centre_view
-from toolkit.pretraining.data import Images
-from toolkit.training.errors import InputError
-from toolkit.training.sharing import gather_parts
+from toolkit.pretraining.data.samples import Images
 
 _SIMILARITIES_AT_ONCE = 2**24
 _PIXELS_AT_ONCE = {"cpu": 2**18, "gpu": 2**23}

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from toolkit.common.private_names import foreach_add_, foreach_mul, foreach_mul_, foreach_norm, foreach_sub_
+
 
 class LARS(Optimizer):
     """Momentum SGD that scales each tensor's update to `trust` times its norm, in groups whose `trust` is not 0."""
@@ -21,16 +23,16 @@ class LARS(Optimizer):
                 continue
             applied = 1 - getattr(self, "found_inf", weights[0].new_zeros(()))
             updates = [weight.grad.nan_to_num(0, 0, 0) for weight in weights]
-            torch._foreach_add_(updates, weights, alpha=group["weight_decay"])
-            torch._foreach_mul_(updates, applied)
+            foreach_add_(updates, weights, alpha=group["weight_decay"])
+            foreach_mul_(updates, applied)
             if group["trust"]:
-                weight_norms, update_norms = (torch.stack(torch._foreach_norm(each)) for each in (weights, updates))
+                weight_norms, update_norms = (torch.stack(foreach_norm(each)) for each in (weights, updates))
                 factors = group["trust"] * weight_norms / update_norms
-                torch._foreach_mul_(updates, torch.where((weight_norms > 0) & (update_norms > 0), factors, 1).unbind())
+                foreach_mul_(updates, torch.where((weight_norms > 0) & (update_norms > 0), factors, 1).unbind())
             for weight in weights:
                 if not self.state[weight]:
                     self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
             buffers = [self.state[weight]["momentum_buffer"] for weight in weights]
-            torch._foreach_mul_(buffers, 1 - applied * (1 - group["momentum"]))
-            torch._foreach_add_(buffers, updates)
-            torch._foreach_sub_(weights, torch._foreach_mul(buffers, applied * group["lr"]))
+            foreach_mul_(buffers, 1 - applied * (1 - group["momentum"]))
+            foreach_add_(buffers, updates)
+            foreach_sub_(weights, foreach_mul(buffers, applied * group["lr"]))

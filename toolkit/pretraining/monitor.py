@@ -6,12 +6,12 @@ from typing import Any
 from accelerate import Accelerator
 from torch import Tensor
 
-from toolkit.pretraining.data import ImageData
-from toolkit.pretraining.encoder import Encoder
+from toolkit.pretraining.data.listing import NO_LABEL
+from toolkit.pretraining.data.samples import ImageData
 from toolkit.pretraining.features import Features, collapse_indicators, extract, knn_accuracy
-from toolkit.pretraining.listing import NO_LABEL
+from toolkit.pretraining.models.encoder import Encoder
 from toolkit.pretraining.settings import MonitorSettings
-from toolkit.training.run import Run
+from toolkit.training.run.run import Run
 
 _LARGEST_PIXEL_SIDE = 32
 _COLLAPSED_SPREAD, _COLLAPSED_RANK = 0.02, 1.5

@@ -9,10 +9,10 @@ from timm.models import group_parameters
 from torch import nn
 from torch.optim import Optimizer
 
-from toolkit.pretraining.encoder import Encoder
 from toolkit.pretraining.lars import LARS
+from toolkit.pretraining.models.encoder import Encoder
 from toolkit.pretraining.settings import OptimizerSettings
-from toolkit.training.schedules import scale_lr, warmup_cosine
+from toolkit.training.step.schedules import scale_lr, warmup_cosine
 
 
 def _peak_lr(settings: OptimizerSettings, batch_size: int) -> float:

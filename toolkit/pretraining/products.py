@@ -9,17 +9,17 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor
 
-from toolkit.pretraining.building import trained_encoder
-from toolkit.pretraining.data import Images
-from toolkit.pretraining.encoder import Encoder
+from toolkit.common.errors import InputError
+from toolkit.common.results import Results, check_out, writing_result
+from toolkit.pretraining.data.listing import list_files
+from toolkit.pretraining.data.samples import Images
 from toolkit.pretraining.features import extract
-from toolkit.pretraining.listing import list_files
-from toolkit.pretraining.sources import PROMPTS_FILE, magnitude
-from toolkit.training.checkpoints import FORMAT_VERSION, best_checkpoint
-from toolkit.training.errors import InputError
-from toolkit.training.results import Results, check_out, writing_result
-from toolkit.training.state_files import save_tensors
-from toolkit.training.weights import read_weights
+from toolkit.pretraining.models.building import trained_encoder
+from toolkit.pretraining.models.encoder import Encoder
+from toolkit.pretraining.models.sources import PROMPTS_FILE, magnitude
+from toolkit.training.checkpoints.state_files import save_tensors
+from toolkit.training.checkpoints.store import FORMAT_VERSION, best_checkpoint
+from toolkit.training.checkpoints.weights import read_weights
 
 _WEIGHTS_FILE, _DECODER_FILE = "model.safetensors", "decoder.safetensors"
 

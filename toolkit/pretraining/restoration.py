@@ -8,17 +8,17 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
+from toolkit.common.errors import InputError
+from toolkit.common.randomness import Noise
+from toolkit.common.results import writing_result
+from toolkit.common.sharing import gather_parts
 from toolkit.images.figures import save_panels
 from toolkit.images.files import IMAGE_SUFFIXES
 from toolkit.images.views import centre_view
-from toolkit.pretraining.data import Images
-from toolkit.pretraining.encoder import Encoder
-from toolkit.pretraining.patches import patch_statistics, patchify, unpatchify
+from toolkit.pretraining.data.samples import Images
+from toolkit.pretraining.models.encoder import Encoder
+from toolkit.pretraining.models.patches import patch_statistics, patchify, unpatchify
 from toolkit.pretraining.settings import MonitorSettings
-from toolkit.training.errors import InputError
-from toolkit.training.randomness import Noise
-from toolkit.training.results import writing_result
-from toolkit.training.sharing import gather_parts
 
 
 class Restoration(NamedTuple):

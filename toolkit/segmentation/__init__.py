@@ -1,8 +1,8 @@
 """Semantic segmentation: data, networks, losses, schedules, prediction and scores."""
 
 from toolkit.segmentation.augmentation import augment, input_size_at
-from toolkit.segmentation.data.classes import Classes
 from toolkit.segmentation.data.labelled import LabelledImages, data_files, load_data, load_split
+from toolkit.segmentation.data.labels.classes import Classes
 from toolkit.segmentation.data.samples import TrainingSamples
 from toolkit.segmentation.evaluation import save_overlays, save_scores, score_split
 from toolkit.segmentation.inference import Segmenter

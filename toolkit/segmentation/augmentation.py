@@ -10,15 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from toolkit.common.randomness import Noise, derive_seed
 from toolkit.images.color import hsv_to_rgb, rgb_to_hsv
 from toolkit.segmentation.geometry import FILL, MULTIPLE, Size
 from toolkit.segmentation.losses import IGNORE
 from toolkit.segmentation.settings import AugmentSettings
-from toolkit.training.randomness import Noise, derive_seed
 
 # How many boxes of a cutout have sides of up to which share of the image's.
 _CUTOUT_BOXES = ((1, 0.35), (2, 1 / 4), (4, 1 / 8), (8, 1 / 16), (16, 1 / 32))
-_MOST_HIDDEN_FOREGROUND = 0.2
+_MAX_HIDDEN_FOREGROUND = 0.2
 
 
 def input_size_at(step: int, size: Size, settings: AugmentSettings, seed: int) -> Size:
@@ -139,7 +139,7 @@ def _cut_out(images: Tensor, foreground: Tensor, noise: Noise, chance: float) ->
 
     rows, columns = covered(0), covered(1)
     hidden = ((rows.float() @ foreground.float()) * columns).sum(-1)  # (B, boxes)
-    allowed = hidden <= _MOST_HIDDEN_FOREGROUND * foreground.sum((1, 2))[:, None]
+    allowed = hidden <= _MAX_HIDDEN_FOREGROUND * foreground.sum((1, 2))[:, None]
     rows = rows & (allowed & _happens(noise, "cutout", chance))[..., None]
     colors = (69 + 130 * noise.rand("cutout colors", boxes, 3, 1, 1)) / 255
     for box in range(boxes):

@@ -6,17 +6,17 @@ from pathlib import Path
 import numpy as np
 from accelerate import Accelerator
 
+from toolkit.common.results import Results, writing_result
+from toolkit.common.sharing import gather_parts
 from toolkit.images.files import read_rgb
 from toolkit.images.threads import read_ahead
-from toolkit.segmentation.data.classes import Classes
 from toolkit.segmentation.data.labelled import Split
+from toolkit.segmentation.data.labels.classes import Classes
 from toolkit.segmentation.data.pairs import Pair
 from toolkit.segmentation.figures import panels, save_confusion, save_sheet
 from toolkit.segmentation.inference import Segmenter
 from toolkit.segmentation.metrics import Scores, confusion_matrix
 from toolkit.segmentation.models.layers import MANY_CLASSES
-from toolkit.training.results import Results, writing_result
-from toolkit.training.sharing import gather_parts
 
 _SHEET_ROWS = 4
 

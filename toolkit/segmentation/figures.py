@@ -7,15 +7,15 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from toolkit.segmentation.data.classes import Classes
+from toolkit.common.errors import printable
+from toolkit.common.files import written_atomically
+from toolkit.segmentation.data.labels.classes import Classes
 from toolkit.segmentation.data.masks import unpack
 from toolkit.segmentation.geometry import resize_image, resize_labels, scaled
 from toolkit.segmentation.losses import IGNORE
 from toolkit.segmentation.metrics import Scores
-from toolkit.training.errors import printable
-from toolkit.training.files import written_atomically
 
-_ROWS_AT_ONCE, _PANEL_SIDE, _MOST_NAMED_CLASSES = 512, 400, 40
+_ROWS_AT_ONCE, _PANEL_SIDE, _MAX_NAMED_CLASSES = 512, 400, 40
 
 
 def overlay(image: np.ndarray, labels: np.ndarray, classes: Classes) -> np.ndarray:
@@ -41,7 +41,7 @@ def panels(name: str, image: np.ndarray, classes: Classes, **labels: np.ndarray)
 def save_sheet(path: Path, rows: Sequence[Mapping[str, np.ndarray]], classes: Classes) -> None:
     """Rows of titled pictures, above a legend."""
     columns, (height, width, _) = len(rows[0]), next(iter(rows[0].values())).shape
-    named = list(zip(classes.names, unpack(np.array(classes.colors)) / 255, strict=True))[:_MOST_NAMED_CLASSES]
+    named = list(zip(classes.names, unpack(np.array(classes.colors)) / 255, strict=True))[:_MAX_NAMED_CLASSES]
     legend_height = 0.3 + 0.25 * -(-len(named) // (2 * columns))
     row_height = 3.2 * min(height / width, 1.5) + 0.35
     figure = Figure((3.2 * columns, row_height * len(rows) + legend_height), layout="constrained")
@@ -62,12 +62,12 @@ def save_confusion(path: Path, scores: Scores) -> None:
     """Each row shows what became of one true class's pixels, in per cent."""
     count = len(scores.names)
     percent = 100 * scores.confusion / scores.confusion.sum(1, keepdims=True).clip(1)
-    side = 3.5 + 0.35 * min(count, _MOST_NAMED_CLASSES)
+    side = 3.5 + 0.35 * min(count, _MAX_NAMED_CLASSES)
     figure = Figure((side + 1, side), layout="constrained")
     axis = figure.subplots()
     figure.colorbar(axis.imshow(percent, cmap="Blues", vmin=0, vmax=100), label="% of the true class", shrink=0.7)
     axis.set(xlabel="predicted class", ylabel="true class")
-    if count <= _MOST_NAMED_CLASSES:
+    if count <= _MAX_NAMED_CLASSES:
         names = [printable(name)[:24] for name in scores.names]
         axis.set_xticks(range(count), names, rotation=45, ha="right", parse_math=False)
         axis.set_yticks(range(count), names, parse_math=False)

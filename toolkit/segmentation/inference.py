@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.common.errors import InputError
 from toolkit.segmentation.geometry import FILL, Letterbox, Size, paste, resize_image, round_up, scaled
 from toolkit.segmentation.models.layers import resize
 from toolkit.segmentation.settings import AugmentSettings, DataSettings, PredictSettings
-from toolkit.training.errors import InputError
 
 _SCORES_AT_ONCE = 2**24
 _WINDOW_PIXELS_AT_ONCE = {"cpu": 2**18, "gpu": 2**21}

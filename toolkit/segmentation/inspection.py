@@ -4,14 +4,14 @@ from pathlib import Path
 
 import torch
 
+from toolkit.common.errors import InputError
+from toolkit.common.randomness import Noise
+from toolkit.common.results import writing_result
 from toolkit.segmentation.augmentation import augment
 from toolkit.segmentation.data.labelled import LabelledImages
 from toolkit.segmentation.data.samples import TrainingSamples
 from toolkit.segmentation.figures import panels, save_sheet
 from toolkit.segmentation.settings import AugmentSettings, DataSettings
-from toolkit.training.errors import InputError
-from toolkit.training.randomness import Noise
-from toolkit.training.results import writing_result
 
 _ROWS = 5
 

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from toolkit.common.errors import InputError
 from toolkit.segmentation.models.layers import MANY_CLASSES
-from toolkit.training.errors import InputError
 
 IGNORE = -1
 

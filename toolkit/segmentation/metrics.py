@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from toolkit.common.files import finite_or_none
 from toolkit.segmentation.losses import IGNORE
-from toolkit.training.tracking import finite_or_none
 
 _ROWS_AT_ONCE = 1024
 

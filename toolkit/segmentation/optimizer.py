@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from toolkit.common.errors import InputError
 from toolkit.segmentation.settings import OptimizerSettings
-from toolkit.training.errors import InputError
 
 _FINAL_FACTOR = 0.01  # of the linear and the cosine schedule
 _CYCLE_START, _CYCLE_END, _CYCLE_RISE, _CYCLE_MOMENTUM_DIP = 1 / 25, 1 / 25 / 1e4, 0.3, 0.1

@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 from accelerate import Accelerator
 
+from toolkit.common.errors import InputError
+from toolkit.common.progress_bars import progress_bar
+from toolkit.common.results import Results
+from toolkit.common.sharing import gather_parts, on_main_process
+from toolkit.common.text import read_text
 from toolkit.images.files import IMAGE_SUFFIXES, images_below, read_rgb, warn_of_bands, write_image
 from toolkit.images.threads import read_ahead
-from toolkit.segmentation.data.classes import Classes, show_value
+from toolkit.segmentation.data.labels.classes import Classes, show_value
 from toolkit.segmentation.figures import overlay
 from toolkit.segmentation.inference import Segmenter
-from toolkit.training.errors import InputError
-from toolkit.training.progress_bars import progress_bar
-from toolkit.training.reading import read_text
-from toolkit.training.results import Results
-from toolkit.training.sharing import gather_parts, on_main_process
 
 _LEGEND = "predicted_classes.json"  # also marks a folder of results
 _PRODUCTS = ("masks", "overlays")

@@ -1,19 +1,14 @@
 """Surface reconstruction from posed photos: scenes, fields, sampling, losses and meshes."""
 
-from toolkit.surface.alignment import align_depth_priors
-from toolkit.surface.angle_map import AngleMap
-from toolkit.surface.background import make_background
-from toolkit.surface.corrections import CameraCorrections
-from toolkit.surface.deflection import angle_between, angle_gate, deflect
-from toolkit.surface.density import NeuSDensity, VolSDFDensity, composite, compositing_weights, unbias
-from toolkit.surface.evaluation import evaluate_mesh
-from toolkit.surface.evaluation.scores import score_mesh
-from toolkit.surface.export import NoSurfaceError, export_mesh
-from toolkit.surface.hash_grid import HashGrid
-from toolkit.surface.heads import DeflectionField, RadianceField
-from toolkit.surface.inspection import inspect_scene
-from toolkit.surface.landmarks import Landmarks
-from toolkit.surface.losses import (
+from toolkit.surface.cameras.corrections import CameraCorrections
+from toolkit.surface.cameras.rays import Rays
+from toolkit.surface.cameras.views import Views
+from toolkit.surface.fields.hash_grid import HashGrid
+from toolkit.surface.fields.heads import DeflectionField, RadianceField
+from toolkit.surface.fields.sdf import SignedDistanceField
+from toolkit.surface.fitting.angle_map import AngleMap
+from toolkit.surface.fitting.landmarks import Landmarks
+from toolkit.surface.fitting.losses import (
     eikonal_error,
     mask_error,
     normal_change,
@@ -22,18 +17,25 @@ from toolkit.surface.losses import (
     s3im_loss,
     sensor_errors,
 )
-from toolkit.surface.new_views import save_renders
-from toolkit.surface.preparing import prepare_scene
-from toolkit.surface.previews import preview_views
-from toolkit.surface.probes import probe
-from toolkit.surface.rays import Rays
-from toolkit.surface.rendering import Render, Renderer
-from toolkit.surface.samplers import make_sampler
-from toolkit.surface.samplers.base import Sampler, Samples
-from toolkit.surface.samplers.occupancy import RayBudget
+from toolkit.surface.fitting.table_gradients import LazyAdamW, TableExchange
+from toolkit.surface.meshes.evaluation import evaluate_mesh
+from toolkit.surface.meshes.evaluation.scores import score_mesh
+from toolkit.surface.meshes.export import NoSurfaceError, export_mesh
+from toolkit.surface.pictures.inspection import inspect_scene
+from toolkit.surface.pictures.new_views import save_renders
+from toolkit.surface.pictures.previews import preview_views
+from toolkit.surface.priors.alignment import align_depth_priors
+from toolkit.surface.rendering.background import make_background
+from toolkit.surface.rendering.deflection import angle_between, angle_gate, deflect
+from toolkit.surface.rendering.density import NeuSDensity, VolSDFDensity, composite, compositing_weights, unbias
+from toolkit.surface.rendering.probes import probe
+from toolkit.surface.rendering.render import Render, Renderer
+from toolkit.surface.rendering.samplers import make_sampler
+from toolkit.surface.rendering.samplers.base import RaySamples, Sampler
+from toolkit.surface.rendering.samplers.occupancy import RayBudget
 from toolkit.surface.scenes import load_scene
+from toolkit.surface.scenes.preparing import prepare_scene
 from toolkit.surface.scenes.scene import Scene
-from toolkit.surface.sdf import SignedDistanceField
 from toolkit.surface.settings import (
     BackgroundSettings,
     DensitySettings,
@@ -44,9 +46,9 @@ from toolkit.surface.settings import (
     SceneSettings,
     SdfSettings,
 )
-from toolkit.surface.tables import LazyAdamW, TableExchange
 from toolkit.surface.verb_settings import EvaluateSettings, PrepareSettings, RenderSettings
-from toolkit.surface.views import Views
+
+Samples = RaySamples  # its name in the first release
 
 __all__ = [
     "AngleMap",
@@ -66,6 +68,7 @@ __all__ = [
     "PrepareSettings",
     "RadianceField",
     "RayBudget",
+    "RaySamples",
     "Rays",
     "Render",
     "RenderSettings",

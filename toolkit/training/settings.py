@@ -21,7 +21,8 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from toolkit.training.errors import InputError, did_you_mean
+from toolkit.common.errors import InputError, did_you_mean
+from toolkit.common.private_names import mark_as_base_init
 
 T = TypeVar("T")
 
@@ -75,8 +76,7 @@ class Settings(BaseModel):
         except ValidationError as error:
             raise InputError("\n".join(_explain(error, type(self)).values())) from None
 
-    # Without this mark pydantic calls __init__ for nested sections too, and errors lose their full key.
-    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+    mark_as_base_init(__init__)  # or the errors of nested sections would lose their full key
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:

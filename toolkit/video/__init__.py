@@ -3,7 +3,7 @@
 from toolkit.video.augmentation import augment
 from toolkit.video.conditions import Conditions
 from toolkit.video.data.cache import fingerprint, weights_fingerprint
-from toolkit.video.data.clips import ClipData, Samples, load_clips, numbered_noise
+from toolkit.video.data.clips import ClipData, ClipSamples, load_clips, numbered_noise
 from toolkit.video.evaluation import (
     decoder_losses,
     gather_columns,
@@ -42,10 +42,13 @@ from toolkit.video.settings import (
 )
 from toolkit.video.writing import ClipFolder, save_scores, save_sheet, scores_file
 
+Samples = ClipSamples  # its name in the first release
+
 __all__ = [
     "AugmentSettings",
     "ClipData",
     "ClipFolder",
+    "ClipSamples",
     "ClipSettings",
     "CodeSampling",
     "ConditionSettings",

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from toolkit.training.randomness import Noise
+from toolkit.common.randomness import Noise
 from toolkit.video.settings import AugmentSettings
 
 _MIXING, _OFFSET = 0.2, 0.3

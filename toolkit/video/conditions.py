@@ -10,8 +10,8 @@ from accelerate import Accelerator
 from pydantic import BaseModel
 from torch import Tensor
 
+from toolkit.common.errors import InputError, did_you_mean
 from toolkit.images.layouts import some
-from toolkit.training.errors import InputError, did_you_mean
 from toolkit.video.data.cache import cache_path, cached_length, filling, weights_fingerprint
 from toolkit.video.data.listing import Video, in_words, list_videos
 from toolkit.video.models.published import load_text_encoder

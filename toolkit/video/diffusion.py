@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from toolkit.training.errors import import_extra
-from toolkit.training.randomness import Noise
+from toolkit.common.errors import import_extra
+from toolkit.common.randomness import Noise
 from toolkit.video.settings import TIMESTEPS, DiffusionSettings, SolverSettings
 
 

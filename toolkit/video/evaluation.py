@@ -8,8 +8,8 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from toolkit.training.results import writing_result
-from toolkit.training.sharing import gather_parts
+from toolkit.common.results import writing_result
+from toolkit.common.sharing import gather_parts
 from toolkit.video import measures
 from toolkit.video.data.clips import ClipData, Clips, Place, numbered_noise
 from toolkit.video.generation import Prompter, draw_clips
@@ -19,7 +19,7 @@ from toolkit.video.settings import CodeSampling, FrameSampling
 from toolkit.video.writing import save_sheet
 
 _CLIPS_AT_ONCE = 4
-_MOST_REAL_CLIPS = 512
+_MAX_REAL_CLIPS = 512
 
 
 def gather_columns(parts: Iterable[dict[str, Tensor]], accelerator: Accelerator) -> dict[str, Tensor]:
@@ -165,7 +165,7 @@ def generation_scores(
                 "latents": standardize(latents)
             }
 
-        batches = clips.batches(_MOST_REAL_CLIPS, 8 * _CLIPS_AT_ONCE, accelerator)
+        batches = clips.batches(_MAX_REAL_CLIPS, 8 * _CLIPS_AT_ONCE, accelerator)
         return gather_columns((describe(places, samples.frames) for places, samples, _ in batches), accelerator)
 
     made = gather_columns(generated(), accelerator)

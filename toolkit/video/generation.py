@@ -7,11 +7,11 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from toolkit.training.errors import InputError
+from toolkit.common.errors import InputError
 from toolkit.video.conditions import Conditions
+from toolkit.video.data.caption_tables import read_lines
 from toolkit.video.data.clips import numbered_noise
 from toolkit.video.data.listing import Video
-from toolkit.video.data.tables import read_lines
 from toolkit.video.models.decoder import VideoDecoder
 from toolkit.video.models.generator import VideoGenerator
 from toolkit.video.settings import CodeSampling, FrameSampling

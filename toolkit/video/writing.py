@@ -11,14 +11,14 @@ from accelerate import Accelerator
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+from toolkit.common.errors import InputError, printable
+from toolkit.common.files import write_json, writing_to, written_atomically
+from toolkit.common.progress_bars import progress_bar
+from toolkit.common.results import Results, check_out
+from toolkit.common.sharing import gather_parts
 from toolkit.images.figures import to_bytes
 from toolkit.images.files import write_image
 from toolkit.images.video import write_video
-from toolkit.training.errors import InputError, printable
-from toolkit.training.files import write_json, writing_to, written_atomically
-from toolkit.training.progress_bars import progress_bar
-from toolkit.training.results import Results, check_out
-from toolkit.training.sharing import gather_parts
 from toolkit.video.settings import OutputSettings
 
 _LABEL_HEIGHT, _SMALLEST_SHEET_WIDTH = 16, 1024

@@ -10,7 +10,7 @@ from toolkit.commands.checking import verdicts
 from toolkit.commands.checking.differences import first_difference_beyond_rounding
 from toolkit.commands.checking.trials import Outcome, Trials
 from toolkit.commands.checking.verdicts import Verdict, unfinished
-from toolkit.training.errors import InputError
+from toolkit.common.errors import InputError
 
 Rows = Iterator[tuple[str, Verdict]]
 _RESUME, _EVALUATION = "A resumed run equals a straight one", "Evaluation leaves training alone"

@@ -1,30 +1,30 @@
-"""Watches a recipe from inside a trial's process, by wrapping the few toolkit calls that every loop makes."""
+"""The `Observer` of a trial: it takes a snapshot of each step, and varies the step as its plan says."""
 
 import random
-import sys
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from toolkit.commands.checking.snapshots import Digests, Snapshot, digest, digests_of, fold, variable_digests
-from toolkit.training.loader import Batch, StepLoader, take_rows
-from toolkit.training.optimizers import unwrap
-from toolkit.training.randomness import Noise, seed_host_generators
-from toolkit.training.run import Run
-from toolkit.training.saving import prepared_models
-from toolkit.training.state_files import load_state, save_state
-from toolkit.training.stopping import Stopped
+from toolkit.commands.checking.snapshots import Digests, Snapshot, digest, digests_of, fold
+from toolkit.commands.checking.variables import loop_variables, variable_digests
+from toolkit.common.private_names import BatchNormBase, prepared_models, prepared_optimizers, prepared_schedulers
+from toolkit.common.randomness import Noise, seed_host_generators
+from toolkit.training.checkpoints.optimizers import unwrap
+from toolkit.training.checkpoints.state_files import load_state, save_state
+from toolkit.training.run.stopping import Stopped
+from toolkit.training.step.loader import Batch, take_rows
+from toolkit.training.step.observer import ObservedRun, current_observer
 
 
 @dataclass(frozen=True)
@@ -46,82 +46,73 @@ class Probe:
         self._plan, self._snapshot, self._step = plan, Snapshot(), 0
         self._names: dict[Tensor, str] = {}
         self._optimizers: list[Optimizer] = []
+        self._tensors: dict[str, Tensor] = {}
         self._generators = ""
 
-    def install(self) -> None:
-        steps, batch, microbatches = Run.steps, StepLoader.batch, StepLoader.microbatches
-        every, attend = Run.every, F.scaled_dot_product_attention
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        attend = F.scaled_dot_product_attention
 
-        def watched_every(run: Run, interval: int | None, last: bool = True) -> bool:
-            due = interval is not None and self._step in self._plan.evaluate_after and every(run, 1)
-            self._snapshot.evaluated |= due
-            return due
-
-        def watched_attention(query: Tensor, key: Tensor, *others: Any, **options: Any) -> Tensor:
+        def watch_attention(query: Tensor, key: Tensor, *others: Any, **options: Any) -> Tensor:
             self._snapshot.attended_to_one_key |= key.shape[-2] == 1
             return attend(query, key, *others, **options)
 
-        wrappers = {
-            (F, "scaled_dot_product_attention"): watched_attention,
-            (Run, "steps"): lambda run: self._watch_steps(run, steps(run), sys._getframe(1)),
-            (Run, "every"): watched_every,
-            (StepLoader, "batch"): lambda loader, step: self._watch_batch(batch(loader, step)),
-            (StepLoader, "microbatches"): lambda *arguments: self._watch_parts(microbatches(*arguments)),
-        }
-        for (owner, name), wrapper in wrappers.items():
-            setattr(owner, name, wrapper)
-        register_optimizer_step_pre_hook(lambda optimizer, *_: self._watch_update(optimizer))
+        token = current_observer.set(self)
+        with (
+            mock.patch.object(F, "scaled_dot_product_attention", watch_attention),  # it has no hook
+            register_optimizer_step_pre_hook(lambda optimizer, *_: self._watch_update(optimizer)),
+        ):
+            try:
+                yield
+            finally:
+                current_observer.reset(token)
 
-    def _watch_steps(self, run: Run, steps: Iterator[int], recipe: FrameType) -> Iterator[int]:
-        plan, rank = self._plan, run._accelerator.process_index
-        others = [model for model in prepared_models(run._accelerator) if model is not run._model]
-        models = [("", run._model), *((f"{type(model).__name__}:", model) for model in others)]
-        modules = _first_names(models, "named_modules")
-        self._optimizers += [optimizer.optimizer for optimizer in run._accelerator._optimizers]
-        first_step, iterators = run._progress.done, len(run._accelerator.gradient_state.dataloader_references)
-        for step in steps:
-            self._names, buffers = _first_names(models, "named_parameters"), _first_names(models, "named_buffers")
-            tensors = {f"the weight {name}": tensor for tensor, name in self._names.items()}
-            tensors |= {f"the buffer {name}": tensor for tensor, name in buffers.items()}
-            exported = run._export.state_dict(keep_vars=True).items()
-            own = {id(tensor) for tensor in tensors.values()}
-            tensors |= {f"the exported {name}": tensor for name, tensor in exported if id(tensor) not in own}
-            self._lead_or_follow(run, tensors, step)
-            snapshot = self._snapshot = Snapshot(modes={name: module.training for module, name in modules.items()})
-            if plan.follow is None:
-                snapshot.before = self._describe(run, tensors, recipe)
-                snapshot.before |= variable_digests(recipe.f_locals, "the variable")
-                snapshot.before |= variable_digests(recipe.f_globals, "the global")
-            self._step, self._generators = step + 1, _generator_states()
-            yield step
-            snapshot.drew_outside |= not snapshot.passes and _generator_states() != self._generators
-            tensors |= {f"the buffer {name}": each for each, name in _first_names(models, "named_buffers").items()}
-            snapshot.after = self._describe(run, tensors, recipe)
-            snapshot.trainable = {name: f"the weight {name}" for p, name in self._names.items() if p.requires_grad}
-            groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-            snapshot.optimized = {self._names.get(p, "") for group in groups for p in group["params"]}
-            snapshot.batch_norms = [name for m, name in modules.items() if isinstance(m, _BatchNorm) and m.training]
-            if step == first_step:
-                run._look_for_a_prepared_loader(iterators)
-            snapshot.prepared_loader = run._trains_on_a_prepared_loader
-            snapshot.save(plan.notes, rank, step + 1)
-            if step + 1 >= min(plan.steps, run._steps):
-                raise Stopped  # past the save and the final exports
+    def before_step(self, run: ObservedRun, step: int) -> None:
+        for prepared in prepared_optimizers(run.accelerator):
+            self._note_optimizer(prepared.optimizer)
+        self._names = _first_names(run, "named_parameters")
+        tensors = {f"the weight {name}": tensor for tensor, name in self._names.items()} | _buffers(run)
+        own, exported = {id(tensor) for tensor in tensors.values()}, run.export.state_dict(keep_vars=True).items()
+        self._tensors = tensors | {f"the exported {name}": tensor for name, tensor in exported if id(tensor) not in own}
+        self._lead_or_follow(run, self._tensors, step)
+        modes = {name: module.training for module, name in _first_names(run, "named_modules").items()}
+        self._snapshot = Snapshot(modes=modes)
+        if self._plan.follow is None:
+            self._snapshot.before = self._describe(run, self._tensors) | variable_digests(*loop_variables())
+        self._step, self._generators = step + 1, _generator_states()
 
-    def _lead_or_follow(self, run: Run, tensors: dict[str, Tensor], step: int) -> None:
+    def after_step(self, run: ObservedRun, step: int, used_prepared_loader: bool) -> None:
+        snapshot, modules = self._snapshot, _first_names(run, "named_modules").items()
+        snapshot.drew_outside |= not snapshot.passes and _generator_states() != self._generators
+        snapshot.after = self._describe(run, self._tensors | _buffers(run))  # a step may replace a buffer
+        snapshot.trainable = {name: f"the weight {name}" for p, name in self._names.items() if p.requires_grad}
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        snapshot.optimized = {self._names.get(p, "") for group in groups for p in group["params"]}
+        snapshot.batch_norms = [name for m, name in modules if isinstance(m, BatchNormBase) and m.training]
+        snapshot.prepared_loader = used_prepared_loader
+        snapshot.save(self._plan.notes, run.accelerator.process_index, step + 1)
+        if step + 1 >= min(self._plan.steps, run.steps):
+            raise Stopped  # past the save and the final exports
+
+    def evaluates(self, interval: int | None) -> bool:
+        due = interval is not None and self._step in self._plan.evaluate_after
+        self._snapshot.evaluated |= due
+        return due
+
+    def _lead_or_follow(self, run: ObservedRun, tensors: dict[str, Tensor], step: int) -> None:
         if self._plan.lead:
             (folder := self._plan.notes / f"before-{step}").mkdir()
-            save_state(folder, {"tensors": tensors, "state": {name: s.state_dict() for name, s in run._state.items()}})
+            save_state(folder, {"tensors": tensors, "state": {name: s.state_dict() for name, s in run.state.items()}})
         if self._plan.follow is not None and step:
             saved = load_state(self._plan.follow / f"before-{step}")
             with torch.no_grad():
                 for name, tensor in tensors.items():
                     if name in saved["tensors"] and saved["tensors"][name].shape == tensor.shape:
                         tensor.copy_(saved["tensors"][name])
-            for name, holder in run._state.items():
+            for name, holder in run.state.items():
                 holder.load_state_dict(saved["state"][name])
 
-    def _describe(self, run: Run, tensors: dict[str, Tensor], recipe: FrameType) -> Digests:
+    def _describe(self, run: ObservedRun, tensors: dict[str, Tensor]) -> Digests:
         found = {name: digest(tensor) or "" for name, tensor in tensors.items()}
         for number, optimizer in enumerate(self._optimizers):
             for parameter, state in optimizer.state.items():
@@ -129,19 +120,19 @@ class Probe:
             groups = [{key: v for key, v in group.items() if key != "params"} for group in optimizer.param_groups]
             found |= digests_of(groups, f"{f'optimizer {number}' if number else 'the optimizer'}'s param_groups")
         # Also those that no checkpoint holds, whose loss may not show in the rate for thousands of steps.
-        holders = map(unwrap, [*run._accelerator._schedulers, *recipe.f_locals.values()])
+        holders = map(unwrap, [*prepared_schedulers(run.accelerator), *loop_variables()[0].values()])
         for number, scheduler in enumerate(dict.fromkeys(each for each in holders if isinstance(each, LRScheduler))):
             found |= digests_of(scheduler.state_dict(), f"the scheduler {type(scheduler).__name__}{number or ''}")
-        return found | digests_of({name: holder.state_dict() for name, holder in run._state.items()}, "state")
+        return found | digests_of({name: holder.state_dict() for name, holder in run.state.items()}, "state")
 
-    def _watch_batch(self, batch: Batch) -> Batch:
+    def batch(self, batch: Batch) -> Batch:
         self._snapshot.samples += "".join(digests_of(batch.data, "").values())
         if (count := self._plan.first_rows) is None:
             return batch
         data, keys = (_repeat(take_rows(x, slice(count)), self._plan.copies) for x in (batch.data, batch.noise.keys))
         return Batch(data, Noise(keys), slice(0, len(keys)))
 
-    def _watch_parts(self, parts: Iterator[Batch]) -> Iterator[Batch]:
+    def microbatches(self, parts: Iterator[Batch]) -> Iterator[Batch]:
         snapshot = self._snapshot
         for part in parts:
             snapshot.drew_outside |= _generator_states() != self._generators
@@ -154,9 +145,12 @@ class Probe:
             snapshot.drew_within |= self._generators != before
             snapshot.passes += 1
 
-    def _watch_update(self, optimizer: Optimizer) -> None:
+    def _note_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
+
+    def _watch_update(self, optimizer: Optimizer) -> None:
+        self._note_optimizer(optimizer)
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 name = self._names.setdefault(parameter, f"of shape {list(parameter.shape)} outside the models")
@@ -165,8 +159,14 @@ class Probe:
                     self._snapshot.rates[name] = float(group.get("lr", 1))
 
 
-def _first_names(models: list[tuple[str, nn.Module]], listing: str) -> dict[Any, str]:
+def _buffers(run: ObservedRun) -> dict[str, Tensor]:
+    return {f"the buffer {name}": tensor for tensor, name in _first_names(run, "named_buffers").items()}
+
+
+def _first_names(run: ObservedRun, listing: str) -> dict[Any, str]:
     """A prepared model is often a part of the run's own, whose names then count."""
+    others = [model for model in prepared_models(run.accelerator) if model is not run.model]
+    models = [("", run.model), *((f"{type(model).__name__}:", model) for model in others)]
     names: dict[Any, str] = {}
     for index, (prefix, model) in enumerate(models):
         taken = set(names.values())

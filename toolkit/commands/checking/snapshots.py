@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 Digests = dict[str, str]
 _FOLDED_LENGTH = 4093  # a prime, so that the rows of a matrix do not line up
@@ -84,32 +84,3 @@ def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 def digests_of(value: Any, name: str) -> Digests:
     return {key: found for key, leaf in leaves(value, name) if (found := digest(leaf)) is not None}
-
-
-def variable_digests(variables: Mapping[str, Any], label: str) -> Digests:
-    """The recipe's variables and their attributes, which is where state hides that no checkpoint holds."""
-    found: Digests = {}
-
-    def visit(value: Any, name: str, depth: int) -> None:
-        if isinstance(value, Tensor | np.ndarray) and np.prod(value.shape) > 2**24:  # data, not state
-            return
-        if (own := digest(value)) is not None:
-            found[f"{label} {name}"] = own
-        elif isinstance(value, Mapping | list | tuple):
-            found[f"{label} {name}"] = str(len(value))
-            if len(value) <= 64 and depth:
-                for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-                    visit(item, f"{name}[{key!r}]", depth - 1)
-        elif isinstance(value, nn.Module):
-            for path, module in value.named_modules(prefix=name):
-                for key, item in vars(module).items():
-                    if not key.startswith("_") and key != "training" and (own := digest(item)) is not None:
-                        found[f"{label} {path}.{key}"] = own
-        elif depth and not type(value).__module__.startswith(("toolkit.training", "accelerate", "builtins", "typing")):
-            for key, item in getattr(value, "__dict__", {}).items() if not isinstance(value, type) else ():
-                visit(item, f"{name}.{key}", depth - 1)
-
-    for name, value in variables.items():
-        if not name.startswith("__") and name != "cfg":
-            visit(value, name, 2)
-    return found

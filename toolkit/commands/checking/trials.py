@@ -16,12 +16,12 @@ import torch
 from toolkit.commands.checking.probe import Plan, Probe
 from toolkit.commands.checking.snapshots import Snapshot, read_snapshots
 from toolkit.commands.ranks import Ranks, import_for_later_forks
-from toolkit.training.command_line import check_words, config_of
-from toolkit.training.config_files import is_override, load_config
-from toolkit.training.errors import InputError
+from toolkit.common.errors import InputError
+from toolkit.training.config.command_line import check_words, config_of
+from toolkit.training.config.layers import is_override, load_config
 from toolkit.training.settings import EpochConfig
 
-_STEPS, _MOST_STEPS = 6, 20
+_STEPS, _MAX_STEPS = 6, 20
 _FIXED = (
     "run.resume=null run.trackers=[] run.deterministic=true run.precision=no run.compile=false "
     "run.stop_at_step=null run.max_minutes=null run.checkpoint_every=null"
@@ -51,7 +51,7 @@ class Trials:
         files = [word for word in words if not is_override(word)]
         self._words = [*files, f"steps={_STEPS}", *overrides, *_FIXED.split()]
         self.cfg = load_config(config, [*self._words, f"run.dir={folder / 'none'}"])
-        self.steps = min(self.cfg.steps or _STEPS, _MOST_STEPS)
+        self.steps = min(self.cfg.steps or _STEPS, _MAX_STEPS)
         self.gpus = 0 if os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true" else torch.cuda.device_count()
         self._longest: float | None = None
 
@@ -110,9 +110,9 @@ def _load_train(recipe: Path) -> Callable[[Any], object]:
 
 def _take_part(recipe: Path, words: list[str], plan: Plan) -> None:
     train = _load_train(recipe)  # anew, so that nothing that it makes at import is shared among the trials
-    Probe(plan).install()
     try:
-        train(load_config(config_of(train), words))
+        with Probe(plan).observing():
+            train(load_config(config_of(train), words))
     except InputError as error:
         print(f"\nerror: {error}", file=sys.stderr)
         sys.exit(2)

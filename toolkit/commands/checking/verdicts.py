@@ -14,7 +14,7 @@ from toolkit.commands.checking.differences import (
     unequal_gradients,
 )
 from toolkit.commands.checking.trials import Outcome
-from toolkit.training.run import PREPARED_LOADER
+from toolkit.training.run.loader_checks import PREPARED_LOADER
 
 _QUERY_OR_KEY = r"[._](q|k|query|key)[._]"
 _AROUND_DDP = (

@@ -10,10 +10,14 @@ from typing import Any
 import numpy as np
 from accelerate import Accelerator
 
+from toolkit.common.errors import InputError
+from toolkit.common.fingerprints import fingerprint_files
+from toolkit.common.randomness import derive_seed
+from toolkit.common.sharing import on_main_process
 from toolkit.segmentation.data.built_in import CLASS_NAMES, built_in_shapes
 from toolkit.segmentation.data.cache import cache_folder
-from toolkit.segmentation.data.classes import Classes, show_value
-from toolkit.segmentation.data.discovery import check_strays, discover_classes
+from toolkit.segmentation.data.labels.classes import Classes, show_value
+from toolkit.segmentation.data.labels.discovery import check_strays, discover_classes
 from toolkit.segmentation.data.layouts import find_layout, pair_folders
 from toolkit.segmentation.data.masks import Masks, Runs
 from toolkit.segmentation.data.pairs import Layout, Pair, some
@@ -21,10 +25,6 @@ from toolkit.segmentation.data.scan import scan
 from toolkit.segmentation.data.validation import settle_validation
 from toolkit.segmentation.geometry import Size, round_up, scaled
 from toolkit.segmentation.settings import DataSettings
-from toolkit.training.errors import InputError
-from toolkit.training.fingerprints import fingerprint_files
-from toolkit.training.randomness import derive_seed
-from toolkit.training.sharing import on_main_process
 
 _LARGEST_DEFAULT_SIDE = 512
 _STRAY_SHARE = 1e-4

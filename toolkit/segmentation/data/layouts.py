@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from toolkit.common.errors import InputError
 from toolkit.images.files import image_suffixes, walk_images
 from toolkit.segmentation.data.folders import IMAGE_FOLDERS, MASK_FOLDERS, SPLITS, child, subfolders
-from toolkit.segmentation.data.label_maps import find_label_maps
+from toolkit.segmentation.data.labels.label_maps import find_label_maps
 from toolkit.segmentation.data.other_formats import refuse_other_formats
 from toolkit.segmentation.data.pairs import MASK_NAME_ENDING, Layout, Pair, pair_up, some
 from toolkit.segmentation.data.split_lists import apply_lists, find_lists
 from toolkit.segmentation.data.validation import hold_out
 from toolkit.segmentation.settings import DataSettings
-from toolkit.training.errors import InputError
 
 _MASK_FOLDER_ENDINGS = ("annot", "_labels", "_masks")  # beside a split's own folder, as in CamVid's trainannot
 _FURTHER_MASKS = ("segmentationclassaug", "gtcoarse")

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from toolkit.common.errors import InputError
 from toolkit.images.files import decode_image
-from toolkit.training.errors import InputError
 
 Storage = Literal["1-bit", "grey", "16-bit", "palette", "colour"]
 _GREY_TO_COLOR = 0x010101

@@ -6,9 +6,9 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from toolkit.training.errors import InputError
+from toolkit.common.errors import InputError
 
-_MOST_FILES, _DEPTH, _HEAD_BYTES = 200, 4, 2**16
+_MAX_FILES, _DEPTH, _HEAD_BYTES = 200, 4, 2**16
 _FROM_CVAT = "import it into CVAT and export that as Segmentation mask 1.1"
 # Each format's suffix, a pattern that the start of its files holds, its name, and how it becomes PNG masks.
 _FORMATS = (
@@ -51,7 +51,7 @@ def _candidates(place: Path) -> Iterator[Path]:
     for depth in range(_DEPTH):
         files = place.glob("[!.]*/" * depth + "[!.]*")
         yield from islice(
-            (path for path in files if path.suffix in (".json", ".txt", ".xml", ".nii", ".gz")), _MOST_FILES
+            (path for path in files if path.suffix in (".json", ".txt", ".xml", ".nii", ".gz")), _MAX_FILES
         )
 
 

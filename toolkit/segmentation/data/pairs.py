@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from toolkit.common.errors import InputError
 from toolkit.images.files import images_below
 from toolkit.segmentation.data.other_formats import refuse_other_formats
-from toolkit.training.errors import InputError
 
 MASK_NAME_ENDING = re.compile(r"[_-](mask|labels?|gt|seg|segmentation|l)$", re.IGNORECASE)
 _CITYSCAPES_IMAGE = re.compile(r"_leftImg8bit$")

@@ -6,16 +6,16 @@ import random
 import numpy as np
 from torch.utils.data import Dataset
 
+from toolkit.common.progress_bars import progress_bar
 from toolkit.images.files import read_rgb
 from toolkit.images.threads import read_ahead
 from toolkit.segmentation.data.cache import cache_folder, fingerprint, store
 from toolkit.segmentation.data.labelled import LabelledImages
 from toolkit.segmentation.geometry import Letterbox, Size, paste, resize_image, resize_labels, scaled
 from toolkit.segmentation.settings import DataSettings
-from toolkit.training.progress_bars import progress_bar
 
 _PIXEL = np.dtype([("rgb", "u1", 3), ("label", "<i2")])
-_MOST_PIXELS_SEARCHED = 2**16
+_MAX_PIXELS_SEARCHED = 2**16
 
 
 class TrainingSamples(Dataset):
@@ -102,7 +102,7 @@ class TrainingSamples(Dataset):
 
 def _random_pixel(labels: np.ndarray, label: int) -> list[int] | None:
     """Searches a grid that is refined only until it meets the class, which shrinking may have erased."""
-    stride = math.ceil(math.sqrt(labels.size / _MOST_PIXELS_SEARCHED))
+    stride = math.ceil(math.sqrt(labels.size / _MAX_PIXELS_SEARCHED))
     while stride:
         offset = random.randrange(stride)
         grid = labels[offset::stride, offset::stride]

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from toolkit.common.errors import InputError
+from toolkit.common.progress_bars import progress_bar
 from toolkit.images.files import check_bands, read_header, read_rgb
 from toolkit.images.threads import read_ahead
 from toolkit.segmentation.data.cache import cache_folder, fingerprint, store
 from toolkit.segmentation.data.masks import Runs, count_values, read_runs
 from toolkit.segmentation.data.pairs import Pair, some
 from toolkit.segmentation.settings import DataSettings
-from toolkit.training.errors import InputError
-from toolkit.training.progress_bars import progress_bar
 
-_MOST_FAULTS_SHOWN = 10
-_MOST_VALUES = 2**16
+_MAX_FAULTS_SHOWN = 10
+_MAX_VALUES = 2**16
 _DARK = 32
 
 
@@ -67,9 +67,9 @@ def _examine_all(pairs: Sequence[Pair], reader_version: int) -> list[_Finding]:
     results = list(progress_bar(examined, "Scanning", total=len(pairs), leave=False, delay=2))
     faults = [result for result in results if isinstance(result, str)]
     if faults:
-        more = [f"and {len(faults) - _MOST_FAULTS_SHOWN:,} more"] * (len(faults) > _MOST_FAULTS_SHOWN)
+        more = [f"and {len(faults) - _MAX_FAULTS_SHOWN:,} more"] * (len(faults) > _MAX_FAULTS_SHOWN)
         heading = f"{len(faults):,} of {len(pairs):,} pairs cannot be used:"
-        raise InputError("\n  ".join([heading, *faults[:_MOST_FAULTS_SHOWN], *more]))
+        raise InputError("\n  ".join([heading, *faults[:_MAX_FAULTS_SHOWN], *more]))
     return [result for result in results if not isinstance(result, str)]
 
 
@@ -79,7 +79,7 @@ def _examine(pair: Pair, reader_version: int) -> _Finding | str:
         dropped = [reader_version > 1 and check_bands(path) for path in (pair.image, pair.mask)]
     except InputError as error:
         return str(error)
-    if len(mask.values) > _MOST_VALUES:
+    if len(mask.values) > _MAX_VALUES:
         return f"{pair.mask} has {len(mask.values):,} colours, like a photo. Are images and masks swapped?"
     if image.shape[:2] == mask.size:
         turned_alone = read_header(pair.image).turned and not read_header(pair.mask).turned

@@ -4,12 +4,12 @@ import re
 from collections.abc import Container
 from pathlib import Path
 
+from toolkit.common.errors import InputError
+from toolkit.common.text import read_text
 from toolkit.images.files import image_suffixes
 from toolkit.segmentation.data.folders import SPLITS, child
 from toolkit.segmentation.data.pairs import Layout, Pair, some
 from toolkit.segmentation.settings import DataSettings
-from toolkit.training.errors import InputError
-from toolkit.training.reading import read_text
 
 _SPLIT_OF = {name: split for split, names in SPLITS.items() for name in names}
 _SUFFIX = "|".join(map(re.escape, image_suffixes()))

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
 
+from toolkit.common.errors import InputError
+from toolkit.common.randomness import derive_seed
 from toolkit.segmentation.data.pairs import Layout, Pair, some
 from toolkit.segmentation.settings import DataSettings
-from toolkit.training.errors import InputError
-from toolkit.training.randomness import derive_seed
 
 
 def hold_out(layout: Layout, settings: DataSettings, unlabelled: Collection[Pair] = ()) -> None:

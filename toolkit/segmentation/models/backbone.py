@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from huggingface_hub import hf_hub_download
 from torch import Tensor, nn
 
+from toolkit.common.errors import InputError, did_you_mean
 from toolkit.segmentation.models.layers import Standardize, resize
-from toolkit.training.errors import InputError, did_you_mean
 
 
 class Backbone(nn.Module):

@@ -3,7 +3,8 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from toolkit.common.private_names import BatchNormBase
 
 
 def allow_batch_of_one(model: nn.Module) -> None:
@@ -12,7 +13,7 @@ def allow_batch_of_one(model: nn.Module) -> None:
     Hooks reach a backbone's own kinds of BatchNorm too, and leave the names of its weights alone.
     """
     for module in model.modules():
-        if isinstance(module, _BatchNorm):
+        if isinstance(module, BatchNormBase):
             module.register_forward_pre_hook(_pause_statistics)
             module.register_forward_hook(_resume_statistics, always_call=True)
 

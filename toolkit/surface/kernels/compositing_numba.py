@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from toolkit.surface.kernels.caching import cached_njit
 
-_MOST_OPAQUE, _DIMMEST = float32(1 - 1e-7), float32(np.exp(-40))
+_MAX_OPAQUE, _DIMMEST = float32(1 - 1e-7), float32(np.exp(-40))
 
 
 def _per_ray(values: Tensor, axes: int = 1) -> np.ndarray:
@@ -57,7 +57,7 @@ def _light(alpha: np.ndarray) -> np.ndarray:
         left = float32(1)
         for sample in range(alpha.shape[1]):
             light[ray, sample] = left
-            left = max(left * (float32(1) - min(alpha[ray, sample], _MOST_OPAQUE)), _DIMMEST)
+            left = max(left * (float32(1) - min(alpha[ray, sample], _MAX_OPAQUE)), _DIMMEST)
     return light
 
 
@@ -68,7 +68,7 @@ def _by_alpha(alpha: np.ndarray, light: np.ndarray, upstream: np.ndarray) -> np.
         behind = float32(0)  # what the later samples make of a unit of light
         for sample in range(alpha.shape[1] - 1, -1, -1):
             opacity, own = alpha[ray, sample], upstream[ray, sample]
-            gradient[ray, sample] = light[ray, sample] * (own - behind if opacity <= _MOST_OPAQUE else own)
+            gradient[ray, sample] = light[ray, sample] * (own - behind if opacity <= _MAX_OPAQUE else own)
             behind += opacity * (own - behind)
     return gradient
 

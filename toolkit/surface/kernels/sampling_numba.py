@@ -8,9 +8,9 @@ import torch
 from numba import float32, njit, prange
 from torch import Tensor
 
+from toolkit.surface.cameras.rays import Rays
 from toolkit.surface.kernels.caching import cached_njit
 from toolkit.surface.kernels.threads import match_torch_threads
-from toolkit.surface.rays import Rays
 
 LOOKUPS = 64
 HIDDEN_SHARE = 0.1  # how densely space behind a surface is sampled, next to space in front of it

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from toolkit.surface.scenes.built_in import built_in_room
 from toolkit.surface.scenes.normalise import make_scene
 from toolkit.surface.scenes.readers import read_capture
+from toolkit.surface.scenes.readers.built_in import built_in_room
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.settings import SceneSettings
 

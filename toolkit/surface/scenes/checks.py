@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from scipy.stats import spearmanr
 
+from toolkit.common.errors import InputError
 from toolkit.surface.scenes.depth_maps import find_anchors, pixel_directions
 from toolkit.surface.scenes.frames import Frame, Maps, evenly_spaced
 from toolkit.surface.scenes.lens import resized
 from toolkit.surface.scenes.scene import Scene
-from toolkit.training.errors import InputError
 
 _CHECKED_FRAMES = 8
 

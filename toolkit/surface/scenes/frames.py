@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+from toolkit.common.errors import InputError
 from toolkit.images import read_rgb
 from toolkit.images.files import read_header
 from toolkit.surface.scenes.capture import MapKind, Shot
 from toolkit.surface.scenes.depth_maps import register
 from toolkit.surface.scenes.lens import Lens, Size, pinhole_within, resized, undistortion_grid
-from toolkit.training.errors import InputError
 
 
 class Maps(NamedTuple):

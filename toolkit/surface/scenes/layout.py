@@ -10,8 +10,8 @@ import numpy as np
 import trimesh
 from scipy.spatial.transform import Rotation
 
+from toolkit.common.errors import InputError
 from toolkit.surface.scenes.frames import Frame
-from toolkit.training.errors import InputError
 
 Mode = Literal["room", "object"]
 

@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.polynomial.polynomial import polyval
 
+from toolkit.common.errors import InputError
 from toolkit.surface.scenes.depth_maps import pixel_directions
-from toolkit.training.errors import InputError
 
 Size = tuple[int, int]  # (height, width)
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import trimesh
 
+from toolkit.common.errors import InputError
 from toolkit.surface.scenes.capture import Capture, SparsePoints
 from toolkit.surface.scenes.checks import suspicions
 from toolkit.surface.scenes.depth_maps import back_project, normals_from_depth
@@ -20,7 +21,6 @@ from toolkit.surface.scenes.sparse_points import select, usable_points
 from toolkit.surface.scenes.splits import split_frames
 from toolkit.surface.scenes.usable_frames import usable_frames
 from toolkit.surface.settings import SceneSettings
-from toolkit.training.errors import InputError
 
 _SURVEYED_FRAMES = 100
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from toolkit.common.fingerprints import fingerprint_files
 from toolkit.surface.scenes.capture import SparsePoints
 from toolkit.surface.scenes.frames import Frame
 from toolkit.surface.scenes.layout import Mode
-from toolkit.training.fingerprints import fingerprint_files
 
 _WORDS = {
     "sensor_depth": "sensor depth",

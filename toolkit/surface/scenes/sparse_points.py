@@ -6,8 +6,8 @@ import numpy as np
 import trimesh
 from scipy.spatial import KDTree
 
+from toolkit.common.errors import InputError
 from toolkit.surface.scenes.capture import SparsePoints
-from toolkit.training.errors import InputError
 
 _NEIGHBOURS = 30
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from toolkit.common.errors import InputError
 from toolkit.surface.scenes.capture import Shot, Split
+from toolkit.surface.scenes.files.unread import some
 from toolkit.surface.scenes.frames import Frame
-from toolkit.surface.scenes.unread import some
 from toolkit.surface.settings import SceneSettings
-from toolkit.training.errors import InputError
 
 T = TypeVar("T")
 

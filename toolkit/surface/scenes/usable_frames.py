@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from toolkit.common.errors import InputError
 from toolkit.images.files import HEIF_SUFFIXES
 from toolkit.surface.scenes.capture import Capture, MapKind, Shot
+from toolkit.surface.scenes.files.unread import some
 from toolkit.surface.scenes.frames import Frame, Photo, examine, make_frame, stretched_maps
 from toolkit.surface.scenes.lens import Lens, cropped_share, field_of_view, resized
 from toolkit.surface.scenes.splits import choose_shots
-from toolkit.surface.scenes.unread import some
 from toolkit.surface.settings import SceneSettings
-from toolkit.training.errors import InputError
 
 _LARGE_CROP = 0.15  # ordinary lenses lose a few percent
 

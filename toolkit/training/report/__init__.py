@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from toolkit.training.files import write_text
+from toolkit.common.files import write_text
 from toolkit.training.report.markup import document, tag
 from toolkit.training.report.records import RunRecord
 from toolkit.training.report.sections import meshes, overview, pictures, plots, results, settings

@@ -10,7 +10,7 @@ from toolkit.training.report.records import Curve
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")  # safe for colour blindness
 _WIDTH, _HEIGHT = 340, 190
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 322, 10, 168
-_MOST_POINTS, _MOST_DOTS = 270, 30
+_MAX_POINTS, _MAX_DOTS = 270, 30
 _LOG_SCALE_RATIO = 50
 
 
@@ -44,7 +44,7 @@ def chart(name: str, curves: Sequence[Curve]) -> Markup:
     for index, curve in enumerate(curves):
         points = " ".join(f"{x(step)},{y(scale(value))}" for step, value in curve)
         parts.append(tag("polyline", points=points, stroke=color(index), stroke_dasharray=4 * (index // len(_COLORS))))
-        for step, value in curve if len(curve) <= _MOST_DOTS else curve[-1:]:
+        for step, value in curve if len(curve) <= _MAX_DOTS else curve[-1:]:
             hint = tag("title", f"step {step:,}: {value:.4g}")
             parts.append(tag("circle", hint, cx=x(step), cy=y(scale(value)), r=2.5, fill=color(index)))
     drawing = tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=f"{name} by step")
@@ -53,7 +53,7 @@ def chart(name: str, curves: Sequence[Curve]) -> Markup:
 
 def thinned(curve: Curve) -> Curve:
     """Means of neighbouring points, about one for each pixel."""
-    size = math.ceil(len(curve) / _MOST_POINTS) or 1
+    size = math.ceil(len(curve) / _MAX_POINTS) or 1
     groups = (curve[start : start + size] for start in range(0, len(curve), size))
     return [(group[-1][0], fmean(value for _, value in group)) for group in groups]
 

@@ -4,7 +4,7 @@ import html
 from collections.abc import Iterable
 from pathlib import Path
 
-from toolkit.training.errors import printable
+from toolkit.common.errors import printable
 
 # A page that cannot fetch anything is sure to work offline.
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"

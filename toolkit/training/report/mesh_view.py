@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.training.errors import InputError
-from toolkit.training.reading import read_json
+from toolkit.common.errors import InputError
+from toolkit.common.text import read_json
 from toolkit.training.report.markup import Markup, asset, document, join, tag
 
 VIEWPOINT_FILE = "viewpoint.json"
-_MOST_FACES = 200_000
+_MAX_FACES = 200_000
 _GREY = (190, 190, 190)
 
 
@@ -29,7 +29,7 @@ class MeshView:
         if (viewpoint := run_folder / "previews" / VIEWPOINT_FILE).is_file():
             axes = read_json(viewpoint)
             self._vertices = self._vertices @ np.array([axes["right"], axes["up"], axes["back"]]).T
-        self._vertices, self._faces, self._colors = simplify(self._vertices, self._faces, self._colors, _MOST_FACES)
+        self._vertices, self._faces, self._colors = simplify(self._vertices, self._faces, self._colors, _MAX_FACES)
 
     def __repr__(self) -> str:
         return f"<{self._name}: {self._full_count:,} faces>"
@@ -72,23 +72,23 @@ def _read_mesh(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def simplify(
-    vertices: np.ndarray, faces: np.ndarray, colors: np.ndarray, most_faces: int
+    vertices: np.ndarray, faces: np.ndarray, colors: np.ndarray, max_faces: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Merge the vertices in each cell of a grid, which grows until few enough faces are left."""
-    if len(faces) <= most_faces:
+    if len(faces) <= max_faces:
         return vertices, faces, colors
     corners = vertices[faces[:: len(faces) // 2000 + 1]]
     mean_area = (
         np.linalg.norm(np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0]), axis=1).mean() / 2
     )
     # A surface keeps about three faces for each cell's worth of area.
-    cell = max(math.sqrt(3 * mean_area * len(faces) / most_faces), np.ptp(vertices) / 2**20, 1e-30)
+    cell = max(math.sqrt(3 * mean_area * len(faces) / max_faces), np.ptp(vertices) / 2**20, 1e-30)
     while True:
         places = ((vertices - vertices.min(0)) / cell).astype(np.int64)
         _, merged, counts = np.unique(places @ [2**42, 2**21, 1], return_inverse=True, return_counts=True)
         kept = merged[faces]
         kept = kept[(kept != np.roll(kept, 1, axis=1)).all(1)]
-        if len(kept) <= most_faces:
+        if len(kept) <= max_faces:
             break
         cell *= 1.2
     means = np.column_stack([np.bincount(merged, column) for column in (*vertices.T, *colors.T)]) / counts[:, None]

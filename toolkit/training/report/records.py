@@ -12,8 +12,8 @@ from typing import Any
 
 import yaml
 
-from toolkit.training.errors import InputError
-from toolkit.training.reading import MOST_SETTINGS_BYTES, check_yaml_size, read_json, read_text
+from toolkit.common.errors import InputError
+from toolkit.common.text import MAX_SETTINGS_BYTES, check_yaml_size, read_json, read_text
 from toolkit.training.settings import flatten
 
 Curve = list[tuple[int, float]]
@@ -53,7 +53,7 @@ class RunRecord:
     def settings(self) -> dict[str, Any]:
         if not (path := self.folder / "config.yaml").is_file():
             return {}
-        check_yaml_size(text := read_text(path, MOST_SETTINGS_BYTES), path)
+        check_yaml_size(text := read_text(path, MAX_SETTINGS_BYTES), path)
         try:
             return flatten(yaml.safe_load(text))
         except (yaml.YAMLError, AttributeError):

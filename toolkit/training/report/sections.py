@@ -11,7 +11,7 @@ from typing import Any
 
 from PIL import Image
 
-from toolkit.training.errors import InputError
+from toolkit.common.errors import InputError
 from toolkit.training.report.charts import chart, color
 from toolkit.training.report.markup import Markup, join, tag
 from toolkit.training.report.mesh_view import MeshView

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from toolkit.common.errors import InputError
+from toolkit.common.files import sync
 from toolkit.images.generated import user_cache
-from toolkit.training.errors import InputError
-from toolkit.training.files import sync
 from toolkit.video.settings import DataSettings
 
 _VERSION = 1  # raise it when the same inputs come to give other arrays

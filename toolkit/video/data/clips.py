@@ -14,12 +14,12 @@ from accelerate import Accelerator
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
+from toolkit.common.errors import InputError, import_extra
+from toolkit.common.fingerprints import fingerprint_files
+from toolkit.common.progress_bars import progress_bar
+from toolkit.common.randomness import Noise, derive_seed
+from toolkit.common.sharing import gather_parts
 from toolkit.images.threads import read_ahead
-from toolkit.training.errors import InputError, import_extra
-from toolkit.training.fingerprints import fingerprint_files
-from toolkit.training.progress_bars import progress_bar
-from toolkit.training.randomness import Noise, derive_seed
-from toolkit.training.sharing import gather_parts
 from toolkit.video.conditions import Conditions
 from toolkit.video.data.cache import cache_path, cached_length, filling, fingerprint
 from toolkit.video.data.frames import read_frames
@@ -30,7 +30,7 @@ from toolkit.video.settings import ClipSettings, DataSettings
 _FRAMES_AT_ONCE = 16
 
 
-class Samples(NamedTuple):
+class ClipSamples(NamedTuple):
     frames: Tensor
     """(B, L, C, h, w): the codec's latents, not standardised; without a codec, pixels from -1 to 1."""
     tokens: Tensor
@@ -63,7 +63,7 @@ class Clips(Dataset):
     def __len__(self) -> int:
         return int(self.first_indices[-1]) if self.settings.sample_by == "clips" else len(self.entries)
 
-    def __getitem__(self, index: int) -> Samples:
+    def __getitem__(self, index: int) -> ClipSamples:
         if self.settings.sample_by == "videos":
             index = np.random.randint(*self.first_indices[index : index + 2])
         video = int(self.first_indices.searchsorted(index, "right")) - 1
@@ -77,12 +77,12 @@ class Clips(Dataset):
         found = ((video, (2 * turn + 1) * starts[video] // (2 * rounds)) for turn in range(rounds) for video in videos)
         return [Place(self.entries[video], start) for video, start in dict.fromkeys(found)][:most]
 
-    def read(self, places: Sequence[Place], device: torch.device) -> Samples:
-        return Samples(*(column.to(device) for column in default_collate([self._read(place) for place in places])))
+    def read(self, places: Sequence[Place], device: torch.device) -> ClipSamples:
+        return ClipSamples(*(column.to(device) for column in default_collate([self._read(place) for place in places])))
 
     def batches(
         self, most: int, batch_size: int, accelerator: Accelerator
-    ) -> Iterator[tuple[list[Place], Samples, Noise]]:
+    ) -> Iterator[tuple[list[Place], ClipSamples, Noise]]:
         """This process's share of `places(most)`. Each clip has the same noise every time."""
         places = self.places(most)
         for first in range(0, len(places), batch_size)[accelerator.process_index :: accelerator.num_processes]:
@@ -107,10 +107,10 @@ class Clips(Dataset):
     def _frames(self, start: int) -> slice:
         return slice(start, start + self.clip.frames * self.settings.phases, self.settings.phases)
 
-    def _read(self, place: Place, mirrored: bool = False) -> Samples:
+    def _read(self, place: Place, mirrored: bool = False) -> ClipSamples:
         frames = torch.tensor(np.load(place.entry.file, mmap_mode="r")[self._frames(place.start), int(mirrored)])
         tokens = np.load(self.token_file, mmap_mode="r")[place.entry.token_row] if self.token_file else [[0]]
-        return Samples(
+        return ClipSamples(
             frames / 127.5 - 1 if frames.dtype == torch.uint8 else frames.float(), torch.tensor(tokens).float()
         )
 

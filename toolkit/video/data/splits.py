@@ -3,10 +3,10 @@
 import re
 from dataclasses import replace
 
+from toolkit.common.errors import InputError
+from toolkit.common.randomness import derive_seed
 from toolkit.images.layouts import some
-from toolkit.training.errors import InputError
-from toolkit.training.randomness import derive_seed
-from toolkit.video.data.tables import read_names
+from toolkit.video.data.caption_tables import read_names
 from toolkit.video.data.videos import Names, Video
 from toolkit.video.settings import DataSettings
 

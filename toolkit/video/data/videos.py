@@ -5,10 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from toolkit.common.errors import InputError
 from toolkit.images.files import image_suffixes, natural_order, walk_images
 from toolkit.images.layouts import SIDE_FILE_SUFFIXES
 from toolkit.images.video import VIDEO_SUFFIXES
-from toolkit.training.errors import InputError
 
 _FILE_SUFFIXES = (*VIDEO_SUFFIXES, ".gif")
 

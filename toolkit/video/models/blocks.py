@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from toolkit.training.errors import import_extra
+from toolkit.common.errors import import_extra
 
 
 def norm_groups(*widths: int) -> int:

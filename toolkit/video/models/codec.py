@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.training.errors import InputError
-from toolkit.training.weights import read_weights
+from toolkit.common.errors import InputError
+from toolkit.training.checkpoints.weights import read_weights
 from toolkit.video.data.cache import fingerprint, weights_fingerprint
 from toolkit.video.models.published import diffusers_class, load_diffusers_model, own_config
 

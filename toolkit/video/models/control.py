@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.training.errors import import_extra
+from toolkit.common.errors import import_extra
 from toolkit.video.models.blocks import Residual, SelfAttention, each_frame, resample
 from toolkit.video.models.encoders import time_cosines
 

@@ -7,9 +7,9 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from toolkit.training.errors import InputError
-from toolkit.training.randomness import Noise
-from toolkit.training.weights import read_weights
+from toolkit.common.errors import InputError
+from toolkit.common.randomness import Noise
+from toolkit.training.checkpoints.weights import read_weights
 from toolkit.video.conditions import ConditionSpec
 from toolkit.video.diffusion import Diffusion, guided_frames
 from toolkit.video.models.blocks import each_frame, resample

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from toolkit.training.errors import InputError
+from toolkit.common.errors import InputError
 from toolkit.video.models.blocks import norm_groups, resample, zeroed
 from toolkit.video.models.published import diffusers_class, load_diffusers_model
 from toolkit.video.settings import UNetSettings

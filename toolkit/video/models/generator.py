@@ -4,8 +4,8 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from toolkit.training.errors import InputError
-from toolkit.training.randomness import Noise
+from toolkit.common.errors import InputError
+from toolkit.common.randomness import Noise
 from toolkit.video.conditions import ConditionSpec
 from toolkit.video.diffusion import Diffusion
 from toolkit.video.models.blocks import zeroed

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from toolkit.training.errors import InputError, import_extra
+from toolkit.common.errors import InputError, import_extra
 
 _OPTIONS = {"use_safetensors": True, "output_loading_info": True}
 

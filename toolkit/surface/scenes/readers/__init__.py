@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from toolkit.common.errors import InputError, did_you_mean
+from toolkit.common.text import read_json
 from toolkit.images.files import matching_images
 from toolkit.images.video import VIDEO_SUFFIXES
 from toolkit.surface.scenes.capture import Capture
@@ -17,8 +19,6 @@ from toolkit.surface.scenes.readers.rgbd import (
     sequence_folders,
 )
 from toolkit.surface.scenes.readers.transforms import read_transforms
-from toolkit.training.errors import InputError, did_you_mean
-from toolkit.training.reading import read_json
 
 _CAMERA_FILES = (
     "meta_data.json",

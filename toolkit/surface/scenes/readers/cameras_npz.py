@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 from scipy.linalg import rq
 
+from toolkit.common.errors import InputError
 from toolkit.images.arrays import read_array
 from toolkit.images.files import image_suffixes, matching_images, natural_order
 from toolkit.surface.scenes.capture import Capture, MapKind, Shot
+from toolkit.surface.scenes.files.maps import map_file
+from toolkit.surface.scenes.files.matrices import as_intrinsics, as_matrix, as_similarity
+from toolkit.surface.scenes.files.unread import not_used
 from toolkit.surface.scenes.lens import Size
-from toolkit.surface.scenes.map_files import map_file
-from toolkit.surface.scenes.matrices import as_intrinsics, as_matrix, as_similarity
-from toolkit.surface.scenes.unread import not_used
-from toolkit.training.errors import InputError
 
 # MonoSDF's 384x384 images are crops, while K may describe the original: (offset of cx, scale).
 CROPS = {

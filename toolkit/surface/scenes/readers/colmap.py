@@ -9,17 +9,17 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from toolkit.common.errors import InputError
+from toolkit.common.text import read_text
 from toolkit.images.files import natural_order
 from toolkit.surface.scenes.capture import Capture, MapKind, MapSource, Shot, SparsePoints, Split
+from toolkit.surface.scenes.files.listings import locate, locate_photo, read_names
+from toolkit.surface.scenes.files.maps import map_file
+from toolkit.surface.scenes.files.matrices import as_intrinsics
+from toolkit.surface.scenes.files.unread import not_used
 from toolkit.surface.scenes.lens import Lens
-from toolkit.surface.scenes.map_files import map_file
-from toolkit.surface.scenes.matrices import as_intrinsics
-from toolkit.surface.scenes.readers.listings import locate, locate_photo, read_names
 from toolkit.surface.scenes.sparse_points import confidence_from_error
 from toolkit.surface.scenes.splits import assign_splits
-from toolkit.surface.scenes.unread import not_used
-from toolkit.training.errors import InputError
-from toolkit.training.reading import read_text
 
 T = TypeVar("T")
 

@@ -7,13 +7,13 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from toolkit.common.errors import InputError
 from toolkit.surface.scenes.capture import Capture, MapKind, Shot, SparsePoints
-from toolkit.surface.scenes.map_files import map_file
-from toolkit.surface.scenes.matrices import as_intrinsics, as_matrix, as_pose, as_similarity, read_matrix
-from toolkit.surface.scenes.readers.listings import checked, locate, locate_photo
+from toolkit.surface.scenes.files.listings import checked, locate, locate_photo
+from toolkit.surface.scenes.files.maps import map_file
+from toolkit.surface.scenes.files.matrices import as_intrinsics, as_matrix, as_pose, as_similarity, read_matrix
+from toolkit.surface.scenes.files.unread import not_used, unread_keys
 from toolkit.surface.scenes.sparse_points import read_points
-from toolkit.surface.scenes.unread import not_used, unread_keys
-from toolkit.training.errors import InputError
 
 # Each map's flag and its key in a frame.
 MAP_KEYS: dict[MapKind, tuple[str, str]] = {

@@ -8,7 +8,7 @@ import numpy as np
 
 from toolkit.images import read_rgb
 from toolkit.surface.scenes.capture import MapKind, MapSource
-from toolkit.surface.scenes.readers.listings import is_file
+from toolkit.surface.scenes.files.listings import is_file
 
 
 def ngp_masks(photo: Path, transparent_levels: Sequence[int]) -> dict[MapKind, MapSource]:

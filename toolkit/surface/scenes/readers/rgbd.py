@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from toolkit.common.errors import InputError
 from toolkit.images.files import natural_order, read_header
 from toolkit.surface.scenes.capture import Capture, Shot, Split
+from toolkit.surface.scenes.files.listings import locate, locate_photo, read_names
+from toolkit.surface.scenes.files.maps import map_file
+from toolkit.surface.scenes.files.matrices import as_intrinsics, as_matrix, as_pose, read_matrix
 from toolkit.surface.scenes.lens import Size
-from toolkit.surface.scenes.map_files import map_file
-from toolkit.surface.scenes.matrices import as_intrinsics, as_matrix, as_pose, read_matrix
-from toolkit.surface.scenes.readers.listings import locate, locate_photo, read_names
 from toolkit.surface.scenes.splits import assign_splits
-from toolkit.training.errors import InputError
 
 _POSE_SUFFIX = ".pose.txt"
 _LISTS: dict[Split, str] = {"train": "TrainSplit.txt", "test": "TestSplit.txt"}

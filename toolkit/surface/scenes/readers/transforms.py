@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from toolkit.common.text import read_json
 from toolkit.images.files import natural_order
 from toolkit.surface.scenes.capture import Capture, MapKind, MapSource, Shot, Split
+from toolkit.surface.scenes.files.listings import locate, locate_photo
+from toolkit.surface.scenes.files.maps import map_file
+from toolkit.surface.scenes.files.matrices import as_intrinsics, as_pose, as_similarity
+from toolkit.surface.scenes.files.unread import not_used, unread_keys
 from toolkit.surface.scenes.lens import Lens, Size
-from toolkit.surface.scenes.map_files import map_file
-from toolkit.surface.scenes.matrices import as_intrinsics, as_pose, as_similarity
-from toolkit.surface.scenes.readers.listings import locate, locate_photo
 from toolkit.surface.scenes.readers.ngp_masks import ngp_masks
 from toolkit.surface.scenes.readers.transforms_keys import HARMLESS_KEYS, Camera, Description, Entry, describe
 from toolkit.surface.scenes.sparse_points import read_points
 from toolkit.surface.scenes.splits import assign_splits
-from toolkit.surface.scenes.unread import not_used, unread_keys
-from toolkit.training.reading import read_json
 
 FLIP_Y_AND_Z = np.diag([1.0, -1, -1, 1])  # between OpenGL's camera axes and OpenCV's
 _SPLITS: tuple[Split, ...] = ("train", "val", "test")

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
-from toolkit.surface.scenes.readers.listings import checked
-from toolkit.training.errors import InputError
+from toolkit.common.errors import InputError
+from toolkit.surface.scenes.files.listings import checked
 
 HARMLESS_KEYS = {
     *("aabb_scale", "scale", "offset", "up", "orientation_override"),  # place the scene in the producer's own cube

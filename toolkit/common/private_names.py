@@ -1,0 +1,71 @@
+"""Every use of another library's private names, so that an upgrade which drops one fails here and in one test file."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.optim import Optimizer
+
+BatchNormBase, NormBase = _BatchNorm, _NormBase  # the second also covers InstanceNorm
+
+# One kernel for a list of tensors.
+foreach_add_, foreach_sub_, foreach_mul_ = torch._foreach_add_, torch._foreach_sub_, torch._foreach_mul_
+foreach_sub, foreach_mul = torch._foreach_sub, torch._foreach_mul
+foreach_copy_, foreach_norm = torch._foreach_copy_, torch._foreach_norm
+
+INNER_SCHEDULERS = "_schedulers"
+"""The attribute in which `SequentialLR` and `ChainedScheduler` hold their parts."""
+
+
+def reset_accelerate_state(keep_process_group: bool) -> None:
+    AcceleratorState._reset_state(reset_partial_state=not keep_process_group)
+    GradientState._reset_state()
+
+
+def prepared_models(accelerator: Accelerator) -> list[nn.Module]:
+    """Without their DDP and torch.compile wrappers."""
+    return [accelerator.unwrap_model(model, keep_torch_compile=False) for model in accelerator._models]
+
+
+def prepared_optimizers(accelerator: Accelerator) -> list[Any]:
+    return accelerator._optimizers
+
+
+def prepared_schedulers(accelerator: Accelerator) -> list[Any]:
+    return accelerator._schedulers
+
+
+def has_scheduler(optimizer: Optimizer) -> bool:
+    """Whether a torch scheduler was built on it. `ReduceLROnPlateau` leaves no such trace."""
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def mark_as_stepped(optimizer: Optimizer) -> None:
+    """Keeps its scheduler from warning that it steps before the optimizer."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def set_last_lr(scheduler: Any, rates: list[float]) -> None:
+    scheduler._last_lr = rates
+
+
+def shut_down_workers(data_loader_iterator: Any) -> None:
+    data_loader_iterator._shutdown_workers()
+
+
+def exclude_from_ddp(model: nn.Module, parameter_names: list[str]) -> None:
+    """Call it before the model is wrapped. DDP then neither broadcasts these nor all-reduces their gradients."""
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, parameter_names)
+
+
+def add_prefix_and_positions(timm_vit: Any, patch_tokens: Tensor) -> Tensor:
+    return timm_vit._pos_embed(patch_tokens)
+
+
+def mark_as_base_init(init: Callable[..., None]) -> None:
+    """Keeps pydantic from calling a model's own `__init__` when it validates that model as a field of another."""
+    init.__pydantic_base_init__ = True  # type: ignore[attr-defined]

@@ -1,0 +1,250 @@
+"""The guard through which verbs write their results: a file is replaced only by what wrote it, and only unchanged.
+
+A hidden ledger beside the results holds each one's kind and SHA-256, so it moves and is copied with them.
+"""
+
+import hashlib
+import itertools
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from toolkit.common.errors import InputError
+from toolkit.common.files import sync, writing_to
+
+LEDGER = ".plainloop-results"
+RUN_RECORDS = (
+    "config.yaml",
+    "recipe.py",
+    "environment.json",
+    "train.log",
+    "metrics.jsonl",
+    "summary.json",
+    "error.txt",
+    "report.html",
+    "model.safetensors",
+)
+_RECORD_FOLDERS = ("checkpoints", "trackers", "rescue")
+_STEP_PREVIEWS = "previews/step-*"
+_FROM_THE_START = {"from the start": True}
+# Where the first release, which kept no ledger, put results into a run folder. Masks are left out: people correct them.
+_UNLISTED_RESULTS = (
+    *("mesh.ply", "previews/*", "renders/*", "evaluation/*", "export/*", "predictions/overlays/*"),
+    *("scores.json", "scores-*", "predictions.csv", "features.npz", "held-out.png"),
+)
+
+
+class Results:
+    """Files of one `kind`, such as "masks", in or below `folder`. None may be one of the `inputs`.
+
+    A file that no ledger lists is somebody else's, unless the new one equals it. In a folder that the first release
+    filled, one that matches `unlisted` may also be an earlier result, and is moved into replaced/.
+    """
+
+    def __init__(self, folder: Path, kind: str, inputs: Iterable[Path] = (), unlisted: tuple[str, ...] = ()) -> None:
+        self.folder, self._kind = folder, kind
+        self._inputs = {identity for path in inputs if (identity := _identity(path))}
+        self._run = run_folder_of(folder)
+        self._old_root, self._unlisted = folder if unlisted else self._run, unlisted or _UNLISTED_RESULTS
+        self._listed = _read_ledger(folder)
+
+    def check(self, *paths: Path) -> None:
+        """Refuse before the work what `writing` would refuse after it, whatever the new content."""
+        for path in paths:
+            self._is_own(path)
+
+    @contextmanager
+    def writing(self, path: Path) -> Iterator[Path]:
+        """Yield a temporary path with the same suffix, which takes the place of `path` if the block succeeds."""
+        self.check(path)
+        partial = path.with_name(f".{path.stem[:100]}.{os.getpid()}.partial{path.suffix}")
+        with writing_to(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                yield partial
+                sync(partial)
+                checksum = _checksum(partial)
+                if not self._is_own(path) and _checksum(path) != checksum:
+                    self._set_aside(path)
+                self._enter(path, checksum)  # first, so that a kill leaves no result without its entry
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def write_json(self, path: Path, content: Any) -> None:
+        with self.writing(path) as partial:
+            partial.write_text(json.dumps(content, indent=2) + "\n")
+
+    def remove(self, *paths: Path) -> None:
+        """All of them, or none."""
+        for path in (foreign := [path for path in paths if not self._is_own(path)]):
+            if not self._may_be_an_old_result(path):
+                raise _not_ours(path)
+        with writing_to(self.folder):
+            for path in foreign:
+                self._set_aside(path)
+            for path in paths:
+                path.unlink(missing_ok=True)
+
+    def _is_own(self, path: Path) -> bool:
+        """Whether it is absent or may be replaced. False if that is unknown; an error if it may not."""
+        if self._run and _matches(path, self._run, [_STEP_PREVIEWS]):
+            return True  # training draws them again, and `out` cannot name one
+        if self._run or path.is_symlink():
+            refuse_run_record(path)
+        if not os.path.lexists(path):
+            return True
+        if _identity(path) in self._inputs:
+            raise InputError(f"{path} is an input of this command or of its run. Set out to another place.")
+        if not path.is_file():
+            raise InputError(f"{path} is a folder or a broken link, where a file would go. Set out to another place.")
+        entries = self._listed.get(self._name(path), ())
+        checksum = _checksum(path) if entries else None
+        if (self._kind, checksum) in entries:
+            return True
+        if kinds := [kind for kind, listed in entries if listed == checksum]:
+            raise InputError(f"{path} holds the {kinds[0]} of another command. Move it, or set out to another place.")
+        if entries:
+            raise InputError(f"{path} has been changed since it was written. Move it, or set out to another place.")
+        return False
+
+    def _may_be_an_old_result(self, path: Path) -> bool:
+        root = self._old_root
+        return bool(root and not path.is_symlink() and _matches(path, root, self._unlisted) and predates_ledgers(root))
+
+    def _set_aside(self, path: Path) -> None:
+        if not (self._old_root and self._may_be_an_old_result(path)):
+            raise _not_ours(path)
+        folders = (self._old_root / f"replaced{f'-{n}' * (n > 1)}" for n in itertools.count(1))
+        places = (folder / _below(path, self._old_root) for folder in folders)
+        place = next(place for place in places if not os.path.lexists(place))
+        if not place.parent.exists():
+            place.parent.mkdir(parents=True, exist_ok=True)
+            print(f"note: an earlier release's results may have been edited, so they are kept in {place.parent}")
+        path.rename(place)
+
+    def _enter(self, path: Path, checksum: str) -> None:
+        entries, name = self._listed, self._name(path)
+        if (self._kind, checksum) in entries[name] or (self._run and _matches(path, self._run, [_STEP_PREVIEWS])):
+            return
+        entries[name].add((self._kind, checksum))
+        _append(self.folder, {"file": name, "kind": self._kind, "sha256": checksum})
+
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+
+@contextmanager
+def writing_result(path: Path | str, kind: str, inputs: Iterable[Path] = ()) -> Iterator[Path]:
+    """Yield a temporary path to write, which becomes `path` unless that would replace a file of somebody else's.
+
+    Only an unchanged result of the same `kind`, such as "scores", is replaced: never one of the `inputs`, a run's own
+    record, or a result that was edited. Those are an `InputError`.
+    """
+    path = Path(path)
+    with Results(path.parent, kind, inputs).writing(path) as partial:
+        yield partial
+
+
+def check_out(path: Path, run_folder: Path | None) -> Path:
+    """Return `path`, unless it is a file that no verb wrote as it is now. Call it before slow work.
+
+    The first release's results are in no ledger, so for its runs only `writing_result` can tell.
+    """
+    refuse_run_record(path)
+    if path.is_file():
+        checksums = {checksum for _, checksum in _read_ledger(path.parent).get(path.name, ())}
+        if checksums and _checksum(path) not in checksums:
+            raise InputError(f"{path} has been changed since it was written. Move it, or set out to another place.")
+        if not checksums and run_folder and not predates_ledgers(run_folder):
+            raise _not_ours(path)
+    return path
+
+
+def start_ledger(folder: Path) -> None:
+    """Declare that every result in this new folder will be listed."""
+    if predates_ledgers(folder):
+        _append(folder, _FROM_THE_START)
+
+
+def predates_ledgers(folder: Path) -> bool:
+    return _FROM_THE_START not in _entries(folder)
+
+
+def is_run_folder(folder: Path) -> bool:
+    try:
+        return {"status", "step", "processes"} <= set(json.loads((folder / "summary.json").read_text()))
+    except (OSError, ValueError, TypeError):
+        return False
+
+
+def run_folder_of(path: Path) -> Path | None:
+    real = Path(os.path.realpath(path))
+    return next((folder for folder in (real, *real.parents) if is_run_folder(folder)), None)
+
+
+def refuse_run_record(path: Path, *more: str) -> None:
+    patterns = [*RUN_RECORDS, *_RECORD_FOLDERS, *(f"{name}/*" for name in _RECORD_FOLDERS), *more]
+    real = Path(os.path.realpath(path))
+    if (run := run_folder_of(real)) and _matches(real, run, patterns):
+        raise InputError(f"{path} belongs to the records of the run {run}. Set out to another place.")
+
+
+def refuse_as_out(path: Path) -> None:
+    refuse_run_record(path, _STEP_PREVIEWS)
+
+
+def _not_ours(path: Path) -> InputError:
+    return InputError(f"{path} exists, and this command did not write it. Move it, or set out to another place.")
+
+
+def _below(path: Path, root: Path) -> str:
+    return os.path.relpath(Path(os.path.realpath(path.parent), path.name), os.path.realpath(root))
+
+
+def _matches(path: Path, root: Path, patterns: Iterable[str]) -> bool:
+    name = _below(path, root)
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """The same for all of a file's names and links."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _checksum(path: Path) -> str:
+    with writing_to(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _append(folder: Path, entry: dict[str, Any]) -> None:
+    # NFS can lose lines that several machines append to one file.
+    own = "" if os.environ.get("GROUP_RANK", "0") == "0" else f"-{os.environ['GROUP_RANK']}"
+    with (folder / f"{LEDGER}{own}").open("a") as file:
+        file.write(f"\n{json.dumps(entry)}")  # the line before may have been cut short
+
+
+def _entries(folder: Path) -> Iterator[Any]:
+    for path in folder.glob(f"{LEDGER}*"):
+        with writing_to(path):
+            lines = path.read_bytes().splitlines()
+        for line in lines:
+            with suppress(ValueError):
+                yield json.loads(line)
+
+
+def _read_ledger(folder: Path) -> defaultdict[str, set[tuple[str, str]]]:
+    listed = defaultdict(set)
+    for entry in _entries(folder):
+        with suppress(KeyError, TypeError):
+            listed[entry["file"]].add((entry["kind"], entry["sha256"]))
+    return listed

@@ -1,0 +1,222 @@
+"""Listed images as samples of one size."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset, default_collate
+
+from toolkit.common.errors import InputError
+from toolkit.common.fingerprints import fingerprint_files
+from toolkit.common.progress_bars import progress_bar
+from toolkit.common.randomness import Noise, derive_seed
+from toolkit.images.files import read_header, read_rgb, warn_of_bands
+from toolkit.images.generated import generated_folder, user_cache
+from toolkit.images.threads import read_ahead
+from toolkit.pretraining.data.listing import NO_LABEL, Files, list_data, list_files
+from toolkit.pretraining.data.textures import write_textures
+from toolkit.pretraining.settings import DataSettings
+
+_MAX_SUBSTITUTES, _MAX_NAMED, _HEADERS_SAMPLED = 50, 10, 32
+
+
+class ImageSamples(NamedTuple):
+    pixels: Tensor
+    """(B, 3, h, w) uint8: each whole image, stretched to the stored size."""
+    aspects: Tensor
+    """(B,) each image's own width over its height, with which a crop undoes the stretch."""
+    labels: Tensor
+    unreadable: Tensor
+    """(B,) whether the sample stands in for an image that cannot be read."""
+
+
+class Images(Dataset):
+    """One split. In training, another image stands in for an unreadable one; evaluation leaves it out."""
+
+    def __init__(
+        self, files: Files, stored_size: tuple[int, int], memory_gb: float = 0, reader_version: int = 2
+    ) -> None:
+        self.files, self.stored_size, self._reader_version = files, stored_size, reader_version
+        self.faults: dict[int, str] = {}
+        """Why each image that was found unreadable so far is so."""
+        self._memory: ImageSamples | None = None
+        self._fits = len(files) * 3 * stored_size[0] * stored_size[1] <= memory_gb * 1e9
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> ImageSamples:
+        for attempt in range(_MAX_SUBSTITUTES):
+            chosen = derive_seed("substitute", index, attempt) % len(self) if attempt else index
+            if decoded := self._decode(chosen):
+                return ImageSamples(*decoded, torch.tensor(self.files.labels[chosen]), torch.tensor(attempt > 0))
+        raise InputError(f"Hardly any image in {self.files.root} can be read. {self.faults[index]}")
+
+    def load(self) -> None:
+        """Decode the split now if it fits into memory."""
+        if self._fits and self._memory is None:
+            count = len(self)
+            pixels = torch.empty(count, 3, *self.stored_size, dtype=torch.uint8)
+            memory = ImageSamples(
+                pixels, torch.empty(count), torch.empty(count, dtype=torch.long), torch.empty(count).bool()
+            )
+            samples = read_ahead(self.__getitem__, range(count))
+            for index, sample in enumerate(progress_bar(samples, "Decoding", total=count, leave=False, delay=2)):
+                for column, value in zip(memory, sample, strict=True):
+                    column[index] = value
+            self._memory = memory
+            if len(self.faults) > _MAX_NAMED:
+                print(f"warning: {len(self.faults) - _MAX_NAMED:,} more images cannot be read", file=sys.stderr)
+
+    def for_training(self, batch_size: int, workers: int) -> Dataset:
+        """What a `StepLoader` takes. Its batches hold the fields of `ImageSamples`."""
+        if len(self) < batch_size:
+            raise InputError(f"There are {len(self)} training images, fewer than batch_size={batch_size}. Lower it.")
+        if workers:  # they were asked for, so they get the decoding
+            return self
+        self.load()
+        return TensorDataset(*self._memory) if self._memory else self
+
+    def batches(
+        self, accelerator: Accelerator, batch_size: int, most: int | None = None
+    ) -> Iterator[tuple[ImageSamples, Noise]]:
+        """This process's share of up to `most` readable images, on its device. Each image's noise key is its index.
+
+        Whole batches are dealt out, so they hold the same images on any number of processes.
+        """
+        self.load()
+        chosen = torch.arange(len(self))
+        if most is not None and most < len(self):
+            chosen = chosen[:most] * len(self) // most
+        chosen = chosen[torch.randperm(len(chosen), generator=torch.Generator().manual_seed(0))]  # mixes the classes
+        for indices in chosen.split(batch_size)[accelerator.process_index :: accelerator.num_processes]:
+            if self._memory:
+                batch = ImageSamples(*(column[indices] for column in self._memory))
+            else:
+                batch = default_collate(list(read_ahead(self.__getitem__, indices.tolist())))
+            if (readable := ~batch.unreadable).any():
+                *columns, keys = (column[readable].to(accelerator.device) for column in (*batch, indices))
+                yield ImageSamples(*columns), Noise(keys)
+
+    def _decode(self, index: int) -> tuple[Tensor, Tensor] | None:
+        if index in self.faults:
+            return None
+        path = self.files.root / self.files.name(index)
+        try:
+            if self._reader_version > 1:
+                warn_of_bands(path)
+            image = Image.fromarray(read_rgb(path))
+        except InputError as error:
+            self.faults[index] = str(error)
+            if len(self.faults) <= _MAX_NAMED or not self._fits:
+                print(f"warning: {error}", file=sys.stderr)
+            return None
+        pixels = np.array(image.resize(self.stored_size[::-1], Image.Resampling.BICUBIC))
+        return torch.from_numpy(pixels).permute(2, 0, 1), torch.tensor(image.width / image.height)
+
+
+@dataclass(frozen=True)
+class ImageData:
+    splits: dict[str, Images]
+    classes: tuple[str, ...]
+    notes: list[str]
+    drawn: bool
+    built_in: bool = False  # another machine's libraries may encode the same pictures otherwise
+
+    @property
+    def train(self) -> Images:
+        return self.splits["train"]
+
+    @property
+    def held_out_name(self) -> str | None:
+        """The split on which training reports: val, or else test."""
+        return next((name for name in ("val", "test") if name in self.splits), None)
+
+    @property
+    def held_out(self) -> Images | None:
+        return self.splits.get(self.held_out_name or "")
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, str]:
+        def of(images: Images | None) -> str:
+            files = images.files if images else self.train.files.take(np.zeros(0, int))
+            paths = (f"{files.root}/{files.text[start:end]}" for start, end in files.spans.tolist())
+            return fingerprint_files(paths, files.labels.astype("<i8").tobytes())
+
+        return {} if self.built_in else {"training files": of(self.train), "validation files": of(self.held_out)}
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        facts = {"classes": self.classes, "stored size": self.train.stored_size}
+        return facts | {"training images": self.train.files.checksum()} | self._fingerprints
+
+    def check_held_out(self, trained_on: str) -> None:
+        """Refuse a val split that may hold images of the run whose fact "training images" this is."""
+        if self.held_out is None:
+            raise InputError("No image is held out. Set data.path to a folder that has val/ or test/ beside train/.")
+        if self.drawn and self.train.files.checksum() != trained_on:
+            raise InputError(
+                "The images are not the run's, so a share drawn from them may hold some that it was trained on. Check "
+                "data.path, or put the images to score into val/ beside train/."
+            )
+
+    def describe(self) -> str:
+        """It decodes the held-out split if that fits into memory, so as to count its unreadable images too."""
+        if self.held_out:
+            self.held_out.load()
+        counts = ", ".join(f"{len(images):,} {name}" for name, images in self.splits.items())
+        classes = f"{len(self.classes):,} classes" if self.classes else "no class folders, so no kNN"
+        notes = list(self.notes)
+        if faults := [images.files.name(index) for images in self.splits.values() for index in sorted(images.faults)]:
+            more = ", ..." if len(faults) > _MAX_NAMED else ""
+            notes.append(f"{len(faults):,} images cannot be read: {', '.join(faults[:_MAX_NAMED])}{more}")
+        return "\n".join([f"Images: {counts}; {classes}", *(f"note: {note}" for note in notes)])
+
+
+def load_data(settings: DataSettings, size: tuple[int, int], labelled: bool = False) -> ImageData:
+    """The data for an encoder whose input has `size`. With `labelled`, only the images that have a class."""
+    root = settings.path or generated_folder(user_cache() / "textures-2", write_textures)
+    listing = list_data(root, settings)
+    splits = listing.splits
+    if labelled:
+        if not listing.classes:
+            message = f"data.path: {root} has no classes. Put the images of each class into a folder of its name."
+            raise InputError("\n".join([message, *listing.notes]))
+        splits = {name: files.take(files.labels != NO_LABEL) for name, files in splits.items()}
+    stored_size = settings.stored_size or _choose_stored_size(splits["train"], size)
+    images = {
+        name: Images(files, stored_size, settings.memory_gb, settings.reader_version)
+        for name, files in splits.items()
+        if len(files)
+    }
+    return ImageData(images, listing.classes, listing.notes, listing.drawn, settings.path is None)
+
+
+def load_labelled(folder: Path, classes: Sequence[str], stored_size: tuple[int, int]) -> Images:
+    """All images in the class folders directly below `folder`, numbered as a trained classifier's `classes` are."""
+    files, numbers = list_files(folder, "images"), {name: number for number, name in enumerate(classes)}
+    names = [files.name(index) for index in range(len(files))]
+    if stray := next((name for name in names if name.partition("/")[0] not in numbers), None):
+        raise InputError(
+            f"images: {stray} lies in no folder that is named after a class, such as {classes[0]}/. Move it."
+        )
+    return Images(Files.of(folder, names, np.array([numbers[name.partition("/")[0]] for name in names])), stored_size)
+
+
+def _choose_stored_size(files: Files, size: tuple[int, int]) -> tuple[int, int]:
+    sizes = []
+    for index in range(0, len(files), -(-len(files) // _HEADERS_SAMPLED)):
+        try:
+            sizes.append(read_header(Path(files.root, files.name(index))).upright_size)
+        except InputError:
+            continue  # decoding will name it
+    height, width = np.minimum(np.max(sizes or [size], axis=0), 2 * np.array(size)).tolist()
+    return height, width

@@ -1,0 +1,1 @@
+"""Encoders, their pretrained weights, and the decoders of masked autoencoders."""

@@ -1,0 +1,1 @@
+"""Deciding which classes a data set has, and how its masks encode them."""

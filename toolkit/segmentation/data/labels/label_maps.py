@@ -1,0 +1,121 @@
+"""Side files that name a data set's classes. A colour is the number 0xRRGGBB."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from toolkit.common.errors import InputError
+from toolkit.common.text import read_text
+
+_RGB = r"(\d+)[\s,]+(\d+)[\s,]+(\d+)"
+_NAME_COLUMNS = ("name", "class", "class_name", "class_names", "label")
+_VALUE_COLUMNS = ("pixel value", "idx")
+_VOIDS = {("void", 0x000000), ("ignored", 0xE0E0C0)}  # CamVid's and VOC's; elsewhere a void may be a real class
+
+Lines = Sequence[tuple[int, str]]
+
+
+class Label(NamedTuple):
+    name: str
+    number: int | None = None
+    """Its value in masks of indices."""
+    color: int | None = None
+    ignored: bool = False
+
+
+def find_label_maps(folders: Iterable[Path]) -> list[Path]:
+    """Those of the most explicit formats come first."""
+    files = [path for folder in dict.fromkeys(folders) for path in folder.glob("*") if path.name.lower() in _READERS]
+    return sorted(files, key=lambda path: list(_READERS).index(path.name.lower()))
+
+
+def read_label_map(path: Path) -> list[Label]:
+    lines = [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1)]
+    labels = list(_READERS[path.name.lower()](path, [line for line in lines if line[1]]))
+    if len({label.name for label in labels}) < len(labels):
+        raise InputError(f"{path} gives two classes the same name. Rename one.")
+    return [label._replace(ignored=True) if (label.name.lower(), label.color) in _VOIDS else label for label in labels]
+
+
+def _without_comments(lines: Lines) -> Lines:
+    return [(number, line) for number, line in lines if line[0] != "#"]
+
+
+def _color(channels: Iterable[str]) -> int:
+    return int.from_bytes(bytes(map(int, channels)))
+
+
+def _unreadable(path: Path, number: int, example: str) -> InputError:
+    return InputError(f"{path}, line {number}, cannot be read. Write it like {example}.")
+
+
+def _datumaro_voc(path: Path, lines: Lines) -> Iterator[Label]:
+    for index, (number, line) in enumerate(_without_comments(lines)):
+        match = re.fullmatch(rf"(.+?)\s*:\s*(?:{_RGB}\s*(?::[^:]*){{0,2}}|:[^:]*:[^:]*)", line)
+        if not match or any(int(channel or 0) > 255 for channel in match.groups()[1:]):
+            raise _unreadable(path, number, "road:128,64,128::")
+        yield Label(match[1], index, _color(match.groups()[1:]) if match[2] else None)
+
+
+def _camvid(path: Path, lines: Lines) -> Iterator[Label]:
+    for number, line in _without_comments(lines):
+        match = re.fullmatch(rf"{_RGB}\s+(.+)", line)
+        if not match or any(int(channel) > 255 for channel in match.groups()[:3]):
+            raise _unreadable(path, number, "128 64 128 road")
+        yield Label(match[4], color=_color(match.groups()[:3]))
+
+
+def _table(path: Path, lines: Lines) -> Iterator[Label]:
+    titles: list[str] = []
+    delimiter = ","
+    for number, line in lines:
+        if not titles:
+            delimiter = max(",;\t", key=line.count)
+        cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+        if not titles:
+            heading = [cell.lower() for cell in cells]
+            numbered = {*heading} & {*_VALUE_COLUMNS} or {*heading} >= {*"rgb"}
+            titles = heading if numbered and {*heading} & {*_NAME_COLUMNS} else []
+        elif any(cells):
+            row = {title: cell for title, cell in zip(titles, cells, strict=False) if cell}
+            try:
+                name = next(row[title] for title in _NAME_COLUMNS if title in row)
+                index = next((int(row[title]) for title in _VALUE_COLUMNS if title in titles), None)
+                color = _color([row[title] for title in "rgb"]) if "r" in titles else None
+            except (KeyError, ValueError, StopIteration):
+                raise _unreadable(path, number, f"its heading: {', '.join(titles)}") from None
+            yield Label(name, index, color)
+    if not titles:
+        raise InputError(f"{path} has no known heading. Start it with name,r,g,b or with Pixel Value,Class.")
+
+
+def _ade20k(path: Path, lines: Lines) -> Iterator[Label]:
+    yield Label("other objects", 0, ignored=True)
+    for label in _table(path, lines):
+        yield label._replace(name=re.split("[,;]", label.name)[0])  # synonyms follow
+
+
+def _names(path: Path, lines: Lines) -> Iterator[Label]:
+    names = [name for _, name in lines if name != "__ignore__"]
+    yield from (Label(name, index) for index, name in enumerate(names))
+    if names[:1] == ["_background_"] and len(names) < 256:  # LabelMe stores its -1 in a byte
+        yield Label("__ignore__", 255, ignored=True)
+
+
+def _datumaro_meta(path: Path, lines: Lines) -> Iterator[Label]:
+    raise InputError(f"{path} is not read yet. Name the classes with data.class_values and data.class_names.")
+
+
+NAME_LISTS = ("class_names.txt", "labels.txt", "classes.txt")
+_READERS: dict[str, Callable[[Path, Lines], Iterator[Label]]] = {
+    "labelmap.txt": _datumaro_voc,
+    "_classes.csv": _table,
+    "class_dict.csv": _table,
+    "label_colors.txt": _camvid,
+    "objectinfo150.txt": _ade20k,
+    "objectinfo150.csv": _ade20k,
+    **dict.fromkeys(NAME_LISTS, _names),
+    "dataset_meta.json": _datumaro_meta,
+}

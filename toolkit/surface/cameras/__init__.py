@@ -1,0 +1,1 @@
+"""From a scene's frames to rays on the training device."""

@@ -1,0 +1,45 @@
+"""Small learned corrections to each training image's pose and exposure. B images, R rays per image."""
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.surface.cameras.rays import Rays, rotate
+
+
+class CameraCorrections(nn.Module):
+    """Each kind has a zero mean over the images, so the scene keeps its place and colours, and new views need none."""
+
+    def __init__(self, images: int, poses: bool, exposures: bool) -> None:
+        super().__init__()
+        self.pose_changes = nn.Parameter(torch.zeros(images, 6)) if poses else None  # a turn in radians, and a shift
+        self.log_gains = nn.Parameter(torch.zeros(images, 3)) if exposures else None
+
+    def move(self, rays: Rays, active: bool = True) -> Rays:
+        """The rays from the corrected poses. Unless `active`, they stay and the corrections get a zero gradient."""
+        if self.pose_changes is None or rays.images is None:
+            return rays
+        turns, shifts = (active * _centred(self.pose_changes, rays.images)).split(3, -1)
+        turned = _rotation_matrices(turns)
+        return rays._replace(
+            rotations=rotate(turned, rays.rotations.mT).mT,
+            origins=rays.origins + shifts[:, None],
+            directions=rotate(turned, rays.directions),
+            prior_normal=None if rays.prior_normal is None else rotate(turned, rays.prior_normal),
+        )
+
+    def expose(self, rgb: Tensor, images: Tensor | None) -> Tensor:
+        """Colours (B, R, 3) as these images would show them."""
+        if self.log_gains is None or images is None:
+            return rgb
+        return rgb * _centred(self.log_gains, images).exp()[:, None]
+
+
+def _centred(values: Tensor, images: Tensor) -> Tensor:
+    return values[images] - values.mean(0)
+
+
+def _rotation_matrices(turns: Tensor) -> Tensor:
+    """(B, 3) to (B, 3, 3) by the Cayley map, which unlike the exponential has no singular formula at zero."""
+    half, identity = turns[:, None] / 2, torch.eye(3, device=turns.device)
+    once = torch.linalg.cross(half, identity[None])  # (B, axis, 3)
+    return (identity + 2 * (once + torch.linalg.cross(half, once)) / (1 + half.square().sum(-1, keepdim=True))).mT

@@ -1,0 +1,150 @@
+"""Frames packed into flat tensors on the training device, from which a step gathers only its rays."""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from toolkit.surface.cameras.rays import Rays, camera_directions, intersect_box, intersect_sphere, rotate
+from toolkit.surface.scenes.frames import Frame
+from toolkit.surface.scenes.scene import Scene
+
+# How each map is stored: type, shape per pixel, and the value for a frame that lacks it.
+_STORAGE = {
+    "rgb": (torch.uint8, (3,), 0),
+    "prior_depth": (torch.float32, (), 0),
+    "prior_normal": (torch.float16, (3,), 0),
+    "prior_mask": (torch.bool, (), False),
+    "sensor_depth": (torch.float32, (), 0),
+    "object_mask": (torch.float16, (), 1),
+    "pixel_mask": (torch.bool, (), True),
+}
+
+
+def look_up(packed: Tensor, pixels: Tensor, device: torch.device) -> Tensor:
+    """`packed[pixels]`, brought to `device`."""
+    values = packed.index_select(0, pixels.flatten().to(packed.device)).unflatten(0, pixels.shape)
+    return values.to(device, non_blocking=True)
+
+
+class Views:
+    """A pixel's index is its image's entry in `first_pixels`, plus row · width + column.
+
+    Where the scene has object masks, `backdrop` is the grey level that replaces all but the object.
+    With `stream`, the pixels stay on the host; by default they do if they would fill half of a GPU's free memory.
+    """
+
+    def __init__(
+        self,
+        scene: Scene,
+        frames: Sequence[Frame],
+        device: torch.device,
+        backdrop: float | None = None,
+        stream: bool | None = None,
+    ) -> None:
+        def stack(arrays: list[np.ndarray]) -> Tensor:
+            return torch.as_tensor(np.array(arrays), dtype=torch.float32, device=device)
+
+        self.frames, self.device = frames, device
+        self._sphere, self._near_far, self._backdrop = scene.sphere, scene.near_far, backdrop
+        counts = [math.prod(frame.size) for frame in frames]
+        self.fewest_pixels, self.pixels = min(counts, default=0), sum(counts)
+        self.pixel_counts = torch.tensor(counts, dtype=torch.long, device=device)
+        self.first_pixels = self.pixel_counts.cumsum(0) - self.pixel_counts
+        self.sizes = torch.tensor([frame.size for frame in frames], device=device).view(-1, 2)  # height, width
+        self._intrinsics = stack([frame.intrinsics for frame in frames])
+        self._poses = stack([frame.camera_to_world for frame in frames])
+        self._box = stack(list(scene.box))
+        kept = {name: kind for name, kind in _STORAGE.items() if name == "rgb" or name in scene.maps}
+        if stream is None:
+            pixel_bytes = 4 + sum(
+                dtype.itemsize * math.prod(shape) for dtype, shape, _ in kept.values()
+            )  # and an angle
+            stream = device.type == "cuda" and self.pixels * pixel_bytes > torch.cuda.mem_get_info(device)[0] / 2
+        self.depth_fits: Tensor | None = None  # (images, 2): an offset and a gain for each depth prior, or zeros
+        self.storage = torch.device("cpu") if stream else device
+        self._maps = {
+            name: torch.full((self.pixels, *shape), absent, dtype=dtype, device=self.storage)
+            for name, (dtype, shape, absent) in kept.items()
+        }
+
+        def pack(frame: Frame, first: int) -> None:  # one frame at a time, so that nothing is held twice
+            maps = frame.load()
+            for name, packed in self._maps.items():
+                if (values := getattr(maps, name)) is not None:
+                    packed[first : first + math.prod(frame.size)] = torch.tensor(values).flatten(0, 1)
+
+        with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
+            list(pool.map(pack, frames, np.cumsum([0, *counts]).tolist()))
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def rays(self, images: Tensor, pixels: Tensor) -> Rays:
+        """The rays of images (B,) through their pixels (B, R)."""
+        within_image, widths = pixels - self.first_pixels[images, None], self.sizes[images, 1:]
+        in_camera = camera_directions(self._intrinsics[images], within_image // widths, within_image % widths)
+        rotations, centres = self._poses[images, :3, :3], self._poses[images, None, :3, 3]
+        directions = rotate(rotations, in_camera)
+        origins = centres.expand_as(directions)
+        near, far, hit = self._limits(origins, directions)
+        depth_per_distance = in_camera[..., 2]
+
+        stored_at = pixels.to(self.storage)
+        maps = {name: look_up(packed, stored_at, self.device) for name, packed in self._maps.items()}
+        rgb, usable = maps["rgb"] / 255, maps.get("pixel_mask", torch.ones_like(hit))
+        prior_mask = maps.get("prior_mask", usable) & usable & hit
+        normals, sensor, covered = maps.get("prior_normal"), maps.get("sensor_depth"), maps.get("object_mask")
+        if normals is not None:
+            prior_mask = prior_mask & (normals != 0).any(-1)
+        if covered is not None:
+            covered = covered.float()
+            prior_mask = prior_mask & (covered > 0.5)
+            if self._backdrop is not None:
+                rgb = self._backdrop + covered[..., None] * (rgb - self._backdrop)
+                sensor = None if sensor is None else sensor * (covered > 0.5)
+        aligned = None
+        if self.depth_fits is not None:
+            offsets, gains = self.depth_fits[images, :, None].unbind(1)
+            aligned = (offsets + gains * maps["prior_depth"]).clamp(min=0) / depth_per_distance * prior_mask
+        return Rays(
+            images,
+            rotations,
+            origins,
+            directions,
+            depth_per_distance,
+            near,
+            far,
+            hit,
+            rgb,
+            usable,
+            prior_mask,
+            prior_normal=None if normals is None else rotate(rotations, F.normalize(normals.float(), dim=-1)),
+            prior_depth=maps.get("prior_depth"),
+            sensor_distance=None if sensor is None else sensor / depth_per_distance * (usable & hit),
+            object_mask=covered,
+            aligned_distance=aligned,
+        )
+
+    def project(self, images: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The pixels (B, R) of images (B,) nearest to points (B, R, 3), and whether the points are in view."""
+        in_camera = rotate(self._poses[images, :3, :3].mT, points - self._poses[images, None, :3, 3])
+        x, y, z = rotate(self._intrinsics[images], in_camera).unbind(-1)
+        heights, widths = self.sizes[images, :, None].unbind(1)
+        inside = (z > 1e-3) & (x >= 0) & (y >= 0) & (x < widths * z) & (y < heights * z)
+        rows, columns = (torch.where(inside, a / z, 0).long().minimum(b - 1) for a, b in ((y, heights), (x, widths)))
+        return self.first_pixels[images, None] + rows * widths + columns, inside
+
+    def _limits(self, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A ray that misses the bounds gets no length, where it passes them. Its background starts there."""
+        near, far = (
+            intersect_sphere(origins, directions) if self._sphere else intersect_box(origins, directions, self._box)
+        )
+        nearest, farthest = self._near_far or (0, math.inf)
+        near, far = near.clamp(min=nearest), far.clamp(max=farthest)
+        hit, passing = near < far, -(origins * directions).sum(-1).clamp(max=-0.1)
+        return torch.where(hit, near, passing), torch.where(hit, far, passing), hit

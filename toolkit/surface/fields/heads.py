@@ -1,0 +1,91 @@
+"""The networks that read the SDF's features. B images, R rays per image, S samples per ray."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import pairwise
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import weight_norm
+
+from toolkit.surface.fields.encodings import frequency_encoding, spherical_harmonics
+from toolkit.surface.fields.sdf import spread
+
+
+class _Head(nn.Module):
+    """An MLP on [position, normal, features | direction encoding, the image's code]."""
+
+    def __init__(
+        self,
+        images: int,
+        sample_inputs: int,
+        direction_inputs: int,
+        width: int,
+        depth: int,
+        code_size: int,
+        activation: Callable[[Tensor], Tensor],
+        output_bias: list[float],
+    ) -> None:
+        super().__init__()
+        self.codes = nn.Parameter(torch.empty(images, code_size).uniform_(-1e-4, 1e-4)) if code_size else None
+        self._split, self._activation = [sample_inputs, direction_inputs + code_size], activation
+        sizes = [sum(self._split), *[width] * depth, len(output_bias)]
+        layers = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
+        with torch.no_grad():
+            layers[-1].bias.copy_(torch.tensor(output_bias))
+        self.layers = nn.ModuleList(map(weight_norm, layers))
+
+    def _run(self, samples: Tensor, directions: Tensor, images: Tensor | None, valid: Tensor | None) -> Tensor:
+        if self.codes is not None:
+            codes = self.codes.new_zeros(1, self.codes.shape[1]) if images is None else self.codes[images]
+            directions = torch.cat([directions, codes[:, None].expand(*directions.shape[:2], -1)], -1)
+        first, *others = cast(Iterable[nn.Linear], self.layers)
+        # Direction and code are the same along a ray, so their part of the first layer is computed once.
+        sample_weight, ray_weight = first.weight.split(self._split, 1)
+        per_ray = F.linear(directions, ray_weight, first.bias)
+        if valid is None:
+            hidden = (F.linear(samples, sample_weight) + per_ray[..., None, :]).flatten(0, -2)
+        else:
+            hidden = F.linear(samples[valid], sample_weight) + per_ray[valid.nonzero(as_tuple=True)[:-1]]
+        for layer in others:
+            hidden = layer(self._activation(hidden))
+        return (hidden.view(*samples.shape[:-1], -1) if valid is None else spread(hidden, valid)).to(samples.dtype)
+
+
+class RadianceField(_Head):
+    def __init__(self, images: int, features: int, width: int = 256, depth: int = 2, code_size: int = 32) -> None:
+        super().__init__(images, 6 + features, 16, width, depth, code_size, F.relu, [0.0, 0.0, 0.0])
+
+    def forward(
+        self, samples: Tensor, directions: Tensor, images: Tensor | None, valid: Tensor | None = None
+    ) -> Tensor:
+        """Colours (B, R, S, 3) in [0, 1].
+
+        Args:
+            samples: (B, R, S, 6 + features): positions, unit normals and the SDF's features.
+            directions: (B, R, 3) unit ray directions.
+            images: (B,) indices of training images, or None for a view that has no appearance code.
+            valid: (B, R, S), if only some samples are to be evaluated.
+        """
+        return self._run(samples, spherical_harmonics(directions, 3), images, valid).sigmoid()
+
+
+class DeflectionField(_Head):
+    """Starts at a half turn about x, not at the identity.
+
+    A half turn mirrors a normal about its axis, so the field can reach any prior by steering the axis
+    while w stays near 0, far from the singularity of arccos at w = 1.
+    """
+
+    def __init__(self, images: int, features: int, width: int = 256, depth: int = 2, code_size: int = 8) -> None:
+        activation = partial(F.leaky_relu, negative_slope=0.2)
+        super().__init__(images, 6 + features, 27, width, depth, code_size, activation, [0.0, 1.0, 0.0, 0.0])
+
+    def forward(
+        self, samples: Tensor, directions: Tensor, images: Tensor | None, valid: Tensor | None = None
+    ) -> Tensor:
+        """Unit quaternions (B, R, S, 4), as (w, x, y, z). The arguments are those of `RadianceField`."""
+        encoded = torch.cat([directions, frequency_encoding(directions, 4)], -1)
+        return F.normalize(self._run(samples, encoded, images, valid), dim=-1)

@@ -1,0 +1,1 @@
+"""From renders to updates: loss terms, the angle map and the optimizer."""

@@ -1,0 +1,56 @@
+"""Each training pixel's recent deflection angle, and choosing pixels by it. B images, R rays per image."""
+
+import torch
+from torch import Tensor
+
+from toolkit.common.randomness import Noise
+from toolkit.surface.cameras.views import Views, look_up
+from toolkit.surface.rendering.deflection import angle_gate
+
+_CANDIDATES_PER_RAY = 8
+
+
+class AngleMap:
+    """Radians, indexed like the pixels of `views`. Name it in the run's state.
+
+    Unless it is `needed`, as without a deflection field, it stores nothing and all angles are 0.
+    """
+
+    def __init__(self, views: Views, needed: bool = True, decay: float = 0.9) -> None:
+        self._views, self._decay = views, decay
+        self.angles = torch.zeros(views.pixels if needed else 0, device=views.storage)
+
+    def at(self, pixels: Tensor) -> Tensor:
+        if not len(self.angles):
+            return torch.zeros_like(pixels, dtype=torch.float32)
+        return look_up(self.angles, pixels, pixels.device)
+
+    def choose_pixels(self, images: Tensor, rays: int, noise: Noise, gain: float = 0.0) -> Tensor:
+        """(B, R) distinct pixels per image, each with a chance in proportion to 1 + gain · gate(its angle).
+
+        Weighing whole images would cost more than rendering the rays. So one candidate is drawn from each of
+        8R equal runs of pixels, and those with the smallest uniform / weight are kept (priority sampling).
+        """
+        candidates = min(_CANDIDATES_PER_RAY * rays, self._views.fewest_pixels)
+        counts = self._views.pixel_counts[images, None]
+        edges = counts * torch.arange(candidates + 1, device=images.device) // candidates
+        position, priority = noise.rand("pixels", 2, candidates).unbind(1)
+        pixels = self._views.first_pixels[images, None] + edges[:, :-1] + (position * edges.diff()).long()
+        if gain:
+            priority = priority / (1 + gain * angle_gate(self.at(pixels), 25, 15))
+        return pixels.gather(1, priority.topk(rays, largest=False).indices)
+
+    def update(self, pixels: Tensor, angles: Tensor, foreground: Tensor) -> None:
+        """Take in a step's rays. Pass those of all processes, so that every process keeps the same map."""
+        if not len(self.angles):
+            return
+        updated = torch.maximum(self._decay * self.at(pixels), angles.nan_to_num(0)) * foreground
+        pixels, updated = (values.flatten().to(self.angles.device) for values in (pixels, updated))
+        # A batch that spans two epochs can hold a pixel twice; the maximum does not depend on their order.
+        self.angles.scatter_reduce_(0, pixels, updated, "amax", include_self=False)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"angles": self.angles}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.angles.copy_(state["angles"])

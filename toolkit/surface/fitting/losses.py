@@ -1,0 +1,116 @@
+"""ND-SDF's loss terms, before their weights. B images, R rays per image, S samples per ray.
+
+`coverage` is `masked_mean`'s: the valid fraction of the step's global batch, by default that of the mask.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from toolkit.common.randomness import Noise
+
+
+def normal_error(a: Tensor, b: Tensor) -> Tensor:
+    """L1 plus cosine distance between unit vectors (..., 3). The L1 part depends on the axes."""
+    return (a - b).abs().sum(-1) + 1 - (a * b).sum(-1)
+
+
+def fit_scale_shift(depth: Tensor, target: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Each image's least-squares (B, 1) scale and shift from depth to target, both (B, R).
+
+    Both are 0 where the depth is nearly constant, or runs against the target.
+    """
+    count = mask.sum(-1, keepdim=True).clamp(min=1)
+    mean_depth, mean_target = ((values * mask).sum(-1, keepdim=True) / count for values in (depth, target))
+    centred = (depth - mean_depth) * mask
+    variance = centred.square().sum(-1, keepdim=True) / count
+    covariance = (centred * (target - mean_target)).sum(-1, keepdim=True) / count
+    usable = (variance > 1e-8 * mean_depth.square()) & (covariance > 0)
+    scale = covariance / torch.where(usable, variance, 1) * usable
+    return scale, (mean_target - scale * mean_depth) * usable
+
+
+def fold_shape(rays: int) -> tuple[int, int]:
+    rows = max(divisor for divisor in range(1, math.isqrt(rays) + 1) if rays % divisor == 0)
+    return rows, rays // rows
+
+
+def relative_depth_loss(
+    depth: Tensor, prior: Tensor, mask: Tensor, weights: Tensor | float = 1.0, coverage: Tensor | None = None
+) -> Tensor:
+    """Squared residuals after each image's fit, plus half their differences between neighbours in a fold.
+
+    The residual is in the prior's units. In rendered units, a smaller room would always fit better.
+    """
+    scale, shift = fit_scale_shift(depth, prior, mask)
+    if coverage is None:
+        coverage = mask.float().mean()
+    residuals = scale * depth + shift - prior
+    trust = weights * (mask & (scale > 0)).to(depth.dtype)
+    total = (trust * residuals.square()).sum()
+    trust, residuals = (values.unflatten(-1, fold_shape(depth.shape[-1])) for values in (trust, residuals))
+    for axis in (-1, -2):  # the neighbours are unrelated pixels, so this is an L1 penalty on the spread
+        pairs = trust.shape[axis] - 1
+        pair_trust = trust.narrow(axis, 0, pairs) * trust.narrow(axis, 1, pairs)
+        total = total + 0.5 * (pair_trust * (trust * residuals).diff(dim=axis).abs()).sum()
+    return total / (depth.numel() * coverage.clamp(min=1e-12))
+
+
+def sensor_errors(sdf: Tensor, distances: Tensor, measured: Tensor, band: float) -> tuple[Tensor, Tensor]:
+    """Each ray's free-space and near-surface error (B, R), from its samples (B, R, S) and its measured distance.
+
+    A measurement does not give the signed distance, since the ray may meet the surface at a slant or pass
+    close to another. It bounds it: the sign is known, and the size is at most the gap along the ray.
+    """
+    gaps = measured[..., None] - distances
+    free_space = F.relu(-sdf) * (gaps > band)
+    outside_bounds = (sdf - sdf.detach().clamp(gaps.clamp(max=0), gaps.clamp(min=0))).abs()
+    near_surface = outside_bounds * (gaps.abs() <= band)
+    return free_space.sum(-1), near_surface.sum(-1)
+
+
+def eikonal_error(gradients: Tensor, valid: Tensor | None = None) -> Tensor:
+    """(B, R, S, 3) to each ray's mean (B, R). Points beyond those that `valid` covers all count."""
+    errors = (gradients.norm(dim=-1) - 1).square()
+    if valid is None:
+        return errors.mean(-1)
+    valid = F.pad(valid, (0, errors.shape[-1] - valid.shape[-1]), value=True)
+    return (errors * valid).sum(-1) / valid.sum(-1)
+
+
+def mask_error(opacity: Tensor, covered: Tensor) -> Tensor:
+    """Cross-entropy per ray. Written out, as PyTorch's refuses autocast and stops a GPU at a NaN."""
+    opacity = 1e-3 + (1 - 2e-3) * opacity.clamp(0, 1)
+    return -(covered * opacity.log() + (1 - covered) * (1 - opacity).log())
+
+
+def s3im_loss(rgb: Tensor, target: Tensor, noise: Noise, repeats: int = 10) -> Tensor:
+    """1 - SSIM between pictures made of each image's rays (B, R, 3), in order and shuffled (Xie et al. 2023)."""
+    images, rays, _ = rgb.shape
+    in_order = torch.arange(rays, device=rgb.device).expand(images, 1, rays)
+    order = torch.cat([in_order, noise.rand("s3im", repeats - 1, rays).argsort(-1)], 1).view(images, -1, 1)
+    rows = max(fold_shape(rays)[0], 2)  # a prime count would give one row, too few for the window
+    a, b = (colors.take_along_dim(order, 1).mT.unflatten(-1, (rows, -1)) for colors in (rgb, target))
+    return 1 - patch_ssim(a, b)
+
+
+def patch_ssim(a: Tensor, b: Tensor) -> Tensor:
+    """S3IM's mean SSIM of pictures (B, 3, H, W): Gaussian 4x4 windows side by side, on a border of zeros."""
+    bell = torch.exp(-((torch.arange(4, device=a.device) - 2) ** 2) / (2 * 1.5**2))
+    window = bell[:, None] * bell / bell.sum() ** 2
+
+    def mean(values: Tensor) -> Tensor:
+        return (F.pad(values, (1, 1, 1, 1)).unfold(2, 4, 4).unfold(3, 4, 4) * window).sum((-1, -2))
+
+    mean_a, mean_b = mean(a), mean(b)
+    variances, covariance = mean(a * a + b * b) - mean_a**2 - mean_b**2, mean(a * b) - mean_a * mean_b
+    brightness = (2 * mean_a * mean_b + 1e-4) / (mean_a**2 + mean_b**2 + 1e-4)
+    return (brightness * (2 * covariance + 9e-4) / (variances + 9e-4)).mean()
+
+
+def normal_change(gradients: Tensor, neighbour_gradients: Tensor) -> Tensor:
+    """(..., 3) twice to (...): the distance between the unit normals at neighbouring points."""
+    a, b = (g / (g.norm(dim=-1, keepdim=True) + 1e-6) for g in (gradients, neighbour_gradients))
+    return (a - b).norm(dim=-1)

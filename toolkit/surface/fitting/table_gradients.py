@@ -1,0 +1,111 @@
+"""Exchanging and applying the gradients of hash tables, which are large and mostly zero."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from toolkit.common.private_names import exclude_from_ddp
+from toolkit.surface.fields.hash_grid import HashGrid
+from toolkit.surface.kernels import adam_numba
+from toolkit.surface.kernels.threads import numba_can_take
+
+
+def _grids(model: nn.Module) -> dict[str, HashGrid]:
+    return {name: grid for name, grid in model.named_modules() if isinstance(grid, HashGrid) and grid.width}
+
+
+class TableExchange:
+    """Averages the gradients of a model's active grid levels over the processes. DDP would send all levels.
+
+    Make it before `accelerator.prepare`, and call it after a step's last backward pass.
+    """
+
+    def __init__(self, model: nn.Module, accelerator: Accelerator) -> None:
+        grids, self._processes = _grids(model), accelerator.num_processes
+        self._grids = list(grids.values())
+        tables = [f"{name}.table" for name in grids]
+        exclude_from_ddp(model, tables)
+
+    def __call__(self) -> None:
+        for grid in self._grids if self._processes > 1 else ():
+            assert grid.table.grad is not None
+            torch.distributed.all_reduce(grid.table.grad[: grid.active_rows].div_(self._processes))
+
+
+class LazyAdamW(torch.optim.AdamW):
+    """Fused AdamW, except that a row of `model`'s hash tables and its moments stay put while its gradient is zero.
+
+    The tables' gradients persist: backward passes add to them, and `step` clears the rows that it finds in use.
+    """
+
+    def __init__(self, groups: Iterable[dict[str, Any]], model: nn.Module, **options: Any) -> None:
+        super().__init__(groups, fused=True, **options)
+        self._grids: dict[Tensor, HashGrid] = {grid.table: grid for grid in _grids(model).values()}
+        self._cleared = False
+        for grid in self._grids.values():
+            grid.accumulates_in_place = True
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in (parameter for group in self.param_groups for parameter in group["params"]):
+            if parameter not in self._grids:
+                parameter.grad = None
+            elif parameter.grad is None or not self._cleared:
+                parameter.grad = torch.zeros_like(parameter)
+        self._cleared = False
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        gradients = {table: table.grad for table in self._grids}
+        for table in gradients:
+            table.grad = None  # so that AdamW passes over it
+        super().step(closure)
+        for group in self.param_groups:
+            for table in group["params"]:
+                if (gradient := gradients.get(table)) is not None:
+                    table.grad = gradient
+                    self._step_table(table, gradient, group)
+        self._cleared = True
+
+    def _step_table(self, table: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        state = self.state[table]
+        if not state:
+            state |= {"step": table.new_zeros(()), "exp_avg": torch.zeros_like(table)}
+            state["exp_avg_sq"] = torch.zeros_like(table)
+        # `guarded_step` and a gradient scaler leave these two on the optimizer.
+        skipped, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        applied = table.new_ones((), dtype=torch.bool) if skipped is None else (skipped == 0).reshape(())
+        state["step"] += applied
+        rows = self._grids[table].active_rows
+        tensors = table.detach()[:rows], gradient[:rows], state["exp_avg"][:rows], state["exp_avg_sq"][:rows]
+        if scale is not None:
+            gradient[:rows] /= scale
+        settings = group["lr"], group["betas"][0], group["betas"][1], group["eps"], group["weight_decay"]
+        if numba_can_take(table) and applied:
+            adam_numba.update_rows(*tensors, float(state["step"]), *settings)
+        else:
+            update_rows_plain(*tensors, applied, state["step"], *settings)
+            gradient.zero_()  # all of it: clipping by a norm that is not finite spoils the inactive levels too
+
+
+def update_rows_plain(
+    table: Tensor,
+    gradient: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    applied: Tensor,
+    step: Tensor,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    decay: float,
+) -> None:
+    """`adam_numba.update_rows` on any device, with a flag that can skip it. The gradient stays."""
+    used = (gradient != 0).any(-1, keepdim=True) & applied
+    torch.where(used, mean.lerp(gradient, 1 - beta1), mean, out=mean)
+    torch.where(used, square.lerp(gradient.square(), 1 - beta2), square, out=square)
+    change = mean / (1 - beta1**step) / ((square / (1 - beta2**step)).sqrt() + eps)
+    torch.where(used, table * (1 - lr * decay) - lr * change, table, out=table)

@@ -1,0 +1,1 @@
+"""From the SDF to a mesh file, and that mesh's scores."""

@@ -1,0 +1,85 @@
+"""From a trained field to a mesh file in the input's coordinates."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import trimesh
+from accelerate import Accelerator
+
+from toolkit.common.errors import InputError
+from toolkit.common.results import Results, writing_result
+from toolkit.common.sharing import on_main_process, share_work
+from toolkit.surface.fields.heads import RadianceField
+from toolkit.surface.fields.sdf import SignedDistanceField
+from toolkit.surface.meshes.drawing import save_mesh_views
+from toolkit.surface.meshes.extraction import extract_surface, in_largest_components, keep_faces
+from toolkit.surface.meshes.files import FORMATS, write_mesh
+from toolkit.surface.meshes.visibility import seen_faces
+from toolkit.surface.scenes.scene import Scene
+
+_VERTICES_PER_CHUNK = 2**15
+
+
+class NoSurfaceError(InputError):
+    """The field has no surface to mesh, which early in a run is no reason to stop."""
+
+
+@torch.no_grad()
+def export_mesh(
+    path: Path,
+    sdf: SignedDistanceField,
+    radiance: RadianceField,
+    scene: Scene,
+    resolution: int = 512,
+    cull: bool = True,
+    components: int | None = None,
+    bounds_scale: float = 1.0,
+    views_path: Path | None = None,
+    accelerator: Accelerator | None = None,
+) -> trimesh.Trimesh:
+    """Write the surface with vertex colours and normals as PLY, OBJ or GLB, and return it.
+
+    The options are those of `MeshSettings`. `views_path` also gets shaded views, with viewpoint.json beside it.
+    With an `accelerator`, call it on all processes, which share the work.
+    """
+    if path.suffix.lower() not in FORMATS or path.is_dir():
+        raise InputError(f"Cannot write a mesh as {path}. Name a file that ends in {', '.join(FORMATS)}.")
+    on_main_process(accelerator, lambda: Results(path.parent, "mesh").check(path))
+    device = sdf.grid.table.device
+    mesh = extract_surface(sdf.distance, bounds_scale * scene.box, resolution, device, accelerator)
+    if scene.sphere and len(mesh.faces):  # no ray has been outside it
+        mesh = keep_faces(mesh, (np.linalg.norm(mesh.vertices, axis=1) < 1)[mesh.faces].all(1))
+    if cull and len(mesh.faces):
+        mesh = keep_faces(mesh, seen_faces(mesh, scene.frames, 2 / resolution, accelerator))
+    if components and len(mesh.faces):
+        mesh = keep_faces(mesh, in_largest_components(mesh, components))
+    if not len(mesh.faces):
+        raise NoSurfaceError(
+            "The SDF crosses zero nowhere that a camera sees, so there is no mesh. "
+            "Check the scene with the inspect verb, or start a run with more steps."
+        )
+
+    def shade(points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        points = points.to(device)
+        _, gradient, features = sdf(points)
+        normal = F.normalize(gradient, dim=-1)
+        head_on = radiance(torch.cat([points, normal, features], -1)[None, :, None], -normal[None], None)
+        return (head_on.view(-1, 3) * 255).round().byte().cpu(), normal.cpu()
+
+    chunks = torch.tensor(np.asarray(mesh.vertices), dtype=torch.float32).split(_VERTICES_PER_CHUNK)
+    colors, normals = (torch.cat(parts).numpy() for parts in zip(*share_work(accelerator, shade, chunks), strict=True))
+    mesh.visual.vertex_colors = colors  # type: ignore[union-attr]
+
+    placed = mesh.copy().apply_transform(scene.to_world)
+    placed.vertex_normals = trimesh.unitize(normals @ np.linalg.inv(scene.to_world[:3, :3]))  # type: ignore[method-assign]
+    on_main_process(accelerator, lambda: _write(path, placed))
+    if views_path is not None:
+        on_main_process(accelerator, lambda: save_mesh_views(views_path, mesh, scene))
+    return placed
+
+
+def _write(path: Path, mesh: trimesh.Trimesh) -> None:
+    with writing_result(path, "mesh") as partial:
+        write_mesh(partial, mesh)

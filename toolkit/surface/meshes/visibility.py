@@ -1,0 +1,71 @@
+"""What the cameras see of a mesh. Mesh and frames share their coordinates."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import trimesh
+from accelerate import Accelerator
+from scipy import ndimage
+
+from toolkit.common.sharing import gather_parts, place_among_processes
+from toolkit.surface.kernels.raster import NEAR, rasterize
+from toolkit.surface.scenes.depth_maps import pixel_directions
+from toolkit.surface.scenes.frames import Frame
+
+_LONGEST_SIDE = 640
+
+
+def seen_faces(
+    mesh: trimesh.Trimesh, frames: Sequence[Frame], tolerance: float, accelerator: Accelerator | None = None
+) -> np.ndarray:
+    """(F,) bool: faces with a vertex that is in some frame, and at most `tolerance` behind what that shows."""
+    vertices, faces = np.asarray(mesh.vertices), np.asarray(mesh.faces)
+    seen = np.zeros(len(vertices), dtype=bool)
+    rank, processes = place_among_processes(accelerator)
+    for frame in frames[rank::processes]:
+        intrinsics, (height, width) = _resized_camera(frame)
+        projected = project(vertices, intrinsics, frame.camera_to_world)
+        depth, _ = rasterize(projected, faces, height, width, True)
+        # A slanted surface changes depth within a pixel, so the farthest depth nearby is what hides a vertex.
+        depth = ndimage.maximum_filter(depth, size=3)
+        x, y, z = projected.T
+        candidates = np.flatnonzero(~seen & (z > NEAR) & (x >= 0) & (x < width * z) & (y >= 0) & (y < height * z))
+        x, y, z = projected[candidates].T
+        rows, columns = (y / z).astype(int).clip(max=height - 1), (x / z).astype(int).clip(max=width - 1)
+        seen[candidates] = z <= depth[rows, columns] + tolerance
+    return np.any(gather_parts(accelerator, [seen]), axis=0)[faces].any(1)
+
+
+def shaded_view(
+    mesh: trimesh.Trimesh, intrinsics: np.ndarray, camera_to_world: np.ndarray, size: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Two (H, W, 3) pictures: the mesh as lit clay, and in its colours.
+
+    Back faces are left out, which opens a room to a camera outside it.
+    """
+    vertices, faces = np.asarray(mesh.vertices), np.asarray(mesh.faces)
+    _, nearest = rasterize(project(vertices, intrinsics, camera_to_world), faces, *size, False)
+    corners = faces[nearest]  # (H, W, 3)
+    a, b, c = np.moveaxis(vertices[corners], 2, 0)
+    normals = trimesh.unitize(np.cross(b - a, c - a).reshape(-1, 3) * 1e6).reshape(a.shape) @ camera_to_world[:3, :3]
+    rays = pixel_directions(intrinsics, size)
+    headlight = -(normals * rays).sum(-1) / np.linalg.norm(rays, axis=-1)
+    key_light = (normals @ [-0.45, -0.75, -0.48]).clip(min=0)
+    clay = (0.2 + 0.35 * headlight + 0.5 * key_light)[..., None] * [0.95, 0.93, 0.88]
+    colors = np.asarray(mesh.visual.vertex_colors)[corners, :3].mean(2) / 255  # type: ignore[union-attr]
+    empty = (nearest < 0)[..., None]
+    return np.where(empty, 1.0, clay), np.where(empty, 1.0, colors)
+
+
+def _resized_camera(frame: Frame) -> tuple[np.ndarray, tuple[int, int]]:
+    height, width = frame.size
+    zoom = min(_LONGEST_SIDE / max(frame.size), 2)
+    size = round(height * zoom), round(width * zoom)
+    return frame.intrinsics * [[size[1] / width], [size[0] / height], [1]], size
+
+
+def project(vertices: np.ndarray, intrinsics: np.ndarray, camera_to_world: np.ndarray) -> np.ndarray:
+    projection = intrinsics @ np.linalg.inv(camera_to_world)[:3]
+    projected = vertices @ projection[:, :3].T
+    projected += projection[:, 3]
+    return projected

@@ -1,0 +1,1 @@
+"""Previews, novel views and a look at a scene before training."""

@@ -1,0 +1,1 @@
+"""Making monocular priors consistent across views."""

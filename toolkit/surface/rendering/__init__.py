@@ -1,0 +1,1 @@
+"""Volume rendering: samples along rays, densities, compositing and normal deflection."""

@@ -1,0 +1,36 @@
+"""The few points per ray at which the SDF's regularity is measured. B images, R rays, S samples."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from toolkit.common.randomness import Noise
+from toolkit.surface.fields.sdf import SignedDistanceField
+
+_NEIGHBOUR_REACH = 0.01
+
+
+class Probes(NamedTuple):
+    """Two points per ray: one of its samples, and one anywhere in the cube."""
+
+    gradients: Tensor  # (B, R, 2, 3)
+    neighbour_gradients: Tensor  # (B, R, 2, 3), a short way along the level set
+    laplacians: Tensor | None  # (B, R), at the sample only
+
+
+def probe(
+    sdf: SignedDistanceField, samples: Tensor, valid: Tensor | None, noise: Noise, curvature: bool = True
+) -> Probes:
+    """`samples` are the rays' points, (B, R, S, 3). Those that are not `valid` come first."""
+    _, rays, count, _ = samples.shape
+    choice, anywhere, reach = noise.rand("probes", rays, 6).split([1, 3, 2], -1)
+    padding = 0 if valid is None else (~valid).sum(-1, keepdim=True)
+    on_ray = samples.take_along_dim((padding + (choice * (count - padding)).long())[..., None], dim=2)
+    points = torch.cat([on_ray, 2 * anywhere[:, :, None] - 1], 2)
+    geometry = sdf(points)
+    tangents = torch.linalg.cross(geometry.gradient.detach(), noise.randn("tangents", rays, 2, 3))
+    neighbours = points + _NEIGHBOUR_REACH * reach[..., None] * F.normalize(tangents, dim=-1)
+    laplacians = sdf.laplacian(points[:, :, 0], geometry.sdf[:, :, 0]) if curvature else None
+    return Probes(geometry.gradient, sdf(neighbours).gradient, laplacians)

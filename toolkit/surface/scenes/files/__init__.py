@@ -1,0 +1,1 @@
+"""The kinds of file that several capture formats share."""

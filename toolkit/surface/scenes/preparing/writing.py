@@ -1,0 +1,139 @@
+"""A scene as a meta_data.json folder, with priors from networks. Files that exist are not made again."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import trimesh
+
+from toolkit.common.progress_bars import progress_bar
+from toolkit.common.results import Results
+from toolkit.images import write_image
+from toolkit.images.figures import to_bytes
+from toolkit.surface.scenes.depth_maps import back_project, find_anchors
+from toolkit.surface.scenes.frames import Frame, Maps, evenly_spaced
+from toolkit.surface.scenes.layout import without_margin
+from toolkit.surface.scenes.lens import Size, resized
+from toolkit.surface.scenes.preparing.networks import Network
+from toolkit.surface.scenes.preparing.priors import axis_votes, depth_from_disparity, derived_normals
+from toolkit.surface.scenes.readers.meta_data import MAP_KEYS
+from toolkit.surface.scenes.scene import Scene
+from toolkit.surface.scenes.sparse_points import oriented_normals
+
+PRIORS_FOLDER = "priors"
+FRAME_FOLDERS = ["rgb", PRIORS_FOLDER, *(kind for kind in MAP_KEYS if not kind.startswith("prior"))]
+_PRIOR_SIDE = 768  # the networks see about 500 pixels, so larger maps would only fill the disk
+
+
+class PriorMaker:
+    def __init__(self, scene: Scene, depth: Network, gives_disparity: bool, normal: Network | None) -> None:
+        self._scene, self._depth, self._gives_disparity, self._normal = scene, depth, gives_disparity, normal
+        self._point_normals = scene.points and oriented_normals(scene.points, scene.camera_centres)
+        self._signs: np.ndarray | None = None
+        self.guessed = 0  # frames whose disparity no points could convert
+
+    def __call__(self, frame: Frame, maps: Maps) -> dict[str, np.ndarray]:
+        size, intrinsics = _prior_camera(frame)
+        depth, anchored = self._predict_depth(frame, maps)
+        self.guessed += not anchored
+        if self._normal is None:
+            return {"prior_depth": depth, "prior_normal": derived_normals(depth, intrinsics)}
+        if self._signs is None:
+            self._signs = np.where(sum(map(self._votes, evenly_spaced(self._scene.frames, 6))) < 0, -1, 1)
+        return {"prior_depth": depth, "prior_normal": self._signs * self._normal(maps.rgb, size)}
+
+    def _votes(self, frame: Frame) -> np.ndarray:
+        assert self._normal is not None
+        (size, intrinsics), maps = _prior_camera(frame), frame.load()
+        derived = derived_normals(self._predict_depth(frame, maps)[0], intrinsics)
+        return axis_votes(self._normal(maps.rgb, size), derived)
+
+    def _predict_depth(self, frame: Frame, maps: Maps) -> tuple[np.ndarray, bool]:
+        size, intrinsics = _prior_camera(frame)
+        prediction = self._depth(maps.rgb, size)
+        if not self._gives_disparity:
+            return prediction, True
+        points = np.empty((0, 3))
+        if maps.sensor_depth is not None:
+            points = back_project(maps.sensor_depth, frame.intrinsics, max(frame.size) // 32 + 1)
+        elif self._scene.points is not None:
+            positions = self._scene.points.positions
+            facing = ((frame.camera_to_world[:3, 3] - positions) * self._point_normals).sum(1) > 0
+            points = trimesh.transform_points(positions[facing], np.linalg.inv(frame.camera_to_world))
+        return depth_from_disparity(prediction, find_anchors(points, intrinsics, size))
+
+
+def _prior_camera(frame: Frame) -> tuple[Size, np.ndarray]:
+    zoom = min(_PRIOR_SIDE / max(frame.size), 1)
+    size = round(frame.size[0] * zoom), round(frame.size[1] * zoom)
+    return size, resized(frame.intrinsics, frame.size, size)
+
+
+def scene_files(folder: Path) -> Results:
+    return Results(folder, "scene", unlisted=("meta_data.json", "points.ply", *(f"{name}/*" for name in FRAME_FOLDERS)))
+
+
+def write_scene(scene: Scene, folder: Path, make_priors: Callable[[Frame, Maps], dict[str, np.ndarray]] | None) -> None:
+    """meta_data.json comes last, so a folder that has it is whole."""
+    present = scene.maps - {"prior_normal"} if scene.normals_from_sensor else scene.maps  # loading derives them again
+    predicted = ("prior_depth", "prior_normal") if make_priors else ()
+    kinds = [kind for kind in MAP_KEYS if kind in present or kind in predicted]
+    entries, results = [], scene_files(folder)
+    for index, frame in enumerate(progress_bar(scene.frames, "writing frames", leave=False)):
+        names = {kind: _file_name(kind, index) for kind in ["rgb", *kinds]}
+        if missing := [kind for kind, name in names.items() if not (folder / name).is_file()]:
+            maps = frame.load()
+            values = maps._asdict() | (make_priors(frame, maps) if make_priors else {})
+            for kind in missing:
+                with results.writing(folder / names[kind]) as partial:
+                    _write_map(partial, kind, values[kind], frame.size)
+        entry = {"rgb_path": names["rgb"]} | {MAP_KEYS[kind][1]: names[kind] for kind in kinds}
+        entries.append(entry | {"camtoworld": frame.camera_to_world.tolist(), "intrinsics": frame.intrinsics.tolist()})
+
+    box = without_margin(scene.box) if scene.mode == "room" else scene.box
+    scene_box: dict[str, Any] = {"radius": 1.0, "aabb": box.tolist(), "collider_type": "box"}
+    if scene.sphere:
+        scene_box["collider_type"] = "sphere"
+    elif scene.near_far:
+        scene_box |= {"collider_type": "near_far", "near": scene.near_far[0], "far": scene.near_far[1]}
+    description = {
+        "camera_model": "OPENCV",
+        "mode": scene.mode,
+        "worldtogt": scene.to_world.tolist(),
+        "scene_box": scene_box,
+    }
+    if len({frame.size for frame in scene.frames}) == 1:
+        description |= dict(zip(("height", "width"), scene.frames[0].size, strict=True))
+    description |= {flag: kind in kinds for kind, (flag, _) in MAP_KEYS.items()}
+    if scene.points is not None:
+        normals = oriented_normals(scene.points, scene.camera_centres)
+        with results.writing(folder / "points.ply") as partial:
+            _write_points(partial, np.column_stack([scene.points.positions, normals, scene.points.confidences]))
+        description["pts_path"] = "points.ply"
+    results.write_json(folder / "meta_data.json", description | {"frames": entries})
+
+
+def _file_name(kind: str, index: int) -> str:
+    suffix = "png" if kind == "rgb" or kind.endswith("mask") else "npy"
+    return (
+        f"{PRIORS_FOLDER}/{index:06d}_{kind[6:]}.{suffix}"
+        if kind.startswith("prior")
+        else f"{kind}/{index:06d}.{suffix}"
+    )
+
+
+def _write_map(path: Path, kind: str, values: np.ndarray | None, size: Size) -> None:
+    if values is None:  # other frames have this map
+        values = np.full((*size, 3) if kind == "prior_normal" else size, kind.endswith("mask"), dtype=np.float32)
+    if path.suffix == ".png":
+        write_image(path, values if kind == "rgb" else to_bytes(values.astype(np.float32)))
+    else:
+        np.save(path, ((values + 1) / 2).astype(np.float16) if kind == "prior_normal" else values.astype(np.float32))
+
+
+def _write_points(path: Path, table: np.ndarray) -> None:
+    """trimesh writes no normals for a cloud."""
+    properties = [f"property float {name}" for name in ("x", "y", "z", "nx", "ny", "nz", "confidence")]
+    header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(table)}", *properties, "end_header\n"]
+    path.write_bytes("\n".join(header).encode() + table.astype("<f4").tobytes())

@@ -1,0 +1,1 @@
+"""Writing, verifying and resuming checkpoints, and the weights that a run exports."""

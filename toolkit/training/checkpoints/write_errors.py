@@ -1,0 +1,37 @@
+"""Recognising a write that failed, whichever library made it."""
+
+import errno
+import os
+import shutil
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from toolkit.common.errors import InputError
+
+
+def why_full(error: BaseException) -> str | None:
+    """The system's words, if this error comes of a full disk or quota."""
+    causes = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+    return next(
+        (cause for cause in causes if isinstance(error, OSError | SafetensorError) and cause in str(error)), None
+    )
+
+
+def why_unwritten(error: BaseException) -> str | None:
+    """The cause, if this is a failure to write a file. torch and safetensors do not raise OSError for one."""
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    if isinstance(error, SafetensorError) and "I/O error" in str(error):
+        return str(error).partition("I/O error: ")[2]
+    if isinstance(error, RuntimeError) and any(sign in str(error) for sign in ("inline_container", "cannot be opened")):
+        return "a write failed, as on a full disk"
+    return None
+
+
+def cannot_write(folder: Path, cause: str) -> InputError:
+    free = f" Its disk has {shutil.disk_usage(folder).free / 1e6:,.0f} MB free." if folder.is_dir() else ""
+    return InputError(
+        f"Cannot write into {folder}: {cause}.{free} Earlier checkpoints are unharmed. "
+        "Make room, or resume with a new run.dir on another disk."
+    )

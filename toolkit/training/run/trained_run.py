@@ -1,0 +1,107 @@
+"""A run folder, opened from Python."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from toolkit.common.errors import InputError
+from toolkit.training.checkpoints.resume import changed_settings
+from toolkit.training.checkpoints.store import best_checkpoint
+from toolkit.training.checkpoints.weights import load_matching, read_trained, refuse_changes
+from toolkit.training.config.command_line import config_of
+from toolkit.training.config.layers import load_config
+from toolkit.training.report import sections
+from toolkit.training.report.markup import asset, tag
+from toolkit.training.report.mesh_view import MeshView
+from toolkit.training.report.records import RunRecord, read_runs
+from toolkit.training.settings import RecipeConfig, flatten, leaf_fields
+
+
+class TrainedRun:
+    """What `load_run` returns. A notebook displays its status, results, previews and curves."""
+
+    def __init__(self, record: RunRecord, loaded: tuple[nn.Module, RecipeConfig, int] | None) -> None:
+        self._record, self._loaded = record, loaded
+
+    @property
+    def folder(self) -> Path:
+        return self._record.folder
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The content of summary.json."""
+        return self._record.summary
+
+    @property
+    def curves(self) -> dict[str, list[tuple[int, float]]]:
+        """Each metric's (step, value) pairs."""
+        return self._record.curves
+
+    @property
+    def model(self) -> nn.Module:
+        return self._built()[0]
+
+    @property
+    def cfg(self) -> RecipeConfig:
+        return self._built()[1]
+
+    @property
+    def step(self) -> int:
+        """How many steps `model` was trained for."""
+        return self._built()[2]
+
+    def show_mesh(self, path: str | Path | None = None) -> MeshView:
+        """For a notebook to display in 3-D: the run's mesh, or another file in its coordinates."""
+        if (file := Path(path).expanduser() if path else self._record.mesh) is None:
+            raise InputError(f"{self.folder} has no mesh yet. Finish the run, or use its recipe's mesh verb.")
+        if not file.is_file():
+            raise InputError(f"{file} does not exist. Name a mesh file.")
+        return MeshView(file, self.folder)
+
+    def __repr__(self) -> str:
+        return f"<{self.folder}: {self.summary['status']} at step {self.summary['step']}>"
+
+    def _repr_html_(self) -> str:
+        shown = (sections.overview, sections.results, sections.pictures, sections.plots)
+        parts = (section([self._record]) for section in shown)
+        return str(tag("div", tag("style", asset("report.css")), *parts, class_="plainloop"))
+
+    def _built(self) -> tuple[nn.Module, RecipeConfig, int]:
+        if self._loaded is None:
+            raise InputError("This run was loaded without its model. Pass the recipe's build_model to load_run.")
+        return self._loaded
+
+
+def load_run(
+    folder: str | Path,
+    build_model: Callable[..., nn.Module] | None = None,
+    *words: str,
+    best: bool = False,
+    device: str | torch.device | None = None,
+) -> TrainedRun:
+    """Open a run. With its recipe's `build_model`, its newest or `best` weights are loaded too, in eval mode.
+
+    `build_model` gets the saved settings, changed by any `key=value` words, as the config class that its first
+    argument is annotated with. If it has arguments named `facts` or `step`, it gets the run's. The model goes to
+    `device`, by default to a GPU if there is one.
+    """
+    (record,) = read_runs([Path(folder)])
+    if build_model is None:
+        return TrainedRun(record, None)
+    cfg = load_config(config_of(build_model), [*words, f"run.dir={record.folder}"], trained=True)
+    source = best_checkpoint(record.folder) if best and record.settings.get("run.keep_best") else None
+    if best and source is None:
+        raise InputError(f"{folder} kept no best checkpoint. Leave best out, or train with run.keep_best=1.")
+    tensors, about = read_trained(source or record.folder)
+    # A run's config may have extended the one that build_model names.
+    known = {key for key, _, _ in leaf_fields(type(cfg))}
+    refuse_changes(changed_settings({key: v for key, v in flatten(about["config"]).items() if key in known}, cfg), cfg)
+    wanted = inspect.signature(build_model).parameters
+    model = build_model(cfg, **{name: about[name] for name in ("facts", "step") if name in wanted})
+    load_matching(model, tensors, record.folder, advice="Use the build_model that the run was trained with.")
+    model = model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
+    return TrainedRun(record, (model, cfg, about["step"]))

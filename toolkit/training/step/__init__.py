@@ -1,0 +1,1 @@
+"""What a training step is made of: the accelerator, batches, the update, EMA and schedules."""

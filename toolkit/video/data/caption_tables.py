@@ -1,0 +1,161 @@
+"""Caption tables, lists of names and prompt files, as people save them."""
+
+import csv
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from toolkit.common.errors import InputError
+from toolkit.common.text import parse_json, read_json, read_text
+
+_COLUMNS = {
+    "name": ("file_name", "filename", "file", "video", "video_path", "path", "name", "video_file_name"),
+    "caption": ("caption", "text", "prompt", "description"),
+    "label": ("label", "class", "category"),
+    "split": ("split",),
+}
+PROMPT_LISTS = ("prompt.txt", "prompts.txt", "caption.txt", "captions.txt")
+_VIDEO_LISTS = ("videos.txt", "video.txt")
+
+
+class Row(NamedTuple):
+    place: str
+    """The file and the line, for messages."""
+    name: str
+    caption: str = ""
+    label: str = ""
+    split: str = ""
+    unread: tuple[str, ...] = ()
+    """The titles of its other cells."""
+
+
+def read_table(path: Path) -> list[Row]:
+    """A cell that is absent is empty."""
+    readers = {".csv": _csv_records, ".tsv": _csv_records, ".jsonl": _line_records, ".json": _json_records}
+    if video_list_beside(path):
+        readers[".txt"] = _paired_records
+    if path.suffix.lower() not in readers:
+        raise InputError(
+            f"{path} is not a table of captions. Save it as {', '.join(readers)}, or as a .txt beside videos.txt."
+        )
+    rows = [_row(place, record) for place, record in readers[path.suffix.lower()](path)]
+    if not any(row.caption or row.label or row.split for row in rows):
+        raise InputError(f"{path} holds no caption, label or split. It needs a row for each video, under such names.")
+    return rows
+
+
+def video_list_beside(prompts: Path) -> Path | None:
+    """CogVideoX and finetrainers match the lines of two text files."""
+    lists = (prompts.with_name(name) for name in _VIDEO_LISTS)
+    return (
+        next((path for path in lists if path.is_file() and path != prompts), None) if prompts.suffix == ".txt" else None
+    )
+
+
+def read_sidecar(path: Path) -> Row | None:
+    """One video's JSON record, as video2dataset writes it. Lists and maps in it are left unread."""
+    if not isinstance(record := read_json(path), dict):
+        return None
+    nested = [key for key, value in record.items() if isinstance(value, list | dict)]
+    row = _row(str(path), {key: record[key] for key in record if key not in nested} | {"file_name": path.stem})
+    return row._replace(unread=(*row.unread, *nested))
+
+
+def read_lines(path: Path) -> list[str]:
+    """The lines that are not blank, stripped."""
+    if not (lines := [line.strip() for line in read_text(path).split("\n") if line.strip()]):
+        raise InputError(f"{path} is empty. Write one entry on each line.")
+    return lines
+
+
+def read_names(path: Path) -> list[str]:
+    if path.suffix.lower() != ".json":
+        return read_lines(path)
+    names = read_json(path)
+    if not (names and isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        raise InputError(f'{path} is not a list of names. Write it as ["a.mp4", "b.mp4"].')
+    return names
+
+
+def _row(place: str, record: Any) -> Row:
+    if not isinstance(record, dict):
+        raise InputError(f'{place} is not a record. Write it as {{"file_name": "a.mp4", "caption": "a dog"}}.')
+    cells = {"_".join(key.lower().split()): value for key, value in record.items() if value is not None}
+    cells, found = _in_usual_columns(cells), {}
+    unread = dict(cells)
+    for field, titles in _COLUMNS.items():
+        value = next((unread.pop(title) for title in titles if title in cells), "")
+        if isinstance(value, list | dict):
+            raise InputError(f"{place}: the {field} is a list or a map. Give each video one text.")
+        found[field] = str(value).strip()
+    if not found["name"]:
+        raise InputError(f"{place} names no video. It needs a file_name, and has: {', '.join(cells)}.")
+    caption = " ".join(found["caption"].split())
+    return Row(place, found["name"], caption, found["label"], found["split"], tuple(filter(None, unread)))
+
+
+def _in_usual_columns(cells: dict[str, Any]) -> dict[str, Any]:
+    """WebVid's and Kinetics' records name their videos by ids."""
+    naming, rest = [title for title in _COLUMNS["name"] if title in cells], dict(cells)
+    if naming == ["name"] and "videoid" in cells and cells.keys().isdisjoint(_COLUMNS["caption"]):
+        return {"file_name": rest.pop("videoid"), "caption": rest.pop("name")} | rest
+    if not naming and {"youtube_id", "time_start", "time_end"} <= cells.keys():
+        start, end = (str(rest.pop(title)).strip().removesuffix(".0").zfill(6) for title in ("time_start", "time_end"))
+        return {"file_name": f"{str(rest.pop('youtube_id')).strip()}_{start}_{end}"} | rest
+    return cells
+
+
+def _paired_records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Blank lines are skipped (CogVideoX's rule), unless the counts agree only with them (finetrainers' rule)."""
+    videos = video_list_beside(path)
+    assert videos
+    names, lines = read_lines(videos), list(enumerate(read_text(path).rstrip().split("\n"), 1))
+    filled = [(number, line) for number, line in lines if line.strip()]
+    if len(names) not in (len(filled), len(lines)):
+        raise InputError(
+            f"{videos} names {len(names):,} videos, but {path} has {len(filled):,} captions. "
+            "Give each video one line in both."
+        )
+    for name, (number, line) in zip(names, filled if len(filled) == len(names) else lines, strict=True):
+        yield f"{path}, line {number}", {"file_name": name, "caption": line}
+
+
+def _csv_records(path: Path) -> Iterator[tuple[str, Any]]:
+    text = read_text(path)
+    heading = next((line for line in text.split("\n") if line.strip()), "")
+    delimiter = max(",;\t", key=heading.count)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    titles: list[str] = []
+    try:
+        for cells in reader:
+            place = f"{path}, line {reader.line_num}"
+            if not "".join(cells).strip() or cells[0].lower() == "sep=":  # the latter is Excel's hint
+                continue
+            if not titles:
+                titles = [cell.strip().lower() for cell in cells]
+                if twice := [title for title in titles if title and titles.count(title) > 1]:
+                    raise InputError(f"{place} has the column {twice[0]} twice. Keep one.")
+            elif "".join(cells[len(titles) :]).strip():
+                raise InputError(
+                    f"{place} has more cells than the first line. Put a text with {delimiter!r} in quotes."
+                )
+            else:
+                yield place, dict(zip(titles, cells, strict=False))
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from None
+
+
+def _line_records(path: Path) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line.strip():
+            yield f"{path}, line {number}", parse_json(line, path, number)
+
+
+def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
+    """A list of records, or a map from names to captions or to records."""
+    content = read_json(path)
+    if isinstance(content, dict):
+        content = [(v if isinstance(v, dict) else {"caption": v}) | {"file_name": k} for k, v in content.items()]
+    for number, record in enumerate(content if isinstance(content, list) else [content], 1):
+        yield f"{path}, entry {number}", record
