@@ -1,15 +1,16 @@
 """ND-SDF (Tang et al., ICLR 2025): a room's or an object's surface from posed photos and imperfect priors.
 
-A second field learns the rotation that carries each rendered normal onto its prior. A large angle marks a
+A deflection field learns the rotation that carries each rendered normal onto its prior. A large angle θ marks a
 prior that is wrong, usually at a thin part, and shifts the effort there from the priors to the photos.
 """
 
-# Shapes: B images, R rays per image, S samples per ray.
+# After the settings come the angle gates, the schedules, the model, the losses and the loop.
+# Shapes: B images, R rays per image, S samples per ray. Distances are in scene units, in which the scene spans 2.
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -18,125 +19,85 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from torch import Tensor, nn
 
 import toolkit
-from toolkit import (
-    Adjustable,
-    InputError,
-    Noise,
-    PerCommand,
-    RecipeConfig,
-    Run,
-    Settings,
-    Weight,
-    masked_mean,
-    ramp,
-    surface,
-)
-from toolkit.surface import Landmarks, Rays, Render, Samples, Scene, angle_gate, composite
+from toolkit import Adjustable, InputError, Noise, PerCommand, Run, Settings, Weight, masked_mean, ramp, surface
+from toolkit.surface import Landmarks, OptimizerSettings, Rays, Render, Scene, angle_gate, build_optimizer, composite
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Terms = dict[str, Tensor]
+Doubt = Tensor | float  # ω, (B, R); 0 without a deflection field
 
 
 class DeflectionSettings(Settings):
     enabled: bool = True
-    """false trusts the priors everywhere: the plain-prior baseline."""
+    """Learn the deflection field. false trusts the priors everywhere, like MonoSDF."""
     head: surface.HeadSettings = surface.HeadSettings(width=32, code_size=0)
     anneal_end: Fraction = 0.15
-    """The fraction of the run over which the rotation fades in. The mechanisms below start after it."""
+    """The fraction of the run over which the deflection fades in. Guided sampling, colour and unbiasing start then."""
     sampling_gain: NonNegativeFloat = 4.0
-    """Pixels with a large angle are chosen up to 1 + this times as often."""
+    """Pixels with a large deflection angle are sampled up to 1 + this times as often."""
     color_gain: NonNegativeFloat = 2.0
-    """Their colour loss counts up to 1 + this times as much."""
+    """The colour loss of rays with a large deflection angle counts up to 1 + this times as much."""
     color_slope: PositiveFloat = 25.0
-    """How steeply that weight rises, per radian."""
+    """Slope of the sigmoid that raises that colour weight with the deflection angle, per radian."""
     color_midpoint_degrees: NonNegativeFloat = 15.0
-    """The angle at which it is halfway, in degrees."""
+    """The deflection angle at which the colour weight has risen halfway."""
     unbias: bool = True
-    """Their VolSDF density is unbiased, so that rays can pass close to a thin part."""
+    """Unbias VolSDF's density where the deflection angle is large, so that rays can pass close to a thin part."""
 
 
 class LossSettings(Settings):
-    # The depth prior lays out the room, then the photos grow its thin parts, then the priors flatten what
-    # reflections and pose errors have dented.
+    # The ramps let the depth prior lay out the room, then the photos grow its thin parts, then the priors flatten
+    # what reflections and pose errors have dented.
     color: Weight = (0.4, 0.6, 1.0, 0.2)
-    """L1 against the photos. Each weight is a number, or [start, end, first, last] to ramp over the run."""
-    color_mse: Weight = 0.0
-    """Squared error against the photos."""
-    s3im: Weight = 0.0
-    """Structural similarity of shuffled rays."""
-    mask: Weight = 0.1
-    """Cross-entropy between opacity and the object masks."""
+    """Weight of the L1 colour loss. Each weight is a number, or [start, end, first, last] to ramp over the run."""
     normal: Weight = 0.025
-    """Against the normal prior, through the deflected normal where the angle is large."""
+    """Weight of the normal-prior loss, which uses the deflected normal where the deflection angle is large."""
     depth: Weight = (0.1, 0.15, 1.0, 0.1)
-    """Against the depth prior after a scale and shift per image, and less where the angle is large."""
-    aligned_depth: Weight = (0.05, 0.15, 1.0, 0.1)
-    """Where there is no sensor depth, the priors are aligned across views and stand in for it."""
-    plain_normal: Weight = 0.0
-    """The deflected normal against the prior whatever the angle, in camera axes."""
-    plain_depth: Weight = 0.0
-    """Against the depth prior whatever the angle."""
-    point_sdf: Weight = 0.5
-    """Draws the surface through the scene's sparse points."""
-    point_normal: Weight = 0.01
-    """Against their normals."""
+    """Weight of the depth-prior loss, after a scale and shift per image. It fades as the deflection angle grows."""
     eikonal: Weight = 0.005
-    """Keeps the SDF's slope at 1."""
+    """Weight of the eikonal term (‖∇f‖ − 1)²."""
     smoothness: Weight = 0.001
-    """Keeps neighbouring normals alike."""
-    adaptive_smoothness: Weight = 0.0
-    """The same, and less where the angle is large."""
+    """Weight of the L2 distance between the normals at neighbouring points."""
     curvature: Weight = 0.0
-    """The Laplacian's size. It also warms up over the first level, and falls as finer levels come in."""
+    """Weight of |Δf|, the SDF's Laplacian. It also warms up over the first grid level, and falls with each later."""
+    color_mse: Weight = 0.0
+    """Weight of the squared colour error."""
+    s3im: Weight = 0.0
+    """Weight of S3IM: 1 − SSIM between the rendered and true colours of shuffled rays."""
+    plain_normal: Weight = 0.0
+    """Weight of the deflected normal's error against the prior at any deflection angle, in camera axes."""
+    plain_depth: Weight = 0.0
+    """Weight of the depth-prior loss at any deflection angle."""
+    adaptive_smoothness: Weight = 0.0
+    """Weight of a smoothness term that fades as the deflection angle grows."""
+    point_sdf: Weight = 0.5
+    """Weight of |f| at the scene's sparse points, which draws the surface through them."""
+    point_normal: Weight = 0.01
+    """Weight of the error between the SDF's gradient and the sparse points' normals."""
+    mask: Weight = 0.1
+    """Weight of the binary cross-entropy between rendered opacity and the object masks."""
     enclosure: Weight = 0.2
-    """Makes a room's ray that crosses no surface end in solid. No prior reaches a wall beyond the bounds."""
+    """Weight of the hinge that makes a room's ray end in solid if it crosses no surface, where no prior acts."""
     sensor_depth: Weight = 1.0
-    """L1 between rendered and measured depth."""
+    """Weight of the L1 error between rendered and measured depth."""
     free_space: Weight = 1.0
-    """Against solid samples in front of a measured surface."""
+    """Weight of the hinge on negative SDF values in front of a measured surface."""
     near_surface: Weight = 1.0
-    """Ties the SDF to the measurement for samples within sensor_band of it."""
+    """Weight of the term that bounds the SDF by the measured depth, for samples within sensor_band of it."""
+    aligned_depth: Weight = (0.05, 0.15, 1.0, 0.1)
+    """Weight of the three sensor terms on depth priors aligned across views, in a scene without sensor depth."""
 
 
-class OptimizerSettings(Settings):
-    kind: Literal["adamw", "adam", "lazy_adamw"] = "adamw"
-    """adamw; adam, which has no weight decay; or lazy_adamw, which passes over table rows that no ray touched."""
-    lr: PositiveFloat = 1e-2
-    """The networks' highest learning rate."""
-    grid_lr_factor: PositiveFloat = 1.0
-    """The hash tables' rate, as a multiple of lr."""
-    code_lr_factor: PositiveFloat = 0.1
-    """The appearance codes' rate, as a multiple of lr. Quick codes explain a photo without the right geometry."""
-    density_lr_factor: PositiveFloat = 0.1
-    """The rate of the density's blur where that is learned, as a multiple of lr."""
-    pose_lr_factor: NonNegativeFloat = 0.0
-    """The rate at which the poses are refined once all levels are active, as a multiple of lr. Try 0.03."""
-    exposure_lr_factor: NonNegativeFloat = 0.0
-    """The rate of a gain per image and colour channel, as a multiple of lr. Try 1."""
-    schedule: Literal["exponential", "steps"] = "exponential"
-    """exponential; or steps, which warms up over the first grid level and later falls tenfold twice."""
-    final_factor: PositiveFloat = 0.1
-    """The share to which exponential takes all rates."""
-    drops: tuple[Fraction, Fraction] = (0.6, 0.8)
-    """The fractions of the run at which schedule=steps falls."""
-    cooldown_fraction: Fraction = 0.0
-    """The last fraction of the run, over which all rates fall to 0. Updates shift the whole surface to and fro."""
-    weight_decay: NonNegativeFloat = 0.01
-    """AdamW's, on every parameter."""
-    max_grad_norm: PositiveFloat | None = None
-    """Clip the gradient to this length."""
-
-
-class Config(RecipeConfig):
+class Config(toolkit.RecipeConfig):
     steps: PositiveInt = 3000
     batch_size: PositiveInt = 8
     """Images per step, over all processes."""
     rays_per_image: PositiveInt = 64
-    """Pixels rendered from each of them."""
+    """Rays that a step renders from each of its images."""
     initial_levels: PositiveInt = 4
-    """Grid levels that are active from the start."""
+    """Hash grid levels that are active from the start."""
     levels_end: Fraction = 0.15
-    """The fraction of the run by which all levels are active."""
+    """The fraction of the run by which all hash grid levels are active."""
     sensor_band: PositiveFloat = 0.02
     """How far from a measured surface a sample counts as near it, where the scene spans 2."""
     stream: Adjustable[bool | None] = None
@@ -144,7 +105,7 @@ class Config(RecipeConfig):
     eval_every: Adjustable[PositiveInt | None] = 1000
     """Steps between renders of the held-out views. The last step has them in any case."""
     preview_downscale: Adjustable[PositiveInt | None] = None
-    """They show one pixel in so many along each side; by default at most 640."""
+    """Divide the sides of the held-out views' renders by this; by default they are at most 640 pixels."""
     mesh_every: Adjustable[PositiveInt | None] = None
     """Steps between meshes. One is always made at the end."""
     data: surface.SceneSettings = surface.SceneSettings()
@@ -164,10 +125,7 @@ class Config(RecipeConfig):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        if self.sampler.kind == "error_bounded" and self.density.kind != "volsdf":
-            raise ValueError("sampler.kind=error_bounded bounds the error of density.kind=volsdf alone. Change one")
-        if self.run.compile and self.sampler.kind == "occupancy":
-            raise ValueError("run.compile needs fixed shapes, which sampler.kind=occupancy does not have. Change one")
+        self.sampler.check_fit(self.density, self.run.compile)
         return self
 
     @property
@@ -175,98 +133,285 @@ class Config(RecipeConfig):
         return self.levels_end * self.steps / max(self.grid.levels, 1)
 
 
+# The four angle gates. Each is S(θ; k, θ₀) = sigmoid(k (θ − θ₀)), with θ in radians.
+
+
+def prior_gate(angle: Tensor) -> Tensor:
+    """ω = S(θ; 12.5, 15°): the doubt in a ray's priors, which count 1 − ω."""
+    return angle_gate(angle, 12.5, 15)
+
+
+def color_gate(angle: Tensor, settings: DeflectionSettings) -> Tensor:
+    """A ray's colour loss counts 1 + color_gain · S(θ; 25, 15°), with the default settings."""
+    return angle_gate(angle, settings.color_slope, settings.color_midpoint_degrees)
+
+
+def sampling_gate(stored_angle: Tensor) -> Tensor:
+    """A pixel is sampled in proportion to 1 + sampling_gain · S(θ; 25, 15°), by its θ in the angle map."""
+    return angle_gate(stored_angle, 25, 15)
+
+
+def unbiasing_gate(stored_angle: Tensor) -> Tensor:
+    """A ray's density is unbiased with the strength κ · S(θ; 25, 10°), by its θ in the angle map."""
+    return angle_gate(stored_angle, 25, 10)
+
+
+class Schedule(NamedTuple):
+    """The numbers are scalar tensors on the host: those mix with any device, and floats would cause recompiles."""
+
+    guided: bool  # whether the angle steers pixel sampling and the colour loss
+    unbiased: bool
+    progress: Tensor  # the fraction of the run that is done
+    curvature_factor: Tensor
+    annealing: Tensor  # the fraction of the deflection that is applied
+    unbiasing: Tensor  # κ
+
+
 class Model(nn.Module):
     def __init__(self, cfg: Config, scene: Scene) -> None:
         super().__init__()
-        self.cfg = cfg
-        images, indoors = len(scene.training_frames), scene.mode == "room"
-        automatic = {"radius": scene.initial_radius, "share_grid": not indoors, "hollow": indoors}
-        options: dict[str, Any] = automatic | cfg.sdf.model_dump(exclude_none=True)
-        self.sdf = surface.SignedDistanceField(surface.HashGrid(**dict(cfg.grid)), **options)
-        self.buried_cameras = self.sdf.clear_space_around(torch.tensor(scene.camera_centres, dtype=torch.float32))
-        features = self.sdf.feature_count
-        self.radiance = surface.RadianceField(images, features, **dict(cfg.radiance))
+        self.cfg, images = cfg, len(scene.training_frames)
+        self.sdf, self.buried_cameras = surface.make_sdf(cfg.sdf, cfg.grid, scene)
+        self.radiance = surface.RadianceField(images, self.sdf.feature_count, **dict(cfg.radiance))
         self.deflection = None
         if cfg.deflection.enabled and "prior_normal" in scene.maps:
-            self.deflection = surface.DeflectionField(images, features, **dict(cfg.deflection.head))
+            self.deflection = surface.DeflectionField(images, self.sdf.feature_count, **dict(cfg.deflection.head))
         refines = cfg.optimizer.pose_lr_factor > 0, cfg.optimizer.exposure_lr_factor > 0
         self.cameras = surface.CameraCorrections(images, *refines)
         self.background = surface.make_background(cfg.background, cfg.grid, scene)
-        # The grey level of light that nothing stops, unless a background model supplies it.
-        self.backdrop = float(cfg.background.white) if self.background is None else None
-        self.closed = indoors and self.backdrop == 0
-        density = surface.NeuSDensity if cfg.density.kind == "neus" else surface.VolSDFDensity
-        self.density = density(cfg.density.beta, cfg.density.final_beta, cfg.density.schedule_power, self.closed)
+        self.backdrop, self.closed = surface.choose_backdrop(cfg.background, scene)
+        self.density = surface.make_density(cfg.density, self.closed)
 
     def set_step(self, step: int) -> None:
-        """Move the model's schedules to where they are after `step` steps."""
+        """Move the grids' active levels and the schedule to where they are after `step` steps."""
         cfg, progress = self.cfg, step / self.cfg.steps
         grid, anneal_end, steps_per_level = self.sdf.grid, cfg.deflection.anneal_end, cfg.steps_per_level
         grid.set_progress(step, steps_per_level, cfg.initial_levels)
         if self.background is not None and self.background.grid is not None:
             self.background.grid.set_progress(step, steps_per_level, initial_levels=4)
+        guided = self.deflection is not None and progress > anneal_end
+        unbiased = guided and cfg.deflection.unbias and cfg.density.kind == "volsdf"
         curvature = step / steps_per_level if step < steps_per_level else grid.growth ** min(1 - grid.annealed_level, 0)
-        self.guided = self.deflection is not None and progress > anneal_end
-        self.unbiased = self.guided and cfg.deflection.unbias and cfg.density.kind == "volsdf"
         annealing = ramp((0, anneal_end, 0, 1), progress)
         unbiasing = ramp((anneal_end, max(anneal_end, 0.5), 0, 1), progress)
-        # Scalar tensors on the host mix with any device for free. Compiled code would treat floats as constants.
-        schedules = map(torch.tensor, map(float, (progress, curvature, annealing, unbiasing)))
-        self.progress, self.curvature_factor, self.annealing, self.unbiasing = schedules
+        numbers = (torch.tensor(float(value)) for value in (progress, curvature, annealing, unbiasing))
+        self.schedule = Schedule(guided, unbiased, *numbers)
+        vars(self).update(self.schedule._asdict())  # for programs that read model.guided and the like
 
     @property
     def beta(self) -> Tensor:
-        return self.density.width(self.progress)
+        return self.density.width(self.schedule.progress)
 
     def forward(
         self,
         rays: Rays,
-        samples: Samples,
+        samples: surface.RaySamples,
         known_angles: Tensor,
         noise: Noise | None = None,
         landmarks: Landmarks | None = None,
     ) -> Render:
-        """Render rays at their samples, given each ray's deflection angle (B, R) from earlier."""
-        points = rays.points_at(samples.distances)  # (B, R, S, 3)
+        """Volume-render rays at their samples. `known_angles` (B, R) are their θ from the angle map."""
+        points, schedule = rays.points_at(samples.distances), self.schedule  # (B, R, S, 3)
         sdf, gradients, features = self.sdf(points, samples.valid)
         normals = F.normalize(gradients, dim=-1)
         cosines = (normals * rays.directions[:, :, None]).sum(-1)
-        sharpened = sdf
-        if self.unbiased:
-            sharpened = surface.unbias(sdf, cosines, self.unbiasing * angle_gate(known_angles, 25, 10)[..., None])
-        weights = surface.compositing_weights(self.density(sharpened, cosines, samples.lengths, self.progress))
-        opacity = weights.sum(-1)
+        density_input = sdf
+        if schedule.unbiased:
+            density_input = surface.unbias(sdf, cosines, schedule.unbiasing * unbiasing_gate(known_angles)[..., None])
+        weights = surface.compositing_weights(self.density(density_input, cosines, samples.lengths, schedule.progress))
+        opacity = weights.sum(-1)  # (B, R)
 
         head_inputs = (torch.cat([points, normals, features], -1), rays.directions, rays.images, samples.valid)
         rgb = composite(weights, self.radiance(*head_inputs))
         if not self.closed:
-            beyond = float(self.cfg.background.white) if self.background is None else self.background(rays, noise)
+            beyond: Any = self.backdrop if self.background is None else self.background(rays, noise)
             rgb = rgb + (1 - opacity[..., None]) * beyond
         deflected = normal = F.normalize(composite(weights, normals), dim=-1, eps=1e-6)  # (B, R, 3)
         quaternion = probes = point_errors = None
         if self.deflection is not None:
             quaternion = composite(weights, self.deflection(*head_inputs))
-            deflected = surface.deflect(normal, quaternion, self.annealing)
-        if noise is not None:
+            deflected = surface.deflect(normal, quaternion, schedule.annealing)
+
+        if noise is not None:  # the losses' further SDF queries, which DDP needs inside `forward`
             probes = surface.probe(self.sdf, points.detach(), samples.valid, noise, bool(self.cfg.loss.curvature))
             if landmarks is not None:
                 drawn = landmarks.draw(points.shape[1], noise)
                 point_errors = drawn.errors(*self.sdf(drawn.positions)[:2])
-        return Render(
-            rgb=self.cameras.expose(rgb, rays.images),
-            opacity=opacity,
-            depth=(weights * samples.distances).sum(-1) * rays.depth_per_distance,
-            normal=normal,
-            deflected_normal=deflected,
-            quaternion=quaternion,
-            angle=surface.angle_between(normal, deflected),
-            foreground=rays.hit & samples.cross_surface(sdf),
-            samples=samples,
-            sdf=sdf,
-            sdf_gradients=gradients,
-            probes=probes,
-            point_errors=point_errors,
-        )
+        rgb = self.cameras.expose(rgb, rays.images)
+        depth = (weights * samples.distances).sum(-1) * rays.depth_per_distance
+        angle, foreground = surface.angle_between(normal, deflected), rays.hit & samples.cross_surface(sdf)
+        per_ray = rgb, opacity, depth, normal, deflected, quaternion, angle, foreground
+        return Render(*per_ray, samples, sdf, gradients, probes, point_errors)
+
+
+def compute_losses(model: Model, render: Render, rays: Rays, coverage: Terms, noise: Noise) -> Terms:
+    """The terms, named like their weights; any may be deleted. `coverage` is `masked_mean`'s, for each kind of mask."""
+    doubt = 0.0 if model.deflection is None else prior_gate(render.angle)
+    terms = paper_losses(model, render, rays, coverage, doubt, noise)
+    return terms | added_losses(model, render, rays, coverage, doubt)
+
+
+def paper_losses(model: Model, render: Render, rays: Rays, coverage: Terms, doubt: Doubt, noise: Noise) -> Terms:
+    assert render.probes is not None
+    cfg, probes, with_prior, terms = model.cfg, render.probes, rays.prior_mask & render.foreground, {}
+
+    # Colour, with more weight where θ is large.
+    difference = render.rgb - rays.rgb
+    error = difference.abs().mean(-1)
+    if model.schedule.guided:
+        error = error * (1 + cfg.deflection.color_gain * color_gate(render.angle, cfg.deflection) * render.foreground)
+    terms["color"] = masked_mean(error, rays.usable, coverage["usable"])
+
+    # The adaptive priors: (1 − ω) ℓ(N, N_prior) + ω ℓ(N_deflected, N_prior), and depth weighted by 1 − ω.
+    if rays.prior_normal is not None:
+        plain = surface.normal_error(render.normal, rays.prior_normal)
+        deflected = surface.normal_error(render.deflected_normal, rays.prior_normal)
+        terms["normal"] = masked_mean((1 - doubt) * plain + doubt * deflected, with_prior, coverage["prior"])
+    if rays.prior_depth is not None:
+        depths = render.depth, rays.prior_depth, with_prior
+        terms["depth"] = surface.relative_depth_loss(*depths, 1 - doubt, coverage["prior"])
+
+    # Regularisers of the SDF.
+    gradients = torch.cat([render.sdf_gradients, probes.gradients[:, :, 1:]], 2)  # the samples, and a uniform point
+    roughness = surface.normal_change(probes.gradients, probes.neighbour_gradients).mean(-1) * render.foreground
+    terms["eikonal"] = masked_mean(surface.eikonal_error(gradients, render.samples.valid), rays.hit, coverage["hit"])
+    terms["smoothness"] = masked_mean(roughness, rays.hit, coverage["hit"])
+    if probes.laplacians is not None:
+        curvature = model.schedule.curvature_factor * probes.laplacians.abs()
+        terms["curvature"] = masked_mean(curvature, rays.hit, coverage["hit"])
+
+    # Options of the authors' code.
+    terms["color_mse"] = masked_mean(difference.square().mean(-1), rays.usable, coverage["usable"])
+    if cfg.loss.s3im:
+        terms["s3im"] = surface.s3im_loss(torch.where(rays.usable[..., None], render.rgb, rays.rgb), rays.rgb, noise)
+    if cfg.loss.plain_normal and rays.prior_normal is not None:
+        in_camera = surface.normal_error(render.deflected_normal @ rays.rotations, rays.prior_normal @ rays.rotations)
+        terms["plain_normal"] = masked_mean(in_camera, with_prior, coverage["prior"])
+    if cfg.loss.plain_depth and rays.prior_depth is not None:
+        terms["plain_depth"] = surface.relative_depth_loss(*depths, 1.0, coverage["prior"])
+    if cfg.loss.adaptive_smoothness:
+        terms["adaptive_smoothness"] = masked_mean((1 - doubt) * roughness, rays.hit, coverage["hit"])
+    if render.point_errors is not None:
+        terms["point_sdf"], terms["point_normal"] = render.point_errors
+    return terms
+
+
+def added_losses(model: Model, render: Render, rays: Rays, coverage: Terms, doubt: Doubt) -> Terms:
+    """Terms that ND-SDF lacks."""
+    terms = {}
+    if rays.object_mask is not None:
+        error = surface.mask_error(render.opacity, rays.object_mask)
+        terms["mask"] = masked_mean(error, rays.usable, coverage["usable"])
+    if model.closed:  # a ray that crosses no surface gets no prior, so a wall that left the bounds would never return
+        escaping = rays.prior_mask & ~render.foreground
+        terms["enclosure"] = masked_mean(render.sdf[..., -1].relu(), escaping, coverage["prior"])
+    if (expected := rays.expected_distance) is not None:  # from the sensor, or from the aligned depth priors
+        known, within_bounds = expected > 0, (expected > rays.near) & (expected < rays.far)
+        depth = (render.depth - expected * rays.depth_per_distance).abs() * within_bounds
+        free, near = surface.sensor_errors(render.sdf, render.samples.distances, expected, model.cfg.sensor_band)
+        if rays.sensor_distance is None:
+            terms["aligned_depth"] = masked_mean((1 - doubt) * (depth + free + near), known, coverage["prior"])
+        else:
+            terms["sensor_depth"] = masked_mean(depth, known, coverage["sensor"])
+            terms["free_space"] = masked_mean(free, known, coverage["sensor"])
+            terms["near_surface"] = masked_mean(near, known, coverage["sensor"])
+    return terms
+
+
+def lr_factor(cfg: Config, step: int) -> float:
+    return cfg.optimizer.lr_factor(step, cfg.steps, warmup_steps=cfg.steps_per_level)
+
+
+def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) -> Model:
+    """Fit the scene, and write mesh.ply into the run folder.
+
+    A notebook can try other `compute_losses` without a copy of this file. Each term needs its weight in `cfg.loss`.
+    """
+    accelerator = toolkit.make_accelerator(cfg.run)
+    scene, device = surface.load_scene(cfg.data), accelerator.device
+    model = build_model(cfg, scene).to(device)
+    aligned = bool(cfg.loss.aligned_depth)
+    views = surface.training_views(scene, device, model.backdrop, cfg.stream, cfg.rays_per_image, aligned)
+    previews = surface.Previews(scene, model.backdrop, cfg.preview_downscale, accelerator)
+    landmarks = Landmarks.of(scene, device) if cfg.loss.point_sdf or cfg.loss.point_normal else None
+    loader = toolkit.StepLoader(torch.arange(len(views)), accelerator, cfg)
+
+    angle_map = surface.AngleMap(views, needed=model.deflection is not None)
+    sampler = surface.make_sampler(cfg.sampler, cfg.density.kind, device)
+    budget = surface.RayBudget(cfg.rays_per_image, cfg.sampler.samples_per_ray, min(views.fewest_pixels, 8192))
+    all_reduce_tables = surface.TableExchange(model, accelerator)
+    prepared, optimizer = accelerator.prepare(model, build_optimizer(model, cfg.optimizer))
+    sample = torch.compile(sampler) if cfg.run.compile else sampler  # `prepare` has compiled the model
+    losses_of = torch.compile(compute_losses) if cfg.run.compile else compute_losses
+
+    state: dict[str, Any] = {"angle_map": angle_map, "sampler": sampler, "budget": budget}
+    facts, scoring = scene.facts | scene.fingerprints, {"downscale": cfg.preview_downscale}
+    with Run(cfg, accelerator, model, state=state, facts=facts, maximize=previews.score, scoring=scoring) as run:
+        run.say(surface.describe_start(scene, views, model.sdf.grid, model.buried_cameras, cfg.run.compile))
+        for step in run.steps():
+            # Advance the schedules.
+            model.set_step(step)
+            toolkit.scale_lr(optimizer, lr_factor(cfg, step))
+            beta = model.beta.detach()
+            sampler.refresh(model.sdf.distance, step, beta)
+
+            # Choose pixels, more of them where the angle map holds a large θ.
+            batch, gain = loader.batch(step), cfg.deflection.sampling_gain * model.schedule.guided
+            pixels = angle_map.choose_pixels(batch.data, budget.rays, batch.noise, gain, sampling_gate)  # (B, R)
+            all_rays = views.rays(batch.data, pixels)
+            coverage = accelerator.reduce(all_rays.coverage(), "mean")
+            angles, foreground, counts = angle_map.at(pixels), torch.empty_like(pixels), torch.empty_like(pixels)
+
+            # Render their rays, and accumulate the gradient.
+            optimizer.zero_grad()
+            for part in loader.microbatches(batch, prepared):
+                rays = model.cameras.move(all_rays.take(part.rows), step >= cfg.levels_end * cfg.steps)
+                samples = sample(model.sdf.distance, rays, beta, part.noise)
+                render = prepared(rays, samples, angles[part.rows], part.noise, landmarks)
+                terms = losses_of(model, render, rays, coverage, part.noise)
+                loss = sum(ramp(getattr(cfg.loss, name), step / cfg.steps) * term for name, term in terms.items())
+                accelerator.backward(loss * part.share)
+                angles[part.rows], foreground[part.rows] = render.angle, render.foreground
+                counts[part.rows] = samples.counts + (model.background.samples if model.background else 0)
+                run.log(loss=loss, **terms, beta=beta, angle_degrees=render.angle.mean().rad2deg())
+                run.log(psnr=surface.ray_psnr(render.rgb, rays, coverage["usable"]))
+
+            # Update the weights, and then the angle map and the ray budget from the rays of all processes.
+            all_reduce_tables()
+            toolkit.guarded_step(optimizer, accelerator, cfg.optimizer.max_grad_norm)
+            run.log(lr=cfg.optimizer.lr * lr_factor(cfg, step), levels=model.sdf.grid.active_levels)
+            pixels, angles, foreground, counts = accelerator.gather((pixels, angles, foreground, counts))
+            angle_map.update(pixels, angles, foreground)
+            budget.update(counts.sum() / len(counts))
+
+            # Evaluate, with the schedules as a checkpoint of this step would have them.
+            model.set_step(step + 1)
+            if run.every(cfg.eval_every, last=False):
+                with run.interruptible():
+                    previews.report(run, new_view_renderer(model, sampler))
+            if run.every(cfg.mesh_every, last=False):
+                with run.interruptible(), suppress(surface.NoSurfaceError):  # a young SDF may have none yet
+                    path, views_path = (run.preview_path.with_suffix(suffix) for suffix in (".ply", ".mesh.png"))
+                    run.report(**save_mesh(model, scene, path, views_path, accelerator))
+
+        previews.report(run, new_view_renderer(model, sampler))
+        run.report(**save_mesh(model, scene, run.folder / "mesh.ply", run.folder / "previews/mesh.png", accelerator))
+        run.say(f"The mesh is {run.folder / 'mesh.ply'}")
+        run.suggest("render")
+    return model
+
+
+def new_view_renderer(model: Model, sampler: surface.Sampler) -> surface.Renderer:
+    def render_rays(rays: Rays) -> Render:
+        samples = sampler(model.sdf.distance, rays, model.beta)
+        first = model(rays, samples, torch.zeros_like(rays.far))  # a new view has no angle map, so this finds its θ
+        return model(rays, samples, first.angle) if model.schedule.unbiased else first
+
+    return render_rays
+
+
+def save_mesh(model: Model, scene: Scene, path: Path, views_path: Path, accelerator: Accelerator) -> dict[str, float]:
+    return surface.export_and_score(path, model.sdf, model.radiance, scene, model.cfg.mesh, views_path, accelerator)
 
 
 def build_model(
@@ -282,268 +427,43 @@ def build_model(
     return model
 
 
-def compute_losses(model: Model, render: Render, rays: Rays, coverage: Terms, noise: Noise) -> Terms:
-    """The terms, named like their weights. `coverage` is the share of the global batch that has each input."""
-    doubt = 0.0 if model.deflection is None else angle_gate(render.angle, 12.5, 15)  # the paper's ω
-    return (
-        photo_losses(model, render, rays, coverage, noise)
-        | regularisers(model, render, rays, coverage, doubt)
-        | geometry_losses(model, render, rays, coverage, doubt)
-    )
-
-
-def photo_losses(model: Model, render: Render, rays: Rays, coverage: Terms, noise: Noise) -> Terms:
-    cfg, difference = model.cfg, render.rgb - rays.rgb
-    error = difference.abs().mean(-1)
-    if model.guided:
-        gate = angle_gate(render.angle, cfg.deflection.color_slope, cfg.deflection.color_midpoint_degrees)
-        error = error * (1 + cfg.deflection.color_gain * gate * render.foreground)
-    errors = {"color": error, "color_mse": difference.square().mean(-1)}
-    if rays.object_mask is not None:
-        errors["mask"] = surface.mask_error(render.opacity, rays.object_mask)
-    terms = {name: masked_mean(values, rays.usable, coverage["usable"]) for name, values in errors.items()}
-    if cfg.loss.s3im:
-        terms["s3im"] = surface.s3im_loss(torch.where(rays.usable[..., None], render.rgb, rays.rgb), rays.rgb, noise)
-    return terms
-
-
-def regularisers(model: Model, render: Render, rays: Rays, coverage: Terms, doubt: Tensor | float) -> Terms:
-    assert render.probes is not None
-    probes = render.probes
-    gradients = torch.cat([render.sdf_gradients, probes.gradients[:, :, 1:]], 2)  # the samples, and a point anywhere
-    roughness = surface.normal_change(probes.gradients, probes.neighbour_gradients).mean(-1) * render.foreground
-    errors = {"eikonal": surface.eikonal_error(gradients, render.samples.valid), "smoothness": roughness}
-    if model.cfg.loss.adaptive_smoothness:
-        errors["adaptive_smoothness"] = (1 - doubt) * roughness
-    if probes.laplacians is not None:
-        errors["curvature"] = model.curvature_factor * probes.laplacians.abs()
-    return {name: masked_mean(values, rays.hit, coverage["hit"]) for name, values in errors.items()}
-
-
-def geometry_losses(model: Model, render: Render, rays: Rays, coverage: Terms, doubt: Tensor | float) -> Terms:
-    cfg, with_prior, terms = model.cfg, rays.prior_mask & render.foreground, {}
-    if model.closed:
-        escaping = rays.prior_mask & ~render.foreground
-        terms["enclosure"] = masked_mean(render.sdf[..., -1].relu(), escaping, coverage["prior"])
-    if rays.prior_normal is not None:
-        plain = surface.normal_error(render.normal, rays.prior_normal)
-        deflected = surface.normal_error(render.deflected_normal, rays.prior_normal)
-        terms["normal"] = masked_mean((1 - doubt) * plain + doubt * deflected, with_prior, coverage["prior"])
-        if cfg.loss.plain_normal:
-            in_camera = surface.normal_error(
-                render.deflected_normal @ rays.rotations, rays.prior_normal @ rays.rotations
-            )
-            terms["plain_normal"] = masked_mean(in_camera, with_prior, coverage["prior"])
-    if rays.prior_depth is not None:
-        depths = render.depth, rays.prior_depth, with_prior
-        terms["depth"] = surface.relative_depth_loss(*depths, 1 - doubt, coverage["prior"])
-        if cfg.loss.plain_depth:
-            terms["plain_depth"] = surface.relative_depth_loss(*depths, 1.0, coverage["prior"])
-    if (expected := rays.expected_distance) is not None:
-        within_bounds = (expected > rays.near) & (expected < rays.far)
-        depth = (render.depth - expected * rays.depth_per_distance).abs() * within_bounds
-        free_space, near_surface = surface.sensor_errors(
-            render.sdf, render.samples.distances, expected, cfg.sensor_band
-        )
-        if rays.sensor_distance is None:
-            error = (1 - doubt) * (depth + free_space + near_surface)
-            terms["aligned_depth"] = masked_mean(error, expected > 0, coverage["prior"])
-        else:
-            for name, error in {"sensor_depth": depth, "free_space": free_space, "near_surface": near_surface}.items():
-                terms[name] = masked_mean(error, expected > 0, coverage["sensor"])
-    if render.point_errors is not None:
-        terms["point_sdf"], terms["point_normal"] = render.point_errors
-    return terms
-
-
-def build_optimizer(model: Model, settings: OptimizerSettings) -> torch.optim.Optimizer:
-    factors = {"table": settings.grid_lr_factor, "codes": settings.code_lr_factor}
-    factors |= {"learned_blur": settings.density_lr_factor}
-    factors |= {"pose_changes": settings.pose_lr_factor, "log_gains": settings.exposure_lr_factor}
-    groups: dict[str, dict[str, Any]] = {}
-    for name, parameter in model.named_parameters():
-        kind = next((kind for kind in factors if name.endswith(kind)), "networks")
-        groups.setdefault(kind, {"params": [], "lr": settings.lr * factors.get(kind, 1)})["params"].append(parameter)
-    decay = 0 if settings.kind == "adam" else settings.weight_decay  # without decay, AdamW is Adam
-    options: dict[str, Any] = {"betas": (0.9, 0.99), "eps": 1e-15, "weight_decay": decay}
-    if settings.kind == "lazy_adamw":
-        return surface.LazyAdamW(groups.values(), model, **options)
-    return torch.optim.AdamW(groups.values(), fused=True, **options)
-
-
-def lr_factor(cfg: Config, step: int) -> float:
-    cooling = ramp((1 - cfg.optimizer.cooldown_fraction, 1, 1, 0), step / cfg.steps)
-    if cfg.optimizer.schedule == "steps":
-        return cooling * toolkit.stepped_decay(step, cfg.steps, cfg.steps_per_level, cfg.optimizer.drops)
-    return cooling * toolkit.exponential_decay(step, cfg.steps, cfg.optimizer.final_factor)
-
-
-def new_view_renderer(model: Model, sampler: surface.Sampler) -> surface.Renderer:
-    def render_rays(rays: Rays) -> Render:
-        samples = sampler(model.sdf.distance, rays, model.beta)
-        # A new view has no stored angles to unbias it by, so a first pass finds them.
-        first = model(rays, samples, torch.zeros_like(rays.far))
-        return model(rays, samples, first.angle) if model.unbiased else first
-
-    return render_rays
-
-
-def save_mesh(model: Model, scene: Scene, path: Path, views_path: Path, accelerator: Accelerator) -> dict[str, float]:
-    """On the main process, returns the mesh's scores at 5 cm if the scene knows its true geometry."""
-    options: dict[str, Any] = dict(model.cfg.mesh) | {"views_path": views_path, "accelerator": accelerator}
-    result = surface.export_mesh(path, model.sdf, model.radiance, scene, **options)
-    if scene.reference_points is None or not accelerator.is_main_process:
-        return {}
-    return surface.score_mesh(result, scene.reference_points)
-
-
-def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) -> Model:
-    """Fit the scene, and write mesh.ply into the run folder.
-
-    A notebook can try other `compute_losses` without a copy of this file. Each term needs its weight in `cfg.loss`.
-    """
-    accelerator = toolkit.make_accelerator(cfg.run)
-    scene, device = surface.load_scene(cfg.data), accelerator.device
-    model = build_model(cfg, scene).to(device)
-    views = surface.Views(scene, scene.training_frames, device, model.backdrop, cfg.stream)
-    previewed = surface.Views(scene, scene.held_out_frames or scene.frames[:1], device, model.backdrop)
-    if cfg.rays_per_image > views.fewest_pixels:
-        raise InputError(f"rays_per_image exceeds an image's pixels. Set it to at most {views.fewest_pixels}.")
-    if cfg.loss.aligned_depth and {"prior_depth", "prior_normal"} <= scene.maps and "sensor_depth" not in scene.maps:
-        views.depth_fits = surface.align_depth_priors(views)
-    landmarks = Landmarks.of(scene, device) if cfg.loss.point_sdf or cfg.loss.point_normal else None
-    loader = toolkit.StepLoader(torch.arange(len(views)), accelerator, cfg)
-    angle_map = surface.AngleMap(views, needed=model.deflection is not None)
-    sampler = surface.make_sampler(cfg.sampler, cfg.density.kind, device)
-    budget = surface.RayBudget(cfg.rays_per_image, cfg.sampler.samples_per_ray, min(views.fewest_pixels, 8192))
-    exchange_tables = surface.TableExchange(model, accelerator)
-    prepared, optimizer = accelerator.prepare(model, build_optimizer(model, cfg.optimizer))
-
-    sample = torch.compile(sampler) if cfg.run.compile else sampler  # `prepare` has compiled the model
-    losses_of = torch.compile(compute_losses) if cfg.run.compile else compute_losses
-
-    state: dict[str, Any] = {"angle_map": angle_map, "sampler": sampler, "budget": budget}
-    score = "val_psnr" if scene.held_out_frames else "training_view_psnr"
-
-    def preview(run: Run) -> None:
-        renderer = new_view_renderer(model, sampler)
-        psnr = surface.preview_views(run.preview_path, renderer, previewed, cfg.preview_downscale, accelerator)
-        run.report(**{score: psnr})
-        run.show(run.preview_path)
-
-    facts, scoring = scene.facts | scene.fingerprints, {"downscale": cfg.preview_downscale}
-    with Run(cfg, accelerator, model, state=state, facts=facts, maximize=score, scoring=scoring) as run:
-        run.say(f"{scene.describe()}\nGrid kernels: {model.sdf.grid.describe_backend()}")
-        if views.depth_fits is not None:
-            run.say(f"The depth priors of {int(views.depth_fits.any(1).sum())} of {len(views)} views were aligned.")
-        if views.storage.type != device.type:
-            run.say("The pixels stream from the host's memory, so each step waits for the device.")
-        if cfg.run.compile:
-            run.say("Compiling can take minutes: in the first step, and again when the guidance starts.")
-        if model.buried_cameras:
-            run.say(f"{model.buried_cameras} cameras would start in solid space, so the first surface is moved.")
-        for step in run.steps():
-            model.set_step(step)
-            toolkit.scale_lr(optimizer, lr_factor(cfg, step))
-            beta = model.beta.detach()
-            sampler.refresh(model.sdf.distance, step, beta)
-            batch = loader.batch(step)
-            gain = cfg.deflection.sampling_gain if model.guided else 0
-            pixels = angle_map.choose_pixels(batch.data, budget.rays, batch.noise, gain)  # (B, R)
-            all_rays = views.rays(batch.data, pixels)
-            coverage = accelerator.reduce(all_rays.coverage(), "mean")
-            angles, foreground, counts = angle_map.at(pixels), torch.empty_like(pixels), torch.empty_like(pixels)
-
-            optimizer.zero_grad()
-            for part in loader.microbatches(batch, prepared):
-                rays = model.cameras.move(all_rays.take(part.rows), step >= cfg.levels_end * cfg.steps)
-                samples = sample(model.sdf.distance, rays, beta, part.noise)
-                render = prepared(rays, samples, angles[part.rows], part.noise, landmarks)
-                terms = losses_of(model, render, rays, coverage, part.noise)
-                loss = sum(ramp(getattr(cfg.loss, name), step / cfg.steps) * term for name, term in terms.items())
-                accelerator.backward(loss * part.share)
-                angles[part.rows], foreground[part.rows] = render.angle, render.foreground
-                counts[part.rows] = samples.counts + (model.background.samples if model.background else 0)
-                run.log(loss=loss, **terms, beta=beta, angle_degrees=render.angle.mean().rad2deg())
-                run.log(psnr=-10 * terms["color_mse"].clamp(min=1e-10).log10())
-            exchange_tables()
-            toolkit.guarded_step(optimizer, accelerator, cfg.optimizer.max_grad_norm)
-            run.log(lr=cfg.optimizer.lr * lr_factor(cfg, step), levels=model.sdf.grid.active_levels)
-            pixels, angles, foreground, counts = accelerator.gather((pixels, angles, foreground, counts))
-            angle_map.update(pixels, angles, foreground)
-            budget.update(counts.sum() / len(counts))
-
-            model.set_step(step + 1)
-            if run.every(cfg.eval_every, last=False):
-                with run.interruptible():
-                    preview(run)
-            if run.every(cfg.mesh_every, last=False):
-                with run.interruptible(), suppress(surface.NoSurfaceError):  # a young SDF may have none yet
-                    path, views_path = (run.preview_path.with_suffix(suffix) for suffix in (".ply", ".mesh.png"))
-                    run.report(**save_mesh(model, scene, path, views_path, accelerator))
-        preview(run)
-        run.report(**save_mesh(model, scene, run.folder / "mesh.ply", run.folder / "previews/mesh.png", accelerator))
-        run.say(f"The mesh is {run.folder / 'mesh.ply'}")
-        run.suggest("render")
-    return model
-
-
 def load_model(cfg: Config, device: torch.device) -> tuple[Model, Scene]:
     """The newest model of the run in run.dir, and its scene."""
     if cfg.run.dir is None or not cfg.run.dir.is_dir():
         raise InputError("This needs a trained run. Set run.dir to its folder.")
-    scene = surface.load_scene(cfg.data)
-    model = build_model(cfg, scene).to(device)
+    model = build_model(cfg, scene := surface.load_scene(cfg.data)).to(device)
     model.set_step(toolkit.load_trained(model, cfg, scene.facts))
     return model, scene
 
 
 def mesh(cfg: Config) -> None:
     """Export the run in run.dir to out: a .ply, .obj or .glb file, by default mesh.ply in the run folder."""
-    accelerator = toolkit.make_accelerator(cfg.run)
-    model, scene = load_model(cfg, accelerator.device)
-    path = toolkit.check_out(cfg.out or cfg.in_run("mesh.ply"), cfg.run.dir)
-    scores = save_mesh(model, scene, path, cfg.in_run(f"previews/{path.stem}.png"), accelerator)
-    if accelerator.is_main_process:
-        show(scores | {"The mesh is": path})
+    model, scene = load_model(cfg, (accelerator := toolkit.make_accelerator(cfg.run)).device)
+    surface.mesh_verb(model.sdf, model.radiance, scene, cfg.mesh, cfg.in_run(), cfg.out, accelerator)
 
 
 def render(cfg: Config) -> None:
     """Write the run's held-out views, their PSNR and SSIM, and a fly-through into out, by default its renders/."""
-    accelerator = toolkit.make_accelerator(cfg.run)
-    model, scene = load_model(cfg, accelerator.device)
+    model, scene = load_model(cfg, (accelerator := toolkit.make_accelerator(cfg.run)).device)
     sampler = surface.make_sampler(cfg.sampler, cfg.density.kind, accelerator.device)
     sampler.catch_up(model.sdf.distance, model.beta)
-    held_out = surface.Views(scene, scene.held_out_frames, accelerator.device, model.backdrop)
-    out = cfg.out or cfg.in_run("renders")
-    scores = surface.save_renders(out, new_view_renderer(model, sampler), scene, held_out, cfg.render, accelerator)
-    if accelerator.is_main_process:
-        show(scores | {"The pictures are in": out})
+    renderer, out = new_view_renderer(model, sampler), cfg.out or cfg.in_run("renders")
+    surface.render_verb(renderer, scene, model.backdrop, cfg.render, out, accelerator)
 
 
 def evaluate(cfg: Config) -> None:
     """Score the run's mesh, or evaluate.mesh, against evaluate.reference."""
-    if toolkit.make_accelerator(cfg.run).is_main_process:
-        show(surface.evaluate_mesh(cfg.evaluate, cfg.data, cfg.run.dir, cfg.out))
+    surface.evaluate_verb(cfg.evaluate, cfg.data, cfg.run, cfg.out)
 
 
 def inspect(cfg: Config) -> None:
     """Say what data.path holds and what looks wrong, and draw it into out, by default scene.png."""
-    if toolkit.make_accelerator(cfg.run).is_main_process:
-        print(surface.inspect_scene(surface.load_scene(cfg.data), cfg.out or Path("scene.png")))
+    surface.inspect_verb(cfg.data, cfg.run, cfg.out)
 
 
 def prepare(cfg: Config) -> None:
     """Make a scene with priors in the folder out, from the video, photos or posed scene in data.path."""
-    accelerator = toolkit.make_accelerator(cfg.run)
-    if accelerator.is_main_process:
-        scene = surface.prepare_scene(cfg.data, cfg.out, cfg.prepare, accelerator.device, cfg.run.seed)
-        print(f"{scene.describe()}\nTrain on it with data.path={cfg.out}")
-
-
-def show(results: Mapping[str, object]) -> None:
-    for name, value in results.items():
-        print(name, f"{value:.4g}" if isinstance(value, float) else value)
+    surface.prepare_verb(cfg.prepare, cfg.data, cfg.run, cfg.out)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def test_the_built_in_room_scores_itself_and_writes_previews_and_meshes():
         (4, True, True),
     ]
     names = {"step-00000002.png", "step-00000004.png", "step-00000003.ply", "step-00000003.mesh.png", "mesh.png"}
-    assert {path.name for path in Path("a/previews").iterdir()} == names | {"viewpoint.json"}
+    assert {path.name for path in Path("a/previews").glob("[!.]*")} == names | {"viewpoint.json"}
     assert np.asarray(Image.open("a/previews/mesh.png")).std() > 10
 
 
@@ -149,7 +149,7 @@ def trained_weights(scene, *words):
 @pytest.mark.parametrize(("context", "change"), [(key, word) for key in CHANGES for word in CHANGES[key].split()])
 def test_each_setting_acts(context, change, monkeypatch):
     monkeypatch.setattr(ndsdf, "save_mesh", lambda *arguments: {})
-    monkeypatch.setattr(surface, "preview_views", lambda *arguments: 0.0)
+    monkeypatch.setattr(surface.Previews, "report", lambda *arguments: None)
     changed = trained_weights(*context.split(), change)
     assert changed.isfinite().all() and not torch.equal(changed, trained_weights(*context.split()))
 
@@ -157,7 +157,7 @@ def test_each_setting_acts(context, change, monkeypatch):
 def test_no_method_setting_is_left_out_of_that():
     keys = {key for key, _, marks in leaf_fields(ndsdf.Config) if "adjustable" not in marks}
     changed = {word.partition("=")[0] for words in CHANGES.values() for word in words.split()}
-    assert keys - changed == {"steps", "data.crop", "data.object_masks", "run.seed"}
+    assert keys - changed == {"steps", "data.crop", "data.object_masks", "data.reader_version", "run.seed"}
 
 
 @pytest.mark.parametrize(
@@ -263,7 +263,7 @@ def test_three_processes_share_a_mesh_and_renders_and_change_no_byte():
         fork(SCRIPT, "mesh", "run.dir=a", "mesh.resolution=100", f"out={folder}/mesh.ply", processes=processes)
         words = "render.video_frames=2", "render.video_side=40", f"out={folder}"
         assert fork(SCRIPT, "render", "run.dir=a", *words, processes=processes).count("psnr") == 1
-    one, three = ({path.name: path.read_bytes() for path in Path(name).iterdir()} for name in ("one", "three"))
+    one, three = ({path.name: path.read_bytes() for path in Path(name).glob("[!.]*")} for name in ("one", "three"))
     assert {"mesh.ply", "view-000.png", "scores.json", "fly-through.mp4"} <= one.keys() and one == three
 
 

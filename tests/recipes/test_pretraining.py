@@ -90,7 +90,7 @@ def test_evaluate_repeats_the_runs_held_out_loss(recipe):
     assert verb(recipe, "evaluate", "run.dir=a monitor.previews=1") == {"val_loss": summary("a")["metrics"]["val_loss"]}
     assert Path("a/held-out.png").exists()
     with pytest.raises(InputError, match="must end in"):
-        verb(recipe, "evaluate", "run.dir=a out=a/config.yaml")
+        verb(recipe, "evaluate", "run.dir=a out=picture.yaml")
     with pytest.raises(InputError, match="may hold some"):
         verb(recipe, "evaluate", "run.dir=a data.path=data/train data.val_fraction=0.3 run.allow_changes=true")
 
@@ -221,7 +221,7 @@ def test_prompt_tuning_leaves_the_encoder_alone_and_exports_prompts_only(recipe)
     moved = {name for name in tuned if not tuned[name].equal(earlier[name])}
     assert moved == {name for name in tuned if name.startswith("decoder.")} | {"encoder.prompts"}
     verb(recipe, "export", "run.dir=a out=prompts")
-    assert sorted(path.name for path in Path("prompts").iterdir()) == ["config.json", "prompts.safetensors"]
+    assert sorted(path.name for path in Path("prompts").glob("[!.]*")) == ["config.json", "prompts.safetensors"]
 
     for mode, changing in {"linear": (), "prompts": ("encoder.prompts",), "full": ("encoder.",)}.items():
         trained = train(classify, f"steps=2 encoder.name=prompts mode={mode}", FROM_A_RUN).state_dict()

@@ -35,7 +35,7 @@ def verb(function, words):
 def no_pictures(monkeypatch):
     """Drawing takes longer than these runs train."""
     monkeypatch.setattr(segmentation, "save_overlays", lambda *arguments: None)
-    monkeypatch.setattr(segmentation.evaluation, "save_confusion", lambda *arguments: None)
+    monkeypatch.setattr(segmentation.evaluation, "save_confusion", lambda path, scores: path.touch())
 
 
 def test_from_a_folder_to_scores_and_masks(capsys):
@@ -53,7 +53,7 @@ def test_from_a_folder_to_scores_and_masks(capsys):
     assert Image.open("a/previews/step-00000060/deep/$a_b$.jpg").size == (525, 350)
     scores = verb(segment.evaluate, "run.dir=a")
     assert scores.means["mean_iou"] == summary("a")["metrics"]["val_mean_iou"]
-    assert {path.name for path in Path("a/evaluation/val").iterdir()} == {
+    assert {path.name for path in Path("a/evaluation/val").glob("[!.]*")} == {
         "scores.json",
         "confusion.png",
         "overlays.png",

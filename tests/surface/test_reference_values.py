@@ -119,7 +119,7 @@ def losses(rays, step=100, **render_fields):
     """The recipe's own loss terms, with the rendering given."""
     room = make_room(steps=100, loss=dict.fromkeys(("plain_normal", "plain_depth", "adaptive_smoothness"), 1))
     room.set_step(step)
-    room.curvature_factor = 1
+    room.schedule = room.schedule._replace(curvature_factor=1)
     shape = rays.prior_mask.shape
     ones = torch.ones(*shape, 2, 3)
     fields = dict.fromkeys(surface.Render._fields) | {

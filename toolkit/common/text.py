@@ -1,6 +1,5 @@
 """Reading text as editors save it, within limits that no real file reaches."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any
@@ -28,14 +27,8 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if too_large:
         raise InputError(f"{path} is over the limit of {max_bytes // 2**20:,} MiB for such a file. Check the path.")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in raw[:2]:  # our formats all start with an ASCII character
-        encoding = "utf-16-le" if raw[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from None

@@ -13,21 +13,31 @@ from toolkit.surface.fitting.losses import (
     mask_error,
     normal_change,
     normal_error,
+    ray_psnr,
     relative_depth_loss,
     s3im_loss,
     sensor_errors,
 )
+from toolkit.surface.fitting.optimizer import OptimizerSettings, build_optimizer
+from toolkit.surface.fitting.start import describe_start, make_sdf, training_views
 from toolkit.surface.fitting.table_gradients import LazyAdamW, TableExchange
 from toolkit.surface.meshes.evaluation import evaluate_mesh
 from toolkit.surface.meshes.evaluation.scores import score_mesh
 from toolkit.surface.meshes.export import NoSurfaceError, export_mesh
 from toolkit.surface.pictures.inspection import inspect_scene
 from toolkit.surface.pictures.new_views import save_renders
-from toolkit.surface.pictures.previews import preview_views
+from toolkit.surface.pictures.previews import Previews, preview_views
 from toolkit.surface.priors.alignment import align_depth_priors
-from toolkit.surface.rendering.background import make_background
+from toolkit.surface.rendering.background import choose_backdrop, make_background
 from toolkit.surface.rendering.deflection import angle_between, angle_gate, deflect
-from toolkit.surface.rendering.density import NeuSDensity, VolSDFDensity, composite, compositing_weights, unbias
+from toolkit.surface.rendering.density import (
+    NeuSDensity,
+    VolSDFDensity,
+    composite,
+    compositing_weights,
+    make_density,
+    unbias,
+)
 from toolkit.surface.rendering.probes import probe
 from toolkit.surface.rendering.render import Render, Renderer
 from toolkit.surface.rendering.samplers import make_sampler
@@ -47,6 +57,7 @@ from toolkit.surface.settings import (
     SdfSettings,
 )
 from toolkit.surface.verb_settings import EvaluateSettings, PrepareSettings, RenderSettings
+from toolkit.surface.verbs import evaluate_verb, export_and_score, inspect_verb, mesh_verb, prepare_verb, render_verb
 
 Samples = RaySamples  # its name in the first release
 
@@ -65,7 +76,9 @@ __all__ = [
     "MeshSettings",
     "NeuSDensity",
     "NoSurfaceError",
+    "OptimizerSettings",
     "PrepareSettings",
+    "Previews",
     "RadianceField",
     "RayBudget",
     "RaySamples",
@@ -86,26 +99,39 @@ __all__ = [
     "align_depth_priors",
     "angle_between",
     "angle_gate",
+    "build_optimizer",
+    "choose_backdrop",
     "composite",
     "compositing_weights",
     "deflect",
+    "describe_start",
     "eikonal_error",
     "evaluate_mesh",
+    "evaluate_verb",
+    "export_and_score",
     "export_mesh",
     "inspect_scene",
+    "inspect_verb",
     "load_scene",
     "make_background",
+    "make_density",
     "make_sampler",
+    "make_sdf",
     "mask_error",
+    "mesh_verb",
     "normal_change",
     "normal_error",
     "prepare_scene",
+    "prepare_verb",
     "preview_views",
     "probe",
+    "ray_psnr",
     "relative_depth_loss",
+    "render_verb",
     "s3im_loss",
     "save_renders",
     "score_mesh",
     "sensor_errors",
+    "training_views",
     "unbias",
 ]

@@ -157,6 +157,13 @@ class SamplerSettings(Settings):
             raise ValueError(f"samples_per_ray needs kind=occupancy, as {self.kind} gives every ray the same count")
         return self
 
+    def check_fit(self, density: "DensitySettings", compiles: bool) -> None:
+        """For the validator of a config that holds both sections."""
+        if self.kind == "error_bounded" and density.kind != "volsdf":
+            raise ValueError("sampler.kind=error_bounded bounds the error of density.kind=volsdf alone. Change one")
+        if compiles and self.kind == "occupancy":
+            raise ValueError("run.compile needs fixed shapes, which sampler.kind=occupancy does not have. Change one")
+
 
 class BackgroundSettings(Settings):
     kind: Literal["auto", "none", "nerf++", "grid"] = "auto"

@@ -1,5 +1,8 @@
 """Each training pixel's recent deflection angle, and choosing pixels by it. B images, R rays per image."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -8,6 +11,7 @@ from toolkit.surface.cameras.views import Views, look_up
 from toolkit.surface.rendering.deflection import angle_gate
 
 _CANDIDATES_PER_RAY = 8
+_PAPERS_GATE = partial(angle_gate, slope=25, midpoint_degrees=15)  # for recipes that pass none
 
 
 class AngleMap:
@@ -25,7 +29,14 @@ class AngleMap:
             return torch.zeros_like(pixels, dtype=torch.float32)
         return look_up(self.angles, pixels, pixels.device)
 
-    def choose_pixels(self, images: Tensor, rays: int, noise: Noise, gain: float = 0.0) -> Tensor:
+    def choose_pixels(
+        self,
+        images: Tensor,
+        rays: int,
+        noise: Noise,
+        gain: float = 0.0,
+        gate: Callable[[Tensor], Tensor] = _PAPERS_GATE,
+    ) -> Tensor:
         """(B, R) distinct pixels per image, each with a chance in proportion to 1 + gain · gate(its angle).
 
         Weighing whole images would cost more than rendering the rays. So one candidate is drawn from each of
@@ -37,7 +48,7 @@ class AngleMap:
         position, priority = noise.rand("pixels", 2, candidates).unbind(1)
         pixels = self._views.first_pixels[images, None] + edges[:, :-1] + (position * edges.diff()).long()
         if gain:
-            priority = priority / (1 + gain * angle_gate(self.at(pixels), 25, 15))
+            priority = priority / (1 + gain * gate(self.at(pixels)))
         return pixels.gather(1, priority.topk(rays, largest=False).indices)
 
     def update(self, pixels: Tensor, angles: Tensor, foreground: Tensor) -> None:

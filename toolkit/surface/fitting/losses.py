@@ -10,6 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from toolkit.common.randomness import Noise
+from toolkit.surface.cameras.rays import Rays
+from toolkit.training.step.update import masked_mean
+
+
+@torch.no_grad()
+def ray_psnr(rgb: Tensor, rays: Rays, coverage: Tensor | None = None) -> Tensor:
+    """Of rendered colours (B, R, 3), over the usable rays."""
+    return -10 * masked_mean((rgb - rays.rgb).square().mean(-1), rays.usable, coverage).clamp(min=1e-10).log10()
 
 
 def normal_error(a: Tensor, b: Tensor) -> Tensor:

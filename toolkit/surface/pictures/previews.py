@@ -14,9 +14,26 @@ from toolkit.surface.cameras.views import Views
 from toolkit.surface.fitting.losses import fit_scale_shift
 from toolkit.surface.rendering.deflection import deflect
 from toolkit.surface.rendering.render import Renderer, render_view
+from toolkit.surface.scenes.scene import Scene
+from toolkit.training.run.run import Run
 
 _LONGEST_SIDE = 640
 Pictures = dict[str, np.ndarray]
+
+
+class Previews:
+    """Renders of the held-out views during training, or of the first frame if the scene holds none out."""
+
+    def __init__(self, scene: Scene, backdrop: float | None, downscale: int | None, accelerator: Accelerator) -> None:
+        self._views = Views(scene, scene.held_out_frames or scene.frames[:1], accelerator.device, backdrop)
+        self._downscale, self._accelerator = downscale, accelerator
+        self.score = "val_psnr" if scene.held_out_frames else "training_view_psnr"
+
+    def report(self, run: Run, renderer: Renderer) -> None:
+        """Call it on all processes. The run gets their mean PSNR as `score`, and the picture as its preview."""
+        mean_psnr = preview_views(run.preview_path, renderer, self._views, self._downscale, self._accelerator)
+        run.report(**{self.score: mean_psnr})
+        run.show(run.preview_path)
 
 
 def preview_views(

@@ -69,11 +69,25 @@ class Background(nn.Module):
 
 def make_background(settings: BackgroundSettings, grid: GridSettings, scene: Scene) -> Background | None:
     """None where nothing is to be learned beyond the bounds. Its grid, if it has one, is built like the SDF's."""
-    needed = scene.mode == "object" and "object_mask" not in scene.maps and not settings.white
-    if settings.kind == "none" or (settings.kind == "auto" and not needed):
+    if not _is_learned(settings, scene):
         return None
     own_grid = None if settings.kind == "nerf++" else HashGrid(**dict(grid))
     return Background(len(scene.training_frames), own_grid, settings.samples, settings.code_size, settings.white)
+
+
+def choose_backdrop(settings: BackgroundSettings, scene: Scene) -> tuple[float | None, bool]:
+    """The grey level beyond the bounds, or None if a `Background` is learned; and whether the scene is closed.
+
+    A room against black is closed: its rays end at their last sample, with no transmittance left.
+    """
+    backdrop = None if _is_learned(settings, scene) else float(settings.white)
+    return backdrop, scene.mode == "room" and backdrop == 0
+
+
+def _is_learned(settings: BackgroundSettings, scene: Scene) -> bool:
+    if settings.kind == "auto":
+        return scene.mode == "object" and "object_mask" not in scene.maps and not settings.white
+    return settings.kind != "none"
 
 
 def contract(points: Tensor) -> Tensor:

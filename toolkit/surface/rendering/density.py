@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from toolkit.surface.kernels import compositing_numba
 from toolkit.surface.kernels.threads import fuse_with_numba
+from toolkit.surface.settings import DensitySettings
 
 # Exponents stop here. e^-40 is nothing, and smaller values lead to denormal floats, which are slow on a CPU.
 SMALLEST_EXPONENT = -40.0
@@ -92,3 +93,8 @@ class NeuSDensity(_Density):
         half_drop = descent * lengths / 2
         before, after = (torch.sigmoid((sdf + drop) / self.width(progress)) for drop in (half_drop, -half_drop))
         return ((before - after + 1e-5) / (before + 1e-5)).clamp(0, 1) * (lengths > 0)
+
+
+def make_density(settings: DensitySettings, closed: bool) -> VolSDFDensity | NeuSDensity:
+    kind = NeuSDensity if settings.kind == "neus" else VolSDFDensity
+    return kind(settings.beta, settings.final_beta, settings.schedule_power, closed)

@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-from toolkit.training.report.markup import Markup, tag
+from markupsafe import Markup
+
 from toolkit.training.report.records import Curve
+from toolkit.training.report.templating import render
 
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")  # safe for colour blindness
 _WIDTH, _HEIGHT = 340, 190
@@ -35,20 +37,25 @@ def chart(name: str, curves: Sequence[Curve]) -> Markup:
     def y(scaled: float) -> float:
         return round(_BOTTOM - (_BOTTOM - _TOP) * (scaled - low) / (high - low), 1)
 
-    parts = []
-    for tick in round_ticks(low, high, whole=logarithmic):
-        parts.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=y(tick), y2=y(tick)))
-        parts.append(tag("text", f"{10**tick if logarithmic else tick:.5g}", x=_LEFT - 5, y=y(tick) + 4, class_="y"))
-    for tick in round_ticks(0, last_step, whole=True):
-        parts.append(tag("text", f"{tick:,.0f}", x=x(tick), y=_HEIGHT - 6, class_="x"))
-    for index, curve in enumerate(curves):
+    def line(index: int, curve: Curve) -> dict[str, object]:
         points = " ".join(f"{x(step)},{y(scale(value))}" for step, value in curve)
-        parts.append(tag("polyline", points=points, stroke=color(index), stroke_dasharray=4 * (index // len(_COLORS))))
-        for step, value in curve if len(curve) <= _MAX_DOTS else curve[-1:]:
-            hint = tag("title", f"step {step:,}: {value:.4g}")
-            parts.append(tag("circle", hint, cx=x(step), cy=y(scale(value)), r=2.5, fill=color(index)))
-    drawing = tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=f"{name} by step")
-    return tag("figure", tag("figcaption", name, tag("small", " log scale" * logarithmic)), drawing)
+        dotted = curve if len(curve) <= _MAX_DOTS else curve[-1:]
+        dots = [(x(step), y(scale(value)), f"step {step:,}: {value:.4g}") for step, value in dotted]
+        return {"points": points, "dots": dots, "color": color(index), "dash": 4 * (index // len(_COLORS))}
+
+    ticks = round_ticks(low, high, whole=logarithmic)
+    return render(
+        "chart.html",
+        name=name,
+        logarithmic=logarithmic,
+        width=_WIDTH,
+        height=_HEIGHT,
+        left=_LEFT,
+        right=_RIGHT,
+        y_ticks=[(y(tick), f"{10**tick if logarithmic else tick:.5g}") for tick in ticks],
+        x_ticks=[(x(tick), f"{tick:,.0f}") for tick in round_ticks(0, last_step, whole=True)],
+        lines=[line(index, curve) for index, curve in enumerate(curves)],
+    )
 
 
 def thinned(curve: Curve) -> Curve:

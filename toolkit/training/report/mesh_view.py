@@ -4,16 +4,16 @@ trimesh's own viewer embeds all faces and 600 kB of script, and knows nothing of
 """
 
 import base64
-import json
 import math
 import zlib
 from pathlib import Path
 
 import numpy as np
+from markupsafe import Markup
 
 from toolkit.common.errors import InputError
 from toolkit.common.text import read_json
-from toolkit.training.report.markup import Markup, asset, document, join, tag
+from toolkit.training.report.templating import render
 
 VIEWPOINT_FILE = "viewpoint.json"
 _MAX_FACES = 200_000
@@ -38,7 +38,6 @@ class MeshView:
         return str(self.frame())
 
     def frame(self) -> Markup:
-        """In a frame of its own, the script meets neither another mesh's nor a notebook's."""
         low, high = np.quantile(self._vertices, [0.002, 0.998], axis=0)  # a stray speck must not shrink the view
         centred = self._vertices - (low + high) / 2
         reach = float(np.abs(centred).max()) or 1.0
@@ -47,14 +46,8 @@ class MeshView:
         radius = float(np.quantile(np.linalg.norm(centred, axis=1), 0.998)) / reach or 1.0
         mesh = {"faces": len(self._faces), "vertices": len(centred), "radius": radius, "packed": packed}
         count = f"{len(self._faces):,} of " * (len(self._faces) < self._full_count) + f"{self._full_count:,} faces"
-        hint = f"Drag to turn, shift-drag to move, click and scroll to zoom, double-click to reset. {count}."
-        body = [
-            tag("canvas", tabindex=0, data_mesh=json.dumps(mesh)),
-            tag("footer", tag("label", Markup('<input type="checkbox" checked>'), " colours"), tag("span", hint)),
-            tag("script", asset("mesh_view.js")),
-        ]
-        page, style = document(self._name, join(body), "mesh_view.css"), "width: 100%; height: 520px; border: 0"
-        return tag("iframe", srcdoc=page, title=self._name, style=style)
+        page = render("mesh_view.html", title=self._name, mesh=mesh, count=count)
+        return render("mesh_frame.html", title=self._name, page=page)
 
 
 def _read_mesh(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,10 @@ class RunRecord:
     @cached_property
     def environment(self) -> dict[str, Any]:
         return read_json(path) if (path := self.folder / "environment.json").is_file() else {}
+
+    @property
+    def duration(self) -> timedelta:
+        return timedelta(seconds=round(self.summary["seconds"]))
 
     @property
     def error(self) -> str:

@@ -14,8 +14,7 @@ from toolkit.training.checkpoints.store import best_checkpoint
 from toolkit.training.checkpoints.weights import load_matching, read_trained, refuse_changes
 from toolkit.training.config.command_line import config_of
 from toolkit.training.config.layers import load_config
-from toolkit.training.report import sections
-from toolkit.training.report.markup import asset, tag
+from toolkit.training.report import notebook_html
 from toolkit.training.report.mesh_view import MeshView
 from toolkit.training.report.records import RunRecord, read_runs
 from toolkit.training.settings import RecipeConfig, flatten, leaf_fields
@@ -66,9 +65,7 @@ class TrainedRun:
         return f"<{self.folder}: {self.summary['status']} at step {self.summary['step']}>"
 
     def _repr_html_(self) -> str:
-        shown = (sections.overview, sections.results, sections.pictures, sections.plots)
-        parts = (section([self._record]) for section in shown)
-        return str(tag("div", tag("style", asset("report.css")), *parts, class_="plainloop"))
+        return notebook_html(self._record)
 
     def _built(self) -> tuple[nn.Module, RecipeConfig, int]:
         if self._loaded is None:

@@ -1,0 +1,69 @@
+"""AdamW with a learning rate for each kind of parameter."""
+
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+from torch import nn
+
+from toolkit.surface.fitting.table_gradients import LazyAdamW
+from toolkit.training.settings import Settings
+from toolkit.training.step.schedules import exponential_decay, ramp, stepped_decay
+
+_Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class OptimizerSettings(Settings):
+    kind: Literal["adamw", "adam", "lazy_adamw"] = "adamw"
+    """adamw; adam, which has no weight decay; or lazy_adamw, which passes over table rows that no ray touched."""
+    lr: PositiveFloat = 1e-2
+    """The networks' highest learning rate."""
+    grid_lr_factor: PositiveFloat = 1.0
+    """The hash tables' rate, as a multiple of lr."""
+    code_lr_factor: PositiveFloat = 0.1
+    """The appearance codes' rate, as a multiple of lr. Quick codes explain a photo without the right geometry."""
+    density_lr_factor: PositiveFloat = 0.1
+    """The rate of the density's blur where that is learned, as a multiple of lr."""
+    pose_lr_factor: NonNegativeFloat = 0.0
+    """The rate at which the poses are refined once all levels are active, as a multiple of lr. Try 0.03."""
+    exposure_lr_factor: NonNegativeFloat = 0.0
+    """The rate of a gain per image and colour channel, as a multiple of lr. Try 1."""
+    schedule: Literal["exponential", "steps"] = "exponential"
+    """exponential; or steps, which warms up over the first grid level and later falls tenfold twice."""
+    final_factor: PositiveFloat = 0.1
+    """The share to which exponential takes all rates."""
+    drops: tuple[_Fraction, _Fraction] = (0.6, 0.8)
+    """The fractions of the run at which schedule=steps falls."""
+    cooldown_fraction: _Fraction = 0.0
+    """The last fraction of the run, over which all rates fall to 0. Updates shift the whole surface to and fro."""
+    weight_decay: NonNegativeFloat = 0.01
+    """AdamW's, on every parameter."""
+    max_grad_norm: PositiveFloat | None = None
+    """Clip the gradient to this length."""
+
+    def lr_factor(self, step: int, steps: int, warmup_steps: float) -> float:
+        """The factor on all learning rates. Only schedule=steps warms up."""
+        cooldown = ramp((1 - self.cooldown_fraction, 1, 1, 0), step / steps)
+        if self.schedule == "steps":
+            return cooldown * stepped_decay(step, steps, warmup_steps, self.drops)
+        return cooldown * exponential_decay(step, steps, self.final_factor)
+
+
+def build_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
+    """A parameter's group follows from the end of its name. Checkpoints rely on the order of the groups."""
+    factors = {
+        "table": settings.grid_lr_factor,
+        "codes": settings.code_lr_factor,
+        "learned_blur": settings.density_lr_factor,
+        "pose_changes": settings.pose_lr_factor,
+        "log_gains": settings.exposure_lr_factor,
+    }
+    groups: dict[str, dict[str, Any]] = {}
+    for name, parameter in model.named_parameters():
+        kind = next((kind for kind in factors if name.endswith(kind)), "networks")
+        groups.setdefault(kind, {"params": [], "lr": settings.lr * factors.get(kind, 1)})["params"].append(parameter)
+    decay = 0 if settings.kind == "adam" else settings.weight_decay  # without decay, AdamW is Adam
+    options: dict[str, Any] = {"betas": (0.9, 0.99), "eps": 1e-15, "weight_decay": decay}
+    if settings.kind == "lazy_adamw":
+        return LazyAdamW(groups.values(), model, **options)
+    return torch.optim.AdamW(groups.values(), fused=True, **options)
