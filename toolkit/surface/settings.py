@@ -17,7 +17,7 @@ class SceneSettings(Settings):
     images: Adjustable[AbsolutePath | None] = None
     """The folder of a COLMAP model's photos; by default its project's images/."""
     held_out: NonNegativeInt = 2
-    """Evenly spaced frames for previews and PSNR: of the scene's val or test split, or else kept from training."""
+    """How many frames are held out for previews and PSNR, evenly spaced; from the val or test split if there is one."""
     frames: tuple[NonNegativeInt, ...] = ()
     """Train on these frames alone, counted from 0 among the training split's, as in [0, 4, 9]."""
     every: PositiveInt | None = None
@@ -25,16 +25,16 @@ class SceneSettings(Settings):
     downscale: Annotated[float, Field(ge=1)] | None = None
     """Divide the photos' sides by this; by default by the smallest whole number that meets max_megapixels."""
     max_megapixels: PositiveFloat = 128
-    """Of all frames together. A pixel takes 7 bytes on the training device, or 18 with priors."""
+    """Limit on the pixels of all frames together. One takes 7 bytes on the training device, or 18 with priors."""
     ignore: tuple[Ignorable, ...] = ()
     """Inputs to do without: prior_depth, prior_normal, prior_mask, sensor_depth, object_mask, pixel_mask, points,
     bounds."""
     object_masks: bool = False
     """COLMAP's and nerfstudio's masks outline the object. Otherwise they mark pixels to ignore."""
     mode: Literal["auto", "room", "object"] = "auto"
-    """room (seen from within), object (seen from around it), or auto, which goes by the cameras."""
+    """The kind of scene: room (seen from within), object (seen from around it), or auto, which goes by the cameras."""
     bounds_scale: PositiveFloat = 1.0
-    """Enlarge or shrink the box that is reconstructed."""
+    """Factor on the sides of the box that is reconstructed."""
     collider: Literal["auto", "box", "sphere"] = "auto"
     """Rays end at the box, or at the sphere within its cube; auto is what the scene declares, or else the box."""
     crop: Literal["auto", "none", "replica", "tnt", "dtu", "dtu-padded"] = "auto"
@@ -45,17 +45,17 @@ class SceneSettings(Settings):
 
 class GridSettings(Settings):
     levels: Annotated[int, Field(ge=0, le=32)] = 8
-    """Resolutions, with two features each; 0 leaves a plain MLP."""
+    """Levels of the hash grid, with two features each; 0 leaves a plain MLP."""
     coarsest: Annotated[int, Field(ge=2)] = 16
-    """Cells across the scene at the first level."""
+    """Resolution of the hash grid's first level, in cells across the scene."""
     finest: Annotated[int, Field(ge=2, le=2**16)] = 256
-    """Cells across the scene at the last level."""
+    """Resolution of the hash grid's last level, in cells across the scene."""
     log2_rows: Annotated[int, Field(ge=3, le=26)] = 16
-    """A level has at most 2 to this power table rows; finer levels are hashed."""
+    """log₂ of the hash table's size at each level. Levels with more vertices than that are hashed."""
     interpolation: Literal["linear", "smoothstep"] = "linear"
-    """linear, or the paper's smoothstep, whose slope vanishes at cell faces and so suits numerical gradients."""
+    """Interpolation in the hash grid: linear, or the paper's smoothstep, which suits numerical gradients."""
     kernels: Literal["fused", "plain"] = "fused"
-    """fused uses Numba on a CPU and Triton on a GPU; plain is the PyTorch reference."""
+    """The hash grid's kernels: fused (Numba on a CPU, Triton on a GPU), or plain, the PyTorch reference."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -66,24 +66,24 @@ class GridSettings(Settings):
 
 class SdfSettings(Settings):
     width: PositiveInt = 64
-    """Units per hidden layer."""
+    """Units per hidden layer of the SDF's MLP."""
     depth: PositiveInt = 1
-    """Hidden layers."""
+    """Hidden layers of the SDF's MLP."""
     features: PositiveInt = 26
-    """Values that the SDF passes to the radiance and deflection fields."""
+    """Size of the feature vector that the SDF passes to the radiance and deflection fields."""
     octaves: Annotated[int, Field(ge=0, le=16)] = 0
-    """Octaves of sines and cosines beside the grid's features."""
+    """Octaves of the sinusoidal positional encoding that the SDF gets beside the grid's features."""
     activation: Literal["relu", "softplus"] = "relu"
-    """relu, or the paper's softplus, which is far slower on a CPU."""
+    """The SDF's activation: relu, or the paper's softplus, which is far slower on a CPU."""
     gradient: Literal["analytic", "4-tap", "6-tap"] = "analytic"
-    """analytic, or finite differences with 4-tap or 6-tap."""
+    """How the SDF's gradient is computed: analytic, or finite differences with 4-tap or 6-tap."""
     share_grid: bool | None = None
-    """They also get the grid's own features; by default only for an object. Texture is then learned sooner, but in a
-    room it also explains the photos without the right geometry."""
+    """Give the radiance and deflection fields the grid's features too; by default only for an object. Texture is then
+    learned sooner, but in a room it also explains the photos without the right geometry."""
     skip: PositiveInt | None = None
-    """The hidden layer after this one also sees the network's input."""
+    """A skip connection: the SDF's hidden layer after this one also gets the network's input."""
     radius: PositiveFloat | None = None
-    """Of the sphere that the SDF starts as, where the scene spans 2; by default 0.9 in a room, else up to 0.5."""
+    """Radius of the SDF's initial sphere, where the scene spans 2; by default 0.9 in a room, else up to 0.5."""
 
     @model_validator(mode="after")
     def _skip_has_a_layer(self) -> Self:
@@ -94,56 +94,56 @@ class SdfSettings(Settings):
 
 class HeadSettings(Settings):
     width: PositiveInt = 64
-    """Units per hidden layer."""
+    """Units per hidden layer of this head's MLP."""
     depth: PositiveInt = 1
-    """Hidden layers."""
+    """Hidden layers of this head's MLP."""
     code_size: NonNegativeInt = 8
-    """Length of each training image's learned code; 0 for none."""
+    """Size of this head's learned appearance code for each training image; 0 for none."""
 
 
 class CachedSettings(Settings):
     queries: Annotated[int, Field(ge=4)] = 32
-    """SDF evaluations per ray, without gradients, that place the samples."""
+    """SDF evaluations per ray, without gradients, by which the cached sampler places its samples."""
     samples: Annotated[int, Field(ge=6)] = 17
-    """Shaded samples per ray."""
+    """Shaded samples per ray of the cached sampler."""
     resolution: Annotated[int, Field(ge=4, le=512)] = 64
-    """Cells across the coarse copy of the SDF that places the queries."""
+    """Resolution of the coarse grid of SDF values by which the cached sampler places its queries."""
     refresh_every: PositiveInt = 50
-    """Steps between refreshes of that copy."""
+    """Steps between refreshes of the cached sampler's grid of SDF values."""
 
 
 class ErrorBoundedSettings(Settings):
     queries: Annotated[int, Field(ge=4)] = 128
-    """SDF evaluations per ray and round, without gradients."""
+    """SDF evaluations per ray and round of the error-bounded sampler, without gradients."""
     rounds: PositiveInt = 5
-    """The most rounds."""
+    """Maximum rounds of the error-bounded sampler's refinement."""
     samples: Annotated[int, Field(ge=2)] = 64
-    """Shaded samples that are drawn by weight."""
+    """Shaded samples per ray that the error-bounded sampler draws by their rendering weights."""
     extra: PositiveInt = 32
-    """Queries that are shaded too."""
+    """How many of the error-bounded sampler's queries are shaded too, per ray."""
 
 
 class HierarchicalSettings(Settings):
     coarse: Annotated[int, Field(ge=4)] = 64
-    """Evenly spread samples per ray."""
+    """Stratified samples per ray with which the hierarchical sampler starts."""
     rounds: Annotated[int, Field(ge=0, le=16)] = 4
-    """Rounds that add samples near the surface."""
+    """Rounds of importance sampling in the hierarchical sampler."""
     per_round: PositiveInt = 16
-    """Samples that each adds."""
+    """Samples per ray that each round of the hierarchical sampler adds."""
 
 
 class OccupancySettings(Settings):
     resolution: Annotated[int, Field(ge=4, le=512)] = 128
-    """Cells across the grid. Rays stride by half a cell's diagonal."""
+    """Resolution of the occupancy grid. Rays march in steps of half a cell's diagonal."""
     refresh_every: PositiveInt = 16
-    """Steps between updates of the grid."""
+    """Training steps between updates of the occupancy grid."""
     dynamic_stride: bool = False
-    """Stride in proportion to the density's blur."""
+    """Make the marching step proportional to the density's scale β."""
 
 
 class SamplerSettings(Settings):
     kind: Literal["cached", "error_bounded", "hierarchical", "occupancy"] = "cached"
-    """cached (the fastest), error_bounded (the paper's, for volsdf), hierarchical or occupancy. Each has a section."""
+    """The ray sampler: cached (the fastest), error_bounded (the paper's, for volsdf), hierarchical or occupancy."""
     samples_per_ray: PositiveInt | None = None
     """With occupancy: adapt the ray count, so that an image has this many times rays_per_image samples."""
     cached: CachedSettings = CachedSettings()
@@ -169,30 +169,30 @@ class BackgroundSettings(Settings):
     kind: Literal["auto", "none", "nerf++", "grid"] = "auto"
     """What lies beyond the bounds: none, nerf++ or grid. auto is grid for an object without masks, or else none."""
     white: bool = False
-    """Light that nothing stops is white, not black."""
+    """Composite the render over white, not black."""
     samples: Annotated[int, Field(ge=2)] = 16
-    """Per ray."""
+    """Samples per ray of the background model."""
     code_size: NonNegativeInt = 0
-    """Length of each training image's learned code; 0 for none."""
+    """Size of the background's learned appearance code for each training image; 0 for none."""
 
 
 class DensitySettings(Settings):
     kind: Literal["volsdf", "neus"] = "volsdf"
-    """volsdf or neus."""
+    """How the SDF becomes opacity: volsdf (a Laplace density) or neus (a logistic one)."""
     beta: PositiveFloat = 0.1
-    """The surface's blur at the start, where the scene spans 2: VolSDF's beta, or 1/s for NeuS."""
+    """The density's initial scale β, where the scene spans 2: VolSDF's β, or 1/s for NeuS."""
     final_beta: PositiveFloat | None = 0.004
-    """The blur follows a fixed schedule to this value; null learns it."""
+    """The density's scale β follows a fixed schedule to this value; null learns it."""
     schedule_power: PositiveFloat = 1.2
-    """1/blur grows with progress to this power. Furniture that stands free can form only while the blur is wide."""
+    """1/β grows with the run's progress to this power. Free-standing furniture can form only while β is large."""
 
 
 class MeshSettings(Settings):
     resolution: Annotated[int, Field(ge=8, le=8192)] = 256
-    """Cells along the scene's longest side."""
+    """Marching cubes' resolution: cells along the scene's longest side."""
     cull: bool = True
-    """Drop the faces that no camera saw."""
+    """Drop the mesh's faces that no camera saw."""
     components: PositiveInt | None = None
-    """Keep only so many connected parts, the largest by area."""
+    """Keep only so many connected components of the mesh, the largest by area."""
     bounds_scale: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Mesh only this much of each side of the box, around its centre."""
+    """Mesh only this fraction of each side of the box, around its centre."""

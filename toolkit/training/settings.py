@@ -116,17 +116,17 @@ class RunSettings(Settings):
     init_strict: Adjustable[bool] = True
     """Refuse init_from if weights are missing, unexpected or of another shape."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Decides the initial weights, the order of samples and all noise."""
+    """The seed of the initial weights, the order of samples and all noise."""
     precision: Adjustable[Literal["no", "bf16", "fp16"] | None] = None
-    """Mixed precision; by default the launcher's --mixed_precision."""
+    """Mixed precision: no, bf16 or fp16; by default the launcher's --mixed_precision."""
     compile: Adjustable[bool] = False
     """Compile the prepared models with torch.compile."""
     deterministic: Adjustable[bool | None] = None
-    """Repeatable kernels in place of TF32 and cuDNN autotuning; by default on for CPU, off for GPU."""
+    """Deterministic kernels in place of TF32 and cuDNN autotuning; by default on for CPU, off for GPU."""
     threads: Adjustable[Annotated[int, Field(gt=0, le=1024)] | None] = None
     """CPU threads per process; by default the cores within any CPU quota, shared among its processes."""
     workers: Adjustable[Annotated[int, Field(ge=0, le=1024)]] = 0
-    """Processes that load samples, per training process."""
+    """DataLoader workers per training process."""
     timeout_minutes: Adjustable[PositiveFloat] = 60
     """How long a process waits for the others within a step. Evaluations and exports have no limit."""
     skips_in_a_row: Adjustable[NonNegativeInt] = 0
@@ -138,11 +138,11 @@ class RunSettings(Settings):
     checkpoint_every: Adjustable[PositiveInt | None] = None
     """Steps between checkpoints. One is also written every 10 minutes, on a stop and at the end."""
     keep_last: Adjustable[PositiveInt] = 2
-    """How many of the newest checkpoints stay."""
+    """How many of the newest checkpoints are kept."""
     keep_best: Adjustable[NonNegativeInt] = 0
-    """How many more stay for their validation score."""
+    """How many further checkpoints are kept for having the best validation scores."""
     max_minutes: PerCommand[PositiveFloat | None] = None
-    """Save and stop after this much training. Schedules are not shortened."""
+    """Save and stop after this many minutes of training. Schedules are not shortened."""
     stop_at_step: PerCommand[PositiveInt | None] = None
     """Save and stop once this many steps are done. Schedules are not shortened."""
 
@@ -151,7 +151,7 @@ class RecipeConfig(Settings):
     """The base of a recipe's `Config`."""
 
     steps: PositiveInt = 1000
-    """Optimizer updates. Schedules stretch with it."""
+    """The run's length in optimizer updates. Schedules stretch with it."""
     batch_size: PositiveInt = 64
     """Samples per step, over all processes."""
     microbatch_size: Adjustable[PositiveInt | None] = None
@@ -172,7 +172,7 @@ class EpochConfig(RecipeConfig):
 
     default_steps: ClassVar[int] = 1000
     steps: PositiveInt | None = None  # type: ignore[assignment]
-    """Optimizer updates. Schedules stretch with it. Without it and epochs, enough for the built-in data."""
+    """The run's length in optimizer updates. Without it and epochs, enough for the built-in data."""
     epochs: PositiveFloat | None = None
     """Passes over the training data, in place of steps. Whichever of the two a later file or override sets counts."""
 

@@ -9,8 +9,8 @@ import numpy as np
 from toolkit.commands.checking.snapshots import Digests, Snapshot
 
 Steps = Mapping[int, Snapshot]
-_ROUNDING = 0.01  # of a gradient's length; a sampler that rounds to the other side of a cell moves it this far
-_NEGLIGIBLE = 1e-4  # of the step's longest gradient; that of a bias before a norm is all rounding
+_ROUNDING = 0.01  # of a gradient's L2 norm; a sampler that rounds to the other side of a cell moves it this far
+_NEGLIGIBLE = 1e-4  # of the step's largest gradient norm; that of a bias before BatchNorm is all rounding
 
 
 class Difference(NamedTuple):
@@ -56,25 +56,25 @@ def first_difference_beyond_rounding(a: Steps, b: Steps) -> Difference | None:
         for name, rate in one.rates.items():
             if not np.isclose(other.rates.get(name, rate), rate, rtol=1e-6, atol=0):
                 return Difference(step, "the learning rate", f" ({other.rates[name]:.6g}, not {rate:.6g})")
-        lengths = {name: float(np.linalg.norm(gradient)) for name, gradient in one.gradients.items()}
-        floor = _NEGLIGIBLE * max(lengths.values(), default=0)
+        norms = {name: float(np.linalg.norm(gradient)) for name, gradient in one.gradients.items()}
+        floor = _NEGLIGIBLE * max(norms.values(), default=0)
         for name in one.gradients | other.gradients:
-            found, length = other.gradients.get(name, np.zeros(1)), lengths.get(name, 0)
+            found, norm = other.gradients.get(name, np.zeros(1)), norms.get(name, 0)
             error = float(np.linalg.norm(found - one.gradients.get(name, 0)))
-            if not error <= _ROUNDING * length + floor:
-                ratio = np.linalg.norm(found) / (length or np.nan)
-                sizes = f", by {error / length:.0%} ({ratio:.2f} times as long)" if length else ""
+            if not error <= _ROUNDING * norm + floor:
+                ratio = np.linalg.norm(found) / (norm or np.nan)
+                sizes = f", by {error / norm:.0%} ({ratio:.2f} times the norm)" if norm else ""
                 return Difference(step, f"the gradient of {name}", sizes)
     return None
 
 
-def length_ratio(a: Steps, b: Steps) -> float:
-    """How long b's whole gradient is beside a's, in the median step. Other noise changes it far less than a factor."""
+def norm_ratio(a: Steps, b: Steps) -> float:
+    """The L2 norm of b's whole gradient over a's, in the median step. Other noise leaves it near 1."""
 
-    def length(snapshot: Snapshot) -> float:
+    def norm(snapshot: Snapshot) -> float:
         return math.hypot(*(float(np.linalg.norm(gradient)) for gradient in snapshot.gradients.values()))
 
-    ratios = [length(b[step]) / length(a[step]) for step in a.keys() & b.keys() if length(a[step])]
+    ratios = [norm(b[step]) / norm(a[step]) for step in a.keys() & b.keys() if norm(a[step])]
     return float(np.median(ratios)) if ratios else 1.0
 
 

@@ -9,8 +9,8 @@ from toolkit.commands.checking.differences import (
     differing,
     first_difference_beyond_rounding,
     first_exact_difference,
-    length_ratio,
     list_some,
+    norm_ratio,
     unequal_gradients,
 )
 from toolkit.commands.checking.trials import Outcome
@@ -18,7 +18,7 @@ from toolkit.training.run.loader_checks import PREPARED_LOADER
 
 _QUERY_OR_KEY = r"[._](q|k|query|key)[._]"
 _AROUND_DDP = (
-    "Likely cause: training went around the prepared model, so gradients were not exchanged. Call what "
+    "Likely cause: training went around the prepared model, so gradients were not all-reduced. Call what "
     "accelerator.prepare returned, through its forward, and use each trainable parameter in it."
 )
 
@@ -127,10 +127,10 @@ def judge_accumulation(difference: Difference, reference: Steps, once: Steps, tw
 
     `twice` gives the copies in two passes, and `joined` in one.
     """
-    if (ratio := length_ratio(once, joined)) > _OFF_BY_A_FACTOR:
+    if (ratio := norm_ratio(once, joined)) > _OFF_BY_A_FACTOR:
         return Verdict(
             "FAILED",
-            f"The same samples twice in a microbatch give a gradient {ratio:.1f} times as long. Likely cause: the loss "
+            f"The same samples twice in a microbatch give {ratio:.1f} times the gradient norm. Likely cause: the loss "
             "sums over the samples. Take their mean.",
         )
     if not (fault := first_difference_beyond_rounding(once, twice)):
@@ -145,13 +145,13 @@ def judge_accumulation(difference: Difference, reference: Steps, once: Steps, tw
 
 
 def _only_drew_otherwise(reference: Steps, a: Steps, b: Steps) -> bool:
-    """Other draws give another gradient, but neither another rate nor one that is twice or half as long throughout."""
+    """Other draws give another gradient, but neither another rate nor twice or half the norm throughout."""
     drew = any(snapshot.drew_outside for snapshot in reference.values())
     same_rates = all(a[step].rates == b[step].rates for step in a.keys() & b.keys())
-    return drew and same_rates and 1 / (_OFF_BY_A_FACTOR + 0.25) < length_ratio(a, b) < _OFF_BY_A_FACTOR
+    return drew and same_rates and 1 / (_OFF_BY_A_FACTOR + 0.25) < norm_ratio(a, b) < _OFF_BY_A_FACTOR
 
 
-_OFF_BY_A_FACTOR = 1.5  # the lower limit is wider, as a mean of two draws is shorter than one
+_OFF_BY_A_FACTOR = 1.5  # the lower limit is wider, as a mean of two draws has a smaller norm than one
 _OUTSIDE_DRAWS = (
     "The step draws from the global generators outside its microbatches, which depends on the layout. "
     "batch.noise does not."
@@ -201,7 +201,9 @@ def judge_processes(two: Outcome, reference: Steps, *alone: Steps) -> Verdict:
         if "Expected to have finished reduction" in (two.error or ""):
             step = max(two.steps, default=0)
             return Verdict("FAILED", f"A prepared parameter had no gradient in step {step}. {_AROUND_DDP}")
-        return Verdict("FAILED", f"{verdict.detail}. All processes must make the same exchanges, in evaluations too.")
+        return Verdict(
+            "FAILED", f"{verdict.detail}. All processes must make the same collective calls, in evaluations too."
+        )
     if verdict:
         return verdict
     differences = [first_difference_beyond_rounding(steps, two.steps) for steps in alone]

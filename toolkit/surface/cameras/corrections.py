@@ -11,7 +11,9 @@ class CameraCorrections(nn.Module):
 
     def __init__(self, images: int, poses: bool, exposures: bool) -> None:
         super().__init__()
-        self.pose_changes = nn.Parameter(torch.zeros(images, 6)) if poses else None  # a turn in radians, and a shift
+        self.pose_changes = (
+            nn.Parameter(torch.zeros(images, 6)) if poses else None
+        )  # a rotation vector, and a translation
         self.log_gains = nn.Parameter(torch.zeros(images, 3)) if exposures else None
 
     def move(self, rays: Rays, active: bool = True) -> Rays:

@@ -61,9 +61,8 @@ class Views:
         self._box = stack(list(scene.box))
         kept = {name: kind for name, kind in _STORAGE.items() if name == "rgb" or name in scene.maps}
         if stream is None:
-            pixel_bytes = 4 + sum(
-                dtype.itemsize * math.prod(shape) for dtype, shape, _ in kept.values()
-            )  # and an angle
+            map_bytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape, _ in kept.values())
+            pixel_bytes = map_bytes + 4  # and the angle map's float
             stream = device.type == "cuda" and self.pixels * pixel_bytes > torch.cuda.mem_get_info(device)[0] / 2
         self.depth_fits: Tensor | None = None  # (images, 2): an offset and a gain for each depth prior, or zeros
         self.storage = torch.device("cpu") if stream else device

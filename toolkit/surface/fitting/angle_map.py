@@ -52,7 +52,7 @@ class AngleMap:
         return pixels.gather(1, priority.topk(rays, largest=False).indices)
 
     def update(self, pixels: Tensor, angles: Tensor, foreground: Tensor) -> None:
-        """Take in a step's rays. Pass those of all processes, so that every process keeps the same map."""
+        """A ← max(decay · A, θ), or 0 off the foreground. Pass the rays of all processes, so all keep the same map."""
         if not len(self.angles):
             return
         updated = torch.maximum(self._decay * self.at(pixels), angles.nan_to_num(0)) * foreground

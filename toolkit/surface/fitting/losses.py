@@ -21,7 +21,7 @@ def ray_psnr(rgb: Tensor, rays: Rays, coverage: Tensor | None = None) -> Tensor:
 
 
 def normal_error(a: Tensor, b: Tensor) -> Tensor:
-    """L1 plus cosine distance between unit vectors (..., 3). The L1 part depends on the axes."""
+    """ℓ(a, b) = ‖a − b‖₁ + 1 − a·b for unit vectors (..., 3). The L1 part depends on the axes."""
     return (a - b).abs().sum(-1) + 1 - (a * b).sum(-1)
 
 
@@ -48,9 +48,10 @@ def fold_shape(rays: int) -> tuple[int, int]:
 def relative_depth_loss(
     depth: Tensor, prior: Tensor, mask: Tensor, weights: Tensor | float = 1.0, coverage: Tensor | None = None
 ) -> Tensor:
-    """Squared residuals after each image's fit, plus half their differences between neighbours in a fold.
+    """MonoSDF's scale-and-shift-invariant loss: the mean of μr² + ½ μᵢμⱼ |μᵢrᵢ − μⱼrⱼ|, with μ = mask · weights.
 
-    The residual is in the prior's units. In rendered units, a smaller room would always fit better.
+    r = s · depth + t − prior, after each image's least-squares fit. (i, j) are neighbours when an image's rays are
+    reshaped into a matrix. The residual is in the prior's units: in rendered units, a smaller room would always fit.
     """
     scale, shift = fit_scale_shift(depth, prior, mask)
     if coverage is None:
@@ -80,7 +81,7 @@ def sensor_errors(sdf: Tensor, distances: Tensor, measured: Tensor, band: float)
 
 
 def eikonal_error(gradients: Tensor, valid: Tensor | None = None) -> Tensor:
-    """(B, R, S, 3) to each ray's mean (B, R). Points beyond those that `valid` covers all count."""
+    """Each ray's mean (B, R) of (‖∇f‖ − 1)², from (B, R, S, 3). Points beyond those that `valid` covers all count."""
     errors = (gradients.norm(dim=-1) - 1).square()
     if valid is None:
         return errors.mean(-1)
@@ -89,7 +90,7 @@ def eikonal_error(gradients: Tensor, valid: Tensor | None = None) -> Tensor:
 
 
 def mask_error(opacity: Tensor, covered: Tensor) -> Tensor:
-    """Cross-entropy per ray. Written out, as PyTorch's refuses autocast and stops a GPU at a NaN."""
+    """Binary cross-entropy per ray. Written out, as PyTorch's refuses autocast and stops a GPU at a NaN."""
     opacity = 1e-3 + (1 - 2e-3) * opacity.clamp(0, 1)
     return -(covered * opacity.log() + (1 - covered) * (1 - opacity).log())
 
@@ -119,6 +120,6 @@ def patch_ssim(a: Tensor, b: Tensor) -> Tensor:
 
 
 def normal_change(gradients: Tensor, neighbour_gradients: Tensor) -> Tensor:
-    """(..., 3) twice to (...): the distance between the unit normals at neighbouring points."""
+    """(..., 3) twice to (...): the L2 distance between the unit normals at neighbouring points."""
     a, b = (g / (g.norm(dim=-1, keepdim=True) + 1e-6) for g in (gradients, neighbour_gradients))
     return (a - b).norm(dim=-1)

@@ -15,31 +15,31 @@ _Fraction = Annotated[float, Field(ge=0, le=1)]
 
 class OptimizerSettings(Settings):
     kind: Literal["adamw", "adam", "lazy_adamw"] = "adamw"
-    """adamw; adam, which has no weight decay; or lazy_adamw, which passes over table rows that no ray touched."""
+    """The optimizer: adamw; adam, without weight decay; or lazy_adamw, which skips table rows that no ray touched."""
     lr: PositiveFloat = 1e-2
-    """The networks' highest learning rate."""
+    """The MLPs' peak learning rate."""
     grid_lr_factor: PositiveFloat = 1.0
-    """The hash tables' rate, as a multiple of lr."""
+    """The hash tables' learning rate, as a multiple of lr."""
     code_lr_factor: PositiveFloat = 0.1
-    """The appearance codes' rate, as a multiple of lr. Quick codes explain a photo without the right geometry."""
+    """The appearance codes' learning rate, as a multiple of lr. Fast codes fit a photo without the right geometry."""
     density_lr_factor: PositiveFloat = 0.1
-    """The rate of the density's blur where that is learned, as a multiple of lr."""
+    """The learning rate of the density's scale β where that is learned, as a multiple of lr."""
     pose_lr_factor: NonNegativeFloat = 0.0
-    """The rate at which the poses are refined once all levels are active, as a multiple of lr. Try 0.03."""
+    """The learning rate of pose refinement, once all grid levels are active, as a multiple of lr. Try 0.03."""
     exposure_lr_factor: NonNegativeFloat = 0.0
-    """The rate of a gain per image and colour channel, as a multiple of lr. Try 1."""
+    """The learning rate of an exposure gain per image and colour channel, as a multiple of lr. Try 1."""
     schedule: Literal["exponential", "steps"] = "exponential"
-    """exponential; or steps, which warms up over the first grid level and later falls tenfold twice."""
+    """The rate's schedule: exponential; or steps, which warms up over the first grid level and twice falls tenfold."""
     final_factor: PositiveFloat = 0.1
-    """The share to which exponential takes all rates."""
+    """The factor on all learning rates at the end of schedule=exponential."""
     drops: tuple[_Fraction, _Fraction] = (0.6, 0.8)
-    """The fractions of the run at which schedule=steps falls."""
+    """The fractions of the run at which schedule=steps divides the learning rates by 10."""
     cooldown_fraction: _Fraction = 0.0
-    """The last fraction of the run, over which all rates fall to 0. Updates shift the whole surface to and fro."""
+    """The last fraction of the run, over which all learning rates fall linearly to 0, so that the surface settles."""
     weight_decay: NonNegativeFloat = 0.01
-    """AdamW's, on every parameter."""
+    """AdamW's weight decay, on every parameter."""
     max_grad_norm: PositiveFloat | None = None
-    """Clip the gradient to this length."""
+    """Clip the gradient to this L2 norm."""
 
     def lr_factor(self, step: int, steps: int, warmup_steps: float) -> float:
         """The factor on all learning rates. Only schedule=steps warms up."""

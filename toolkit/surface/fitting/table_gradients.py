@@ -1,4 +1,4 @@
-"""Exchanging and applying the gradients of hash tables, which are large and mostly zero."""
+"""All-reducing and applying the gradients of hash tables, which are large and mostly zero."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -18,7 +18,7 @@ def _grids(model: nn.Module) -> dict[str, HashGrid]:
 
 
 class TableExchange:
-    """Averages the gradients of a model's active grid levels over the processes. DDP would send all levels.
+    """All-reduces the gradients of a model's active grid levels to their mean. DDP would send all levels.
 
     Make it before `accelerator.prepare`, and call it after a step's last backward pass.
     """

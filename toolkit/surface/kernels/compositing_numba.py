@@ -23,9 +23,9 @@ def _per_ray(values: Tensor, axes: int = 1) -> np.ndarray:
 class Weights(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, alpha: Tensor) -> Tensor:
-        light = torch.from_numpy(_light(_per_ray(alpha))).view(alpha.shape)
-        ctx.save_for_backward(alpha, light)
-        return alpha * light
+        transmittance = torch.from_numpy(_transmittance(_per_ray(alpha))).view(alpha.shape)
+        ctx.save_for_backward(alpha, transmittance)
+        return alpha * transmittance
 
     @staticmethod
     @once_differentiable
@@ -50,25 +50,25 @@ class Composite(torch.autograd.Function):
 
 
 @cached_njit()
-def _light(alpha: np.ndarray) -> np.ndarray:
-    """The share that reaches each sample."""
-    light = np.empty_like(alpha)
+def _transmittance(alpha: np.ndarray) -> np.ndarray:
+    """Tᵢ = Π_{j<i} (1 − αⱼ)."""
+    transmittance = np.empty_like(alpha)
     for ray in range(len(alpha)):
         left = float32(1)
         for sample in range(alpha.shape[1]):
-            light[ray, sample] = left
+            transmittance[ray, sample] = left
             left = max(left * (float32(1) - min(alpha[ray, sample], _MAX_OPAQUE)), _DIMMEST)
-    return light
+    return transmittance
 
 
 @cached_njit()
-def _by_alpha(alpha: np.ndarray, light: np.ndarray, upstream: np.ndarray) -> np.ndarray:
+def _by_alpha(alpha: np.ndarray, transmittance: np.ndarray, upstream: np.ndarray) -> np.ndarray:
     gradient = np.empty_like(alpha)
     for ray in range(len(alpha)):
-        behind = float32(0)  # what the later samples make of a unit of light
+        behind = float32(0)  # the later samples' contribution, per unit of transmittance
         for sample in range(alpha.shape[1] - 1, -1, -1):
             opacity, own = alpha[ray, sample], upstream[ray, sample]
-            gradient[ray, sample] = light[ray, sample] * (own - behind if opacity <= _MAX_OPAQUE else own)
+            gradient[ray, sample] = transmittance[ray, sample] * (own - behind if opacity <= _MAX_OPAQUE else own)
             behind += opacity * (own - behind)
     return gradient
 

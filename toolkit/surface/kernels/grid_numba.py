@@ -97,7 +97,7 @@ def _cell(coordinates: np.ndarray, n: int, count: int, scale: float, side: int, 
 
 @_inlined
 def _look_ahead(coordinates: np.ndarray, n: int, stop: int, scale: float, side: int, table: np.ndarray) -> None:
-    """Ask for the rows of later points. Corners that differ in x alone mostly share a cache line."""
+    """Prefetch the rows of later points. Corners that differ in x alone mostly share a cache line."""
     if n + 3 * LANES <= stop and len(table) > 2**15:
         rows = _cell(coordinates, n + 2 * LANES, LANES, scale, side, len(table) // 2, False)[0]
         for row in (rows[0], rows[2], rows[4], rows[6]):

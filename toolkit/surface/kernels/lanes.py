@@ -1,6 +1,7 @@
-"""Vectors of eight numbers for Numba, whose own vectoriser gives up on loops that index a table.
+"""Eight-lane SIMD for Numba, whose own vectoriser gives up on loops that index a table.
 
-They lower to LLVM's portable vector instructions. Arithmetic takes the type of its vector operand, a float32 or a
+benchmarks/lanes.py measures the gain over ordinary Numba.
+The vectors lower to LLVM's portable instructions. Arithmetic takes the type of its vector operand, a float32 or a
 uint32. Arrays are flat and contiguous, and no index is checked.
 
 Numba's cache does not watch this file: after a change here, delete the package's `__pycache__`.

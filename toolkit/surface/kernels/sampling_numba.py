@@ -99,7 +99,7 @@ def _place_samples(edges: np.ndarray, sdf: np.ndarray, jitter: np.ndarray, out: 
         solid, spread = np.empty(intervals, np.float32), np.empty(intervals, np.float32)
         for ray in range(task * _RAYS_PER_TASK, min((task + 1) * _RAYS_PER_TASK, len(edges))):
             second, optical_depth = sdf[ray, 0], 0.0
-            b = _exp(-abs(second) / (beta + beta))  # at twice the blur; its square is that at the blur itself
+            b = _exp(-abs(second) / (beta + beta))  # at 2β; its square is that at β
             for n in range(intervals):
                 first, a = second, b
                 second = sdf[ray, min(n, intervals - 2)]

@@ -1,7 +1,7 @@
 """The scale and shift of each image's depth prior at which the views agree with each other.
 
-An image's normals fix the ratio of its shift to its scale. A sweep then finds the scale at which the image looks
-most like its neighbours, and point-to-plane alignment refines all images together.
+An image's normals fix the ratio of its shift to its scale. A plane sweep then finds the scale that is most
+photo-consistent with its neighbours, and point-to-plane ICP refines all images together.
 
 I images, K neighbours of each, P points per image. An image's depth is `offset + gain · prior`.
 """

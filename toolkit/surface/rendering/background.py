@@ -20,7 +20,7 @@ _WIDTH = 64
 
 
 class Background(nn.Module):
-    """A radiance field over all of space, sampled evenly in inverse distance.
+    """A radiance field over all of space, sampled uniformly in inverse distance.
 
     With a `grid` it reads that in contracted space; without one it is NeRF++'s MLP on the inverted sphere.
     """
@@ -45,7 +45,7 @@ class Background(nn.Module):
         raw_density, features = self.geometry(self._encode(points.view(-1, 3))).split([1, _WIDTH], -1)
         raw_density = raw_density.view_as(distances).float()
         density = F.softplus(raw_density) if self.grid is None else _TruncatedExp.apply(raw_density)
-        # The last sample takes the light that is left, unless white does.
+        # The last sample takes the remaining transmittance, unless a white backdrop does.
         lengths = F.pad(distances.diff(dim=-1), (0, 1), value=0 if self._white else 1e10)
         weights = compositing_weights(-torch.expm1(-density * lengths))
 

@@ -10,8 +10,9 @@ from torch import Tensor
 def deflect(normals: Tensor, quaternions: Tensor, annealing: Tensor | float) -> Tensor:
     """Rotate unit normals (..., 3) by quaternions (..., 4) of any length, given as (w, x, y, z).
 
-    Below `annealing` = 1 the rotation is that much smaller, and its axis leans towards the normal itself.
-    The normal keeps its gradient there; ND-SDF's authors found early training unstable without it.
+    For q = ‖q‖ (cos φ/2, u sin φ/2) and a = `annealing`, n is rotated by aφ about normalize((1 − a) n + a u).
+    With (c, v) the unit quaternion of that rotation, the result is n + 2c (v × n) + 2 v × (v × n).
+    The normal keeps its gradient in the axis; ND-SDF's authors found early training unstable without it.
     """
     real, imaginary = quaternions.split([1, 3], -1)
     # atan2 with a floor under the sine stays finite at the identity, where arccos has an infinite slope.
@@ -30,5 +31,5 @@ def angle_between(a: Tensor, b: Tensor) -> Tensor:
 
 
 def angle_gate(angles: Tensor, slope: float, midpoint_degrees: float) -> Tensor:
-    """Rises from 0 to 1 as `angles` pass the midpoint. `angles` are in radians, and `slope` is per radian."""
+    """S(θ; k, θ₀) = sigmoid(k (θ − θ₀)). `angles` θ are in radians, and the `slope` k is per radian."""
     return torch.sigmoid(slope * (angles - math.radians(midpoint_degrees)))

@@ -1,4 +1,7 @@
-"""From signed distances along a ray to the weights that composite it. The last axis holds the samples."""
+"""From signed distances along a ray to the weights that composite it. The last axis holds the samples.
+
+f is the SDF, δ a sample's interval length, n the unit normal and d the ray's direction.
+"""
 
 import math
 
@@ -15,17 +18,21 @@ SMALLEST_EXPONENT = -40.0
 
 
 def laplace_density(sdf: Tensor, beta: Tensor | float) -> Tensor:
+    """σ = Ψ(−f) / β, where Ψ is the CDF of a Laplace distribution of scale β."""
     tail = 0.5 * (-sdf.abs() / beta).clamp(min=SMALLEST_EXPONENT).exp()
     return torch.where(sdf >= 0, tail, 1 - tail) / beta
 
 
 def unbias(sdf: Tensor, cosines: Tensor, strength: Tensor) -> Tensor:
-    """At strength 1, distance to the surface becomes distance along the ray, so a near miss gathers no density."""
+    """f / (1 − c + c |n·d|), for the `strength` c and the `cosines` n·d.
+
+    At c = 1 this is the distance along the ray to the tangent plane, so a ray that grazes a surface gathers no density.
+    """
     return sdf / (1 - strength + strength * (cosines.abs() + 1e-8))
 
 
 def compositing_weights(alpha: Tensor) -> Tensor:
-    """Each sample's opacity times the light that reaches it. (`cumprod`'s backward would wait for the GPU.)"""
+    """wᵢ = αᵢ Tᵢ, with the transmittance Tᵢ = Π_{j<i} (1 − αⱼ). (`cumprod`'s backward would wait for the GPU.)"""
     if fuse_with_numba(alpha):
         return compositing_numba.Weights.apply(alpha)
     absorbed = torch.log1p(-alpha[..., :-1].clamp(max=1 - 1e-7)).cumsum(-1)
@@ -33,16 +40,16 @@ def compositing_weights(alpha: Tensor) -> Tensor:
 
 
 def composite(weights: Tensor, values: Tensor) -> Tensor:
-    """Weights (..., S) and values (..., S, C) to (..., C)."""
+    """Σᵢ wᵢ vᵢ: weights (..., S) and values (..., S, C) to (..., C)."""
     if fuse_with_numba(weights, values) and weights.shape == values.shape[:-1]:
         return compositing_numba.Composite.apply(weights, values)
     return (weights[..., None] * values).sum(-2)
 
 
 class _Density(nn.Module):
-    """Its blur β falls from `beta` to `final_beta`, with 1/β linear in progress^`schedule_power`, or is learned.
+    """The scale β is learned, or falls from β₀ = `beta` to β₁ = `final_beta` as the run's progress p goes to 1.
 
-    `closed` says that no light comes from beyond the bounds, as in a room.
+    1/β = 1/β₀ + (1/β₁ − 1/β₀) p^`schedule_power`. `closed` says that nothing is seen beyond the bounds, as in a room.
     """
 
     def __init__(
@@ -71,7 +78,7 @@ class VolSDFDensity(_Density):
     """The Laplace density of Yariv et al. 2021."""
 
     def forward(self, sdf: Tensor, cosines: Tensor, lengths: Tensor, progress: Tensor | float) -> Tensor:
-        """Opacity per sample. In a closed scene, the last sample takes the light that is left."""
+        """α = 1 − exp(−σδ). In a closed scene the last δ is infinite, so the weights sum to 1."""
         if self._closed:
             lengths = F.pad(lengths[..., :-1], (0, 1), value=1e10)
         return -torch.expm1(-laplace_density(sdf, self.width(progress)) * lengths)
@@ -87,7 +94,10 @@ class NeuSDensity(_Density):
         return (-10 * parameter).exp()
 
     def forward(self, sdf: Tensor, cosines: Tensor, lengths: Tensor, progress: Tensor | float) -> Tensor:
-        """Opacity per sample. `cosines` are between ray and normal."""
+        """α = 1 − Φ(s f_out) / Φ(s f_in), with the sigmoid Φ and f at the interval's ends: f ± δ max(−n·d, 0) / 2.
+
+        Over the first tenth of the run that slope is annealed in from (1 − n·d) / 2, so back faces get a gradient too.
+        """
         annealed = torch.as_tensor(progress / 0.1).clamp(max=1)
         descent = (1 - annealed) * F.relu((1 - cosines) / 2) + annealed * F.relu(-cosines)
         half_drop = descent * lengths / 2

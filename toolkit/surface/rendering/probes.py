@@ -1,4 +1,4 @@
-"""The few points per ray at which the SDF's regularity is measured. B images, R rays, S samples."""
+"""The points of each ray at which the smoothness and curvature losses query the SDF. B images, R rays, S samples."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ _NEIGHBOUR_REACH = 0.01
 
 
 class Probes(NamedTuple):
-    """Two points per ray: one of its samples, and one anywhere in the cube."""
+    """Two points per ray: one of its samples, and one uniform in the cube."""
 
     gradients: Tensor  # (B, R, 2, 3)
     neighbour_gradients: Tensor  # (B, R, 2, 3), a short way along the level set

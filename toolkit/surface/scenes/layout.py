@@ -15,7 +15,7 @@ from toolkit.surface.scenes.frames import Frame
 
 Mode = Literal["room", "object"]
 
-# Room behind the outermost walls. A surface that cannot turn opaque before its ray ends moves inwards.
+# A margin behind the outermost walls. A surface that cannot turn opaque before its ray ends moves inwards.
 _MARGIN = 0.1
 _ROOM_PER_CAMERA_PATH = 3
 
@@ -126,7 +126,7 @@ def _tightest_axes(points: np.ndarray) -> np.ndarray:
     """(3, 3) columns: the axes of a small box around the points, in the order nearest to x, y, z.
 
     A box around the convex hull would follow the few outermost points, so this one minimises the volume
-    between quantiles, by a search over ever smaller turns.
+    between quantiles, by a search over ever smaller rotations.
     """
     points = points[:: len(points) // 2000 + 1]
     points = points - points.mean(0)

@@ -96,11 +96,11 @@ def first_not_finite(models: Iterable[nn.Module]) -> str | None:
 
 @torch.no_grad()
 def first_unequal(accelerator: Accelerator) -> str | None:
-    """The name of a prepared weight whose length is not the same on all processes."""
+    """The name of a prepared weight whose L2 norm is not the same on all processes."""
     named = [pair for model in prepared_models(accelerator) for pair in model.named_parameters() if pair[1].numel()]
     if accelerator.num_processes == 1 or not named:
         return None
-    lengths = torch.stack([parameter.float().norm() for _, parameter in named]).cpu()
-    everyones = torch.stack(gather_parts(accelerator, [lengths]))  # (processes, parameters)
+    norms = torch.stack([parameter.float().norm() for _, parameter in named]).cpu()
+    everyones = torch.stack(gather_parts(accelerator, [norms]))  # (processes, parameters)
     unequal = ~everyones.isclose(everyones[0], rtol=1e-5, atol=0).all(0)
     return named[int(unequal.nonzero()[0])][0] if unequal.any() else None

@@ -10,7 +10,7 @@ from toolkit.common.private_names import foreach_add_, foreach_mul_, foreach_sub
 
 
 class EMA:
-    """`model` is a frozen copy of `source` that trails it. Build it before `accelerator.prepare`.
+    """`model` is a frozen copy of `source` with ξ ← decay · ξ + (1 − decay) θ. Build it before `accelerator.prepare`.
 
     `torch.optim.swa_utils.AveragedModel` reads its counter on the host, and cannot skip an update on a
     device flag. Floating-point buffers are averaged like weights; other buffers are copied.

@@ -52,7 +52,7 @@ class PendingMeans:
                 first = int(column.isfinite().byte().argmin()) * len(steps[name]) // len(column)
                 faults[steps[name][first]].append(name)
         if updates:
-            means |= self._judge_updates(updates, shared[-1].tolist(), faults)
+            means |= self._summarize_updates(updates, shared[-1].tolist(), faults)
         if faults:
             raise FloatingPointError(
                 f"Not finite in step {min(faults) + 1}: {', '.join(faults[min(faults)])}. The weights and checkpoints "
@@ -61,7 +61,7 @@ class PendingMeans:
             )
         return means
 
-    def _judge_updates(
+    def _summarize_updates(
         self, updates: list[_Update], norms: list[float], faults: defaultdict[int, list[str]]
     ) -> dict[str, float]:
         first_norms: dict[int, float] = {}  # a step may have several optimizers

@@ -9,7 +9,7 @@ from toolkit.common.private_names import NormBase, foreach_copy_
 
 @torch.no_grad()
 def average_norm_statistics(model: nn.Module, accelerator: Accelerator) -> None:
-    """Replace all running means and variances by their mean over processes, in one exchange.
+    """Replace all running means and variances by their mean over processes, in one all-reduce.
 
     Call it after each step. The processes then agree on all that a checkpoint or an EMA takes from the model.
     """

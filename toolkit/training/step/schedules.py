@@ -45,7 +45,7 @@ def warmup_cosine(step: int, steps: int, warmup_steps: int = 0, final: float = 0
 
 
 def exponential_decay(step: int, steps: int, final: float = 0.1) -> float:
-    """A factor that falls from 1 to `final` by the same ratio each step."""
+    """The factor `final` ** (step / steps), which falls from 1 to `final`."""
     return final ** (step / steps)
 
 

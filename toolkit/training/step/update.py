@@ -28,7 +28,7 @@ def guarded_step(optimizer: Optimizer, accelerator: Accelerator, max_grad_norm: 
     """Update the weights unless a gradient is not finite. Returns whether it did, as a flag on the device.
 
     A fused optimizer skips on the device. Any other makes the host wait for the flag. An open `Run` logs the
-    gradient's length, and ends on too many skips.
+    gradient's L2 norm, and ends on too many skips.
     """
     if accelerator.scaler is not None:
         accelerator.unscale_gradients(optimizer)

@@ -1,4 +1,4 @@
-"""Rebuild a mesh from its own depth images, which leaves only what the cameras see of it.
+"""TSDF fusion of a mesh's own depth images, which leaves only what the cameras see of it.
 
 Open3D and pyrender, which benchmarks use for this, need OpenGL. Voxels are kept in blocks near the surface.
 """

@@ -17,12 +17,12 @@ POINTS_PER_CHUNK = 2**15
 
 class RaySamples(NamedTuple):
     distances: Tensor  # (B, R, S), ascending
-    lengths: Tensor  # (B, R, S): the stretch of the ray that each stands for
+    lengths: Tensor  # (B, R, S): δ, the interval of the ray that each stands for
     valid: Tensor | None = None  # (B, R, S) where rays have unequal counts; the padding comes first
 
     @classmethod
     def up_to(cls, distances: Tensor, far: Tensor) -> "RaySamples":
-        """Each stands for the stretch to the next, and the last for that to `far` (B, R)."""
+        """δᵢ = tᵢ₊₁ − tᵢ, and the last interval ends at `far` (B, R)."""
         return cls(distances, distances.diff(dim=-1, append=far[..., None]).clamp(min=0))
 
     @property
@@ -48,7 +48,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def __call__(self, sdf: Field, rays: Rays, beta: Tensor | float, noise: Noise | None = None) -> RaySamples:
-        """`beta` is the density's blur. Without `noise` nothing is jittered."""
+        """`beta` is the density's scale β. Without `noise` nothing is jittered."""
 
     def state_dict(self) -> dict[str, Tensor]:
         return {}
@@ -59,13 +59,13 @@ class Sampler(ABC):
 
 
 def stratified(count: int, like: Tensor, noise: Noise | None, name: str) -> Tensor:
-    """(B, R, count) for `like` (B, R): one number in each equal part of [0, 1], at its centre without noise."""
+    """(B, R, count) for `like` (B, R): (i + u) / count, with u uniform on (0, 1), or ½ without noise."""
     offsets = like.new_full((*like.shape, 1), 0.5) if noise is None else noise.rand(name, like.shape[1], count)
     return (torch.arange(count, device=like.device) + offsets) / count
 
 
 def invert_cdf(edges: Tensor, mass: Tensor, quantiles: Tensor, smallest_share: float = 1e-5) -> Tensor:
-    """Distances at `quantiles` (..., N) of a density that has `mass` (..., S - 1) between `edges` (..., S)."""
+    """Inverse transform sampling: distances at `quantiles` (..., N) of `mass` (..., S - 1) in bins with `edges`."""
     cumulative = F.pad((mass / mass.sum(-1, keepdim=True).clamp(min=1e-30)).cumsum(-1), (1, 0))
     quantiles = quantiles.expand(*edges.shape[:-1], -1).contiguous()
     above = torch.searchsorted(cumulative, quantiles, right=True)

@@ -14,7 +14,7 @@ from toolkit.surface.rendering.samplers.base import POINTS_PER_CHUNK, Field, Ray
 
 
 class CachedSampler(Sampler):
-    """Narrows down in three stages: look-ups in a coarse copy of the SDF, queries of the SDF, shaded samples.
+    """Importance sampling in three stages: look-ups in a coarse grid of SDF values, SDF queries, shaded samples.
 
     Half of the queries and a quarter of the samples are spread evenly over the visible part of the ray,
     because a thin part cannot appear where nothing is sampled.
@@ -65,7 +65,10 @@ class CachedSampler(Sampler):
 
 
 def place_queries(cache: Tensor, rays: Rays, blur: Tensor | float, jitter: Tensor, count: int) -> Tensor:
-    """(B, R, count) distances, half of them close to the `cache`d surface. `jitter` is (B, R, 2)."""
+    """(B, R, count) distances from an equal mixture of V exp(−|f| / b) and V + ε. `jitter` is (B, R, 2).
+
+    f is the `cache`d SDF, b = `blur` is β plus half a cell, and V = exp(min(0, lowest f so far) / b) the visibility.
+    """
     near, far = rays.near[..., None], rays.far[..., None]
     edges = torch.lerp(near, far, torch.linspace(0, 1, LOOKUPS + 1, device=far.device))
     cells = cell_indices(rays.points_at(edges[..., :-1] + jitter[..., :1] * (far - near) / LOOKUPS), len(cache))
@@ -76,7 +79,10 @@ def place_queries(cache: Tensor, rays: Rays, blur: Tensor | float, jitter: Tenso
 
 
 def place_samples(edges: Tensor, sdf: Tensor, beta: Tensor | float, jitter: Tensor, count: int) -> Tensor:
-    """(B, R, count) distances, mostly where light is stopped. `sdf` holds the values at all but the outer `edges`."""
+    """(B, R, count) distances from a 3:1 mixture of α √T and (√T + ε) δ, with the opacity α taken at 2β.
+
+    T is the transmittance at β. `sdf` holds the values at all but the outer `edges`.
+    """
     sdf, lengths = torch.cat([sdf[..., :1], sdf, sdf[..., -1:]], -1), edges.diff(dim=-1)
     optical_depths = _mean_density(sdf, beta) * lengths
     # The root of the transmittance keeps samples on what lies behind a surface that is still faint.

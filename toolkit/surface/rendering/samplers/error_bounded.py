@@ -17,6 +17,7 @@ _TOLERANCE, _BISECTIONS = 0.1, 10
 class ErrorBoundedSampler(Sampler):
     """Shades `samples` points drawn by weight, `extra` of the queries, and both ends of the ray.
 
+    Each round finds the smallest β₊ ≥ β at which `_error_bound` is at most 0.1, and adds queries in proportion to it.
     Each ray takes its result from the round in which it meets the bound. It therefore does not depend on the
     other rays of its batch, and a GPU is never asked whether all are done.
     """
@@ -36,7 +37,7 @@ class ErrorBoundedSampler(Sampler):
         for rounds_left in reversed(range(self._rounds)):
             lengths = distances.diff()
             intervals = values[..., :-1], lengths, _distance_bound(values, lengths)
-            wide = _narrowest_blur(intervals, beta, wide)
+            wide = _smallest_beta(intervals, beta, wide)
             result = torch.where(done, result, self._draw(distances, values, wide, noise))
             done = done | (wide <= beta)
             if not rounds_left or (done.is_cpu and not torch.compiler.is_compiling() and done.all()):
@@ -60,7 +61,7 @@ class ErrorBoundedSampler(Sampler):
 
 
 def _distance_bound(values: Tensor, lengths: Tensor) -> Tensor:
-    """How near the surface can come to each interval, given the distances at its two ends."""
+    """d*: a lower bound on |f| within each interval, from its two ends, by Heron's formula."""
     a, c = values[..., :-1].abs(), values[..., 1:].abs()
     half = (lengths + a + c) / 2
     area = (half * (half - lengths) * (half - a) * (half - c)).clamp(min=0).sqrt()
@@ -71,12 +72,13 @@ def _distance_bound(values: Tensor, lengths: Tensor) -> Tensor:
 
 
 def _error_bound(values: Tensor, lengths: Tensor, clearances: Tensor, beta: Tensor) -> Tensor:
+    """On the opacity's error: T (exp(E) − 1), with E = Σ δ² exp(−d* / β) / 4β² up to each interval."""
     errors = (lengths**2 * (-clearances / beta).clamp(min=SMALLEST_EXPONENT).exp() / (4 * beta**2)).cumsum(-1)
     absorbed = F.pad((laplace_density(values, beta) * lengths)[..., :-1].cumsum(-1), (1, 0))
     return errors.clamp(max=math.log(1e6)).expm1() * (-absorbed).clamp(min=SMALLEST_EXPONENT).exp()
 
 
-def _narrowest_blur(intervals: tuple[Tensor, Tensor, Tensor], low: Tensor, high: Tensor) -> Tensor:
+def _smallest_beta(intervals: tuple[Tensor, Tensor, Tensor], low: Tensor, high: Tensor) -> Tensor:
     def within_tolerance(beta: Tensor) -> Tensor:
         return _error_bound(*intervals, beta).amax(-1, keepdim=True) <= _TOLERANCE
 

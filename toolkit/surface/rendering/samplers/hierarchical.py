@@ -11,7 +11,10 @@ from toolkit.surface.rendering.samplers.base import Field, RaySamples, Sampler, 
 
 
 class HierarchicalSampler(Sampler):
-    """Shades all of its `coarse` + `rounds` · `per_round` samples."""
+    """Shades all of its `coarse` + `rounds` · `per_round` samples.
+
+    Round k draws by inverse transform sampling from NeuS's weights at the fixed sharpness s = 64 · 2ᵏ.
+    """
 
     def __init__(self, coarse: int = 64, rounds: int = 4, per_round: int = 16) -> None:
         self._coarse, self._rounds, self._per_round = coarse, rounds, per_round

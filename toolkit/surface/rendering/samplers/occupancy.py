@@ -20,7 +20,10 @@ _MAX_STRIDES = 1024
 
 
 class OccupancySampler(Sampler):
-    """Shades the midpoints of the strides that fall in occupied cells, and the end of the ray."""
+    """Ray marching as in Instant NGP: shades the steps that fall in occupied cells, and the end of the ray.
+
+    A refresh sets o ← max(0.95 o, α) at a random point of a cell, which is occupied if o > min(mean o, 10⁻³).
+    """
 
     def __init__(
         self,
@@ -89,7 +92,10 @@ class OccupancySampler(Sampler):
 
 
 class RayBudget:
-    """The rays per image, moving towards `samples_per_ray` times their first count in samples. Name it in the state."""
+    """The dynamic ray count: R ← 0.95 R + 0.05 R · M* / M. Name it in the run's state.
+
+    M is the last step's samples per image, and the target M* is `samples_per_ray` times the first `rays`.
+    """
 
     def __init__(self, rays: int, samples_per_ray: int | None = None, most: int = 8192) -> None:
         self.rays, self._most = rays, max(most, rays)

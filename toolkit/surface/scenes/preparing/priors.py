@@ -26,7 +26,7 @@ def depth_from_disparity(disparity: np.ndarray, anchors: Anchors) -> tuple[np.nd
 
 
 def _robust_line(x: np.ndarray, y: np.ndarray) -> tuple[float, float] | None:
-    """The rising line with the least median misfit relative to y, refined on its inliers; None if none fits."""
+    """A rising line by least median of relative residuals, refitted to its inliers; None if none fits."""
     if len(x) < _FEWEST_ANCHORS:
         return None
     a, b = np.random.default_rng(0).integers(len(x), size=(2, _TRIALS))
