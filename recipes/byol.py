@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import toolkit
 from toolkit import EMA, AbsolutePath, Adjustable, EpochConfig, PerCommand, Run, pretraining
 from toolkit.images import ViewSettings, random_view
-from toolkit.pretraining import Encoder, Samples
+from toolkit.pretraining import Encoder, ImageSamples
 
 
 class Config(EpochConfig):
@@ -122,7 +122,7 @@ def train(cfg: Config) -> OnlineNetwork:
             run.log(lr=schedule.apply(optimizer, step))
             optimizer.zero_grad()
             for batch in loader.microbatches(loader.batch(step), model):
-                samples = Samples(*batch.data)
+                samples = ImageSamples(*batch.data)
                 views = [
                     random_view(samples.pixels, samples.aspects, batch.noise, settings, size, name)
                     for name, settings in (("first", cfg.first_view), ("second", cfg.second_view))

@@ -15,7 +15,7 @@ from torch.utils.data import Dataset, TensorDataset
 import toolkit
 from toolkit import AbsolutePath, Adjustable, EpochConfig, InputError, PerCommand, Run, RunSettings, pretraining
 from toolkit.images import ViewSettings, random_view
-from toolkit.pretraining import ClassScores, Encoder, Samples
+from toolkit.pretraining import ClassScores, Encoder, ImageSamples
 
 
 class Config(EpochConfig):
@@ -127,7 +127,7 @@ def train(cfg: Config) -> Classifier:
                 if linear:
                     inputs, labels = batch.data
                 else:
-                    samples = Samples(*batch.data)
+                    samples = ImageSamples(*batch.data)
                     inputs = random_view(samples.pixels, samples.aspects, batch.noise, cfg.view, size)
                     labels = samples.labels
                     run.log(unreadable=samples.unreadable.float().mean())

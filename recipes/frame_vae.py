@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import toolkit
 from toolkit import Adjustable, EpochConfig, InputError, Noise, Run, Settings, video
-from toolkit.video import ClipData, Samples
+from toolkit.video import ClipData, ClipSamples
 
 
 class FrameSettings(Settings):
@@ -83,7 +83,7 @@ def swap_colors(frames: Tensor, noise: Noise, chance: float) -> Tensor:
 
 @torch.no_grad()
 def review(run: Run, model: Autoencoder, data: ClipData, cfg: Config, accelerator: Accelerator) -> None:
-    def restore(samples: Samples) -> Tensor:
+    def restore(samples: ClipSamples) -> Tensor:
         return model(samples.frames[:, 0])[0].clamp(-1, 1)
 
     clips = data.val or data.train
@@ -113,7 +113,7 @@ def train(cfg: Config) -> Autoencoder:
             toolkit.scale_lr(optimizer, video.lr_factor(cfg.optimizer, step, steps))
             optimizer.zero_grad()
             for batch in loader.microbatches(loader.batch(step), model):
-                frames = swap_colors(Samples(*batch.data).frames[:, 0], batch.noise, cfg.swap_colors)
+                frames = swap_colors(ClipSamples(*batch.data).frames[:, 0], batch.noise, cfg.swap_colors)
                 restored, divergence = model(frames, batch.noise)
                 error, kl = (restored - frames).square().mean(), divergence.mean()
                 loss = error + cfg.kl_weight * kl

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import toolkit
 from toolkit import AbsolutePath, Adjustable, EpochConfig, InputError, Noise, PerCommand, Run, pretraining, segmentation
 from toolkit.images import ViewSettings, random_view
-from toolkit.pretraining import Decoder, Encoder, ImageData, Restoration, Samples, patchify, unpatchify
+from toolkit.pretraining import Decoder, Encoder, ImageData, ImageSamples, Restoration, patchify, unpatchify
 
 
 class Config(EpochConfig):
@@ -134,7 +134,7 @@ def train(cfg: Config) -> MaskedAutoencoder:
             run.log(lr=schedule.apply(optimizer, step))
             optimizer.zero_grad()
             for batch in loader.microbatches(loader.batch(step), model):
-                samples = Samples(*batch.data)
+                samples = ImageSamples(*batch.data)
                 images = random_view(samples.pixels, samples.aspects, batch.noise, cfg.view, size)
                 predicted, hidden = model(images, batch.noise.rand("mask", network.patches))
                 loss = compute_loss(encoder, images, predicted, hidden, cfg.normalize_pixels).mean()

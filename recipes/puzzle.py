@@ -16,10 +16,30 @@ from torch import Tensor, nn
 import toolkit
 from toolkit import AbsolutePath, Adjustable, EpochConfig, InputError, Noise, PerCommand, Run, pretraining, segmentation
 from toolkit.images import ViewSettings, random_view
-from toolkit.pretraining import Decoder, Encoder, ImageData, Restoration, Samples, patchify, unpatchify
+from toolkit.pretraining import Decoder, Encoder, ImageData, ImageSamples, Restoration, patchify, unpatchify
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 WARMUP_TILE = 32
+
+
+def shuffle_tiles(
+    images: Tensor, noise: Noise, tile: int, fixed_ratio: float, group_size: int, patch_size: int
+) -> tuple[Tensor, Tensor]:
+    """The (B, C, H, W) puzzles, and the (B, N) mask of the patches that lie in a loose slot.
+
+    Each run of `group_size` images shares one permutation, which depends on nothing but their own noise.
+    """
+    tiles, rows = patchify(images, tile), images.shape[2] // tile  # (B, M, values)
+    count = tiles.shape[1]
+    fixed = min(pretraining.share_of(count, fixed_ratio), count - 1)
+    _, slots = pretraining.split_by_draws(noise.rand("fixed tiles", count), fixed)
+    pool = tiles.take_along_dim(slots[..., None], 1).view(-1, group_size * slots.shape[1], tiles.shape[2])
+    permutation = noise.rand("deal", slots.shape[1]).view(len(pool), -1).argsort(dim=1, stable=True)
+    dealt = pool.take_along_dim(permutation[..., None], 1).view(len(tiles), -1, tiles.shape[2])
+    puzzles = unpatchify(tiles.scatter(1, slots[..., None].expand_as(dealt), dealt), tile, rows)
+
+    loose = torch.zeros_like(tiles[..., 0], dtype=torch.bool).scatter(1, slots, True).view(len(tiles), rows, 1, -1, 1)
+    return puzzles, loose.expand(-1, -1, tile // patch_size, -1, tile // patch_size).flatten(1)
 
 
 class CurriculumSettings(toolkit.Settings):
@@ -61,6 +81,38 @@ class Config(EpochConfig):
     monitor: Adjustable[pretraining.MonitorSettings] = pretraining.MonitorSettings()
     images: PerCommand[AbsolutePath | None] = None
     """The file or folder that embed reads."""
+
+
+class ShuffledAutoencoder(nn.Module):
+    def __init__(self, encoder: Encoder, decoder: Decoder) -> None:
+        super().__init__()
+        self.encoder, self.decoder = encoder, decoder
+
+    def forward(self, puzzles: Tensor, loose: Tensor) -> Tensor:
+        """The (B, N, P) patches of the original images. Only the decoder learns which of the (B, N) are `loose`."""
+        prefix, embedded = self.encoder.embed(puzzles)
+        prefix, encoded = self.encoder.encode(prefix, embedded)
+        hinted = torch.where(loose[..., None], encoded, embedded.detach())
+        return self.decoder(self.decoder.project(prefix[:, :1]), self.decoder.project(hinted))
+
+
+def build_model(cfg: Config, facts: dict[str, Any] | None = None) -> ShuffledAutoencoder:
+    """With prompts, only they and the decoder are trained."""
+    source = pretraining.open_source(cfg.encoder, facts, cfg)
+    encoder = pretraining.make_encoder(cfg.encoder, source, "prompts" if cfg.encoder.prompts else "all")
+    decoder = pretraining.make_decoder(
+        cfg.decoder, encoder, source, lambda: segmentation.U2Net(3, width=cfg.decoder.width / 64), masks=False
+    )
+    return ShuffledAutoencoder(encoder, decoder)
+
+
+def compute_loss(encoder: Encoder, images: Tensor, predicted: Tensor, loose: Tensor, normalize: bool) -> Tensor:
+    """(B,) mean squared errors of the loose patches, standardised as the encoder's input is."""
+    true = patchify(encoder.standardize(images), encoder.patch_size)
+    if normalize:
+        mean, deviation = pretraining.patch_statistics(true)
+        true = (true - mean) / deviation
+    return torch.where(loose, (predicted.float() - true).square().mean(-1), 0).sum(1) / loose.sum(1)
 
 
 def tile_sizes(size: tuple[int, int], patch_size: int) -> list[int]:
@@ -157,58 +209,6 @@ class Curriculum:
         self._thresholds, self._moves = state["thresholds"], state["moves"]
 
 
-def shuffle_tiles(
-    images: Tensor, noise: Noise, tile: int, fixed_ratio: float, group_size: int, patch_size: int
-) -> tuple[Tensor, Tensor]:
-    """The (B, C, H, W) puzzles, and the (B, N) mask of the patches that lie in a loose slot.
-
-    Each run of `group_size` images shares one permutation, which depends on nothing but their own noise.
-    """
-    tiles, rows = patchify(images, tile), images.shape[2] // tile  # (B, M, values)
-    count = tiles.shape[1]
-    fixed = min(pretraining.share_of(count, fixed_ratio), count - 1)
-    _, slots = pretraining.split_by_draws(noise.rand("fixed tiles", count), fixed)
-    pool = tiles.take_along_dim(slots[..., None], 1).view(-1, group_size * slots.shape[1], tiles.shape[2])
-    permutation = noise.rand("deal", slots.shape[1]).view(len(pool), -1).argsort(dim=1, stable=True)
-    dealt = pool.take_along_dim(permutation[..., None], 1).view(len(tiles), -1, tiles.shape[2])
-    puzzles = unpatchify(tiles.scatter(1, slots[..., None].expand_as(dealt), dealt), tile, rows)
-
-    loose = torch.zeros_like(tiles[..., 0], dtype=torch.bool).scatter(1, slots, True).view(len(tiles), rows, 1, -1, 1)
-    return puzzles, loose.expand(-1, -1, tile // patch_size, -1, tile // patch_size).flatten(1)
-
-
-class ShuffledAutoencoder(nn.Module):
-    def __init__(self, encoder: Encoder, decoder: Decoder) -> None:
-        super().__init__()
-        self.encoder, self.decoder = encoder, decoder
-
-    def forward(self, puzzles: Tensor, loose: Tensor) -> Tensor:
-        """The (B, N, P) patches of the original images. Only the decoder learns which of the (B, N) are `loose`."""
-        prefix, embedded = self.encoder.embed(puzzles)
-        prefix, encoded = self.encoder.encode(prefix, embedded)
-        hinted = torch.where(loose[..., None], encoded, embedded.detach())
-        return self.decoder(self.decoder.project(prefix[:, :1]), self.decoder.project(hinted))
-
-
-def build_model(cfg: Config, facts: dict[str, Any] | None = None) -> ShuffledAutoencoder:
-    """With prompts, only they and the decoder are trained."""
-    source = pretraining.open_source(cfg.encoder, facts, cfg)
-    encoder = pretraining.make_encoder(cfg.encoder, source, "prompts" if cfg.encoder.prompts else "all")
-    decoder = pretraining.make_decoder(
-        cfg.decoder, encoder, source, lambda: segmentation.U2Net(3, width=cfg.decoder.width / 64), masks=False
-    )
-    return ShuffledAutoencoder(encoder, decoder)
-
-
-def compute_loss(encoder: Encoder, images: Tensor, predicted: Tensor, loose: Tensor, normalize: bool) -> Tensor:
-    """(B,) mean squared errors of the loose patches, standardised as the encoder's input is."""
-    true = patchify(encoder.standardize(images), encoder.patch_size)
-    if normalize:
-        mean, deviation = pretraining.patch_statistics(true)
-        true = (true - mean) / deviation
-    return torch.where(loose, (predicted.float() - true).square().mean(-1), 0).sum(1) / loose.sum(1)
-
-
 def validate(
     model: ShuffledAutoencoder, data: ImageData, tile: int, cfg: Config, accelerator: Accelerator, picture: Path
 ) -> dict[str, float]:
@@ -280,7 +280,7 @@ def train(cfg: Config) -> ShuffledAutoencoder:
 
             # Tiles are dealt before the batch is split, so that microbatches do not cut through groups.
             batch = loader.batch(step)
-            samples = Samples(*batch.data)
+            samples = ImageSamples(*batch.data)
             images = random_view(samples.pixels, samples.aspects, batch.noise, cfg.view, size)
             puzzles, loose = shuffle_tiles(images, batch.noise, tile, ratio, cfg.group_size, encoder.patch_size)
             optimizer.zero_grad()
