@@ -115,6 +115,18 @@ def ema_decay(cfg: Config, updates: int) -> float:
     return cfg.ema_decay * (1 - math.exp(-updates / cfg.ema_ramp_steps) if cfg.ema_ramp_steps else 1)
 
 
+def load_and_augment(
+    run: Run, loader: toolkit.StepLoader, step: int, cfg: Config, size: tuple[int, int], background: int
+) -> tuple[toolkit.Batch, Tensor, Tensor]:
+    """A step's batch with its augmented (B, 3, H, W) images and (B, H, W) labels. Logs the time that this takes."""
+    started = time.perf_counter()
+    batch = loader.batch(step)
+    images, labels = batch.data  # (B, H, W, 3) uint8 and (B, H, W)
+    images, labels = segmentation.augment(images, labels, batch.noise, cfg.augment, size, background)
+    run.log(load_and_augment_seconds=time.perf_counter() - started)
+    return batch, images, labels
+
+
 def review(
     run: Run, segmenter: Segmenter, data: LabelledImages, previews: dict[str, Path], accelerator: Accelerator
 ) -> Scores | None:
@@ -171,14 +183,8 @@ def train(cfg: Config) -> nn.Module:
         for step in run.steps():
             lr = schedule.apply(optimizer, step)
             size = segmentation.input_size_at(step, data.size, cfg.augment, cfg.run.seed)
-            started = time.perf_counter()
-            batch = loader.batch(step)
-            images, labels = batch.data  # (B, H, W, 3) uint8 and (B, H, W)
-            images, labels = segmentation.augment(images, labels, batch.noise, cfg.augment, size, background)
-            run.log(
-                load_and_augment_seconds=time.perf_counter() - started, lr=lr, batch_size=schedule.batch_size_at(step)
-            )
-            run.log(input_height=size[0], input_width=size[1])
+            batch, images, labels = load_and_augment(run, loader, step, cfg, size, background)
+            run.log(lr=lr, batch_size=schedule.batch_size_at(step), input_height=size[0], input_width=size[1])
 
             # Means over the global batch, so that a labelled pixel counts the same wherever it is computed.
             totals = accelerator.reduce(segmentation.pixel_totals(labels, class_weights), "mean")
