@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import toolkit
 from toolkit import EMA, AbsolutePath, Adjustable, Batch, EpochConfig, InputError, PerCommand, Run, Settings, video
-from toolkit.video import ClipData, Conditions, Samples, VideoDecoder
+from toolkit.video import ClipData, ClipSamples, Conditions, VideoDecoder
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
@@ -98,30 +98,22 @@ def build_model(cfg: Config, facts: dict[str, Any]) -> VideoDecoder:
 
 def start_model(cfg: Config, conditions: Conditions) -> tuple[VideoDecoder, bool]:
     """A new decoder with its pretrained parts, and whether the statistics of its latents are still to be measured."""
-    codec, published = video.load_codec(cfg.vae)
-    if cfg.unet.name:
-        video.check_prediction(cfg.unet.name, cfg.diffusion.prediction)
-    elif cfg.unet.lock != "none" and cfg.run.init_from:
-        video.read_trained(cfg.run.init_from, "run.init_from")
-    unet = video.make_unet(cfg.unet, codec.channels)
-    video.lock_unet(unet, cfg.unet)
-    spec = video.DecoderSpec(
-        **{name: getattr(cfg, name) for name in ("clip", "encoder", "control", "diffusion")},
-        condition=conditions.spec,
-        vae=codec.config,
-        unet=video.own_config(unet),
+    decoder, unmeasured = video.make_decoder(
+        conditions,
+        clip=cfg.clip,
+        vae=cfg.vae,
+        encoder=cfg.encoder,
+        control=cfg.control,
+        unet=cfg.unet,
+        diffusion=cfg.diffusion,
         auxiliary=cfg.auxiliary_weight > 0,
         dropout=cfg.condition_dropout > 0,
+        init_from=cfg.run.init_from,
     )
-    decoder = VideoDecoder(spec, codec, unet, pretrained_unet=cfg.unet.name is not None)
-    decoder.null_tokens.copy_(conditions.encode([""], torch.device("cpu"))[0])
     decoder.check(cfg.decoding)
     if cfg.checkpointing:
         video.enable_checkpointing(decoder)
-    if published and cfg.unet.name:  # that UNet knows latents at the published scale
-        decoder.coder.standardize.mean.fill_(published[0])
-        decoder.coder.standardize.deviation.fill_(published[1])
-    return decoder, not (published and cfg.unet.name)
+    return decoder, unmeasured
 
 
 class Losses(NamedTuple):
@@ -135,7 +127,7 @@ def compute_losses(
     network: VideoDecoder, coder: nn.Module, denoiser: nn.Module | None, batch: Batch, cfg: Config
 ) -> Losses:
     """`coder` and `denoiser` are the network's, prepared. The warm-up has no denoiser."""
-    samples, noise, count = Samples(*batch.data), batch.noise, cfg.denoised_frames
+    samples, noise, count = ClipSamples(*batch.data), batch.noise, cfg.denoised_frames
     latents = video.augment(network.coder.standardize(samples.frames), noise, cfg.augment)  # (B, L, C, h, w)
     order = noise.rand("wanted", cfg.clip.frames).argsort(stable=True)
     wanted = torch.cat([order[:, :count].sort().values, order[:, count : cfg.wanted_frames]], dim=1)
@@ -178,6 +170,13 @@ def discriminator_loss(discriminator: nn.Module, real: Tensor, fake: Tensor) -> 
     """The mean of six hinges. Only the real pair in its true order is right."""
     scores = discriminator(torch.cat([real, mixed_pairs(real, fake), real.flip(1), fake.flip(1)]))
     return F.relu(torch.cat([1 - scores[: len(real)], 1 + scores[len(real) :]])).mean()
+
+
+def lr_factor(settings: video.OptimizerSettings, step: int, auxiliary_steps: int, steps: int) -> float:
+    """The auxiliary warm-up has no cooldown. The schedule starts again when the UNet joins."""
+    if step < auxiliary_steps:
+        return min((step + 1) / max(settings.warmup_steps, 1), 1)
+    return video.lr_factor(settings, step - auxiliary_steps, steps - auxiliary_steps)
 
 
 def review(
@@ -240,10 +239,9 @@ def train(cfg: Config) -> VideoDecoder:
         run.say(f"{conditions.describe()}\n{data.describe()}")
         for step in run.steps():
             warming = step < warmup_steps
-            if warming:
-                factor = min((step + 1) / max(cfg.optimizer.warmup_steps, 1), 1)
-            else:
-                factor = video.lr_factor(cfg.optimizer, step - warmup_steps, steps - warmup_steps)
+            factor = lr_factor(cfg.optimizer, step, warmup_steps, steps)
+
+            # Update the encoder, the control branch and, after the warm-up, the UNet.
             toolkit.scale_lr(optimizer, factor)
             optimizer.zero_grad()
             batch, pairs = loader.batch(step), []
@@ -260,6 +258,7 @@ def train(cfg: Config) -> VideoDecoder:
                 ema.update(applied, min(cfg.ema_decay, (2 + step) / (11 + step)))
             run.log(lr=optimizer.param_groups[0]["lr"])
 
+            # Update the discriminator, on the same batch.
             if pairs:
                 toolkit.scale_lr(critic_optimizer, factor)
                 critic_optimizer.zero_grad()
@@ -295,11 +294,7 @@ def evaluate(cfg: Config) -> dict[str, dict[str, float]]:
     data.check_held_out(toolkit.trained_facts(cfg, "training videos")["training videos"])
     if data.val is None:
         raise InputError("No video is held out. Name others with videos=FOLDER.")
-    count = cfg.clips or cfg.monitor.clips
-    scores = video.reconstruction_scores(decoder, data.val, count, cfg.decoding, accelerator)
-    losses = video.decoder_losses(decoder, data.val, count, accelerator)
-    scores["sampled"]["loss"] = losses["val_loss"]
-    scores |= {name: {"loss": losses[f"val_{name}_loss"]} for name in ("wrong_position", "wrong_code")}
+    scores = video.decoder_scores(decoder, data.val, cfg.clips or cfg.monitor.clips, cfg.decoding, accelerator)
     if accelerator.is_main_process:
         print(video.save_scores(out, scores, step))
     return scores
@@ -309,27 +304,10 @@ def reconstruct(cfg: Config) -> Path:
     """Draw held-out clips from their key frames, into out: by default a folder in reconstructed/ of the run."""
     accelerator = toolkit.make_accelerator(cfg.run)
     decoder, data, step = load_model(cfg, accelerator)
-    clips = data.val or data.train
-    places = clips.places(cfg.clips or 8)
-    about = [
-        {"video": place.entry.video.name, "start": place.start / cfg.data.phases / cfg.clip.fps} for place in places
-    ]
-    request = {"step": step, "weights": video.weights_fingerprint(decoder), "seed": cfg.output.seed}
-    request |= {
-        "clips": video.fingerprint(about, [place.entry.file.name for place in places]),
-        "decoding": cfg.decoding.model_dump(),
-    }
-    out = cfg.out or cfg.in_run("reconstructed", video.fingerprint(request)[:8])
-    folder = video.ClipFolder(out, request, cfg.output, accelerator)
-    for numbers in folder.batches(len(places)):
-        samples = clips.read([places[number] for number in numbers], accelerator.device)
-        noise = video.numbered_noise(cfg.output.seed, numbers, accelerator.device)
-        with accelerator.autocast():
-            latents = decoder.draw(decoder.encode(samples.frames), samples.tokens, noise, cfg.decoding)
-        fps = cfg.clip.fps * latents.shape[1] / cfg.clip.frames
-        folder.write(numbers, decoder.codec.decode(latents), fps, [about[number] for number in numbers])
-    folder.finish()
-    return out
+    clips, count = data.val or data.train, cfg.clips or 8
+    return video.save_reconstructions(
+        decoder, clips, count, cfg.decoding, cfg.output, step, cfg.in_run(), cfg.out, accelerator
+    )
 
 
 if __name__ == "__main__":

@@ -14,10 +14,9 @@ from torch import Tensor, nn
 
 import toolkit
 from toolkit import EMA, AbsolutePath, Adjustable, Batch, EpochConfig, InputError, PerCommand, Run, video
-from toolkit.video import ClipData, Conditions, Prompter, Samples, VideoDecoder, VideoGenerator
+from toolkit.video import ClipSamples, Conditions, Prompter, VideoDecoder, VideoGenerator, example_prompts
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
-MAX_EXAMPLES = 8
 
 
 class Config(EpochConfig):
@@ -54,13 +53,6 @@ class Config(EpochConfig):
     """For the verbs: the last checkpoint, or that of run.keep_best with the lowest validation loss."""
 
 
-def find_decoder(cfg: Config) -> Path:
-    finished = sorted(Path("runs/video_decoder").glob("*/model.safetensors"), key=lambda path: path.stat().st_mtime)
-    if cfg.decoder is None and not finished:
-        raise InputError("This needs a trained decoder. Run video_decoder.py first, or set decoder to its run folder.")
-    return cfg.decoder or finished[-1].parent
-
-
 def build_model(cfg: Config, facts: dict[str, Any]) -> VideoGenerator:
     """The generator and decoder that a trained run's `facts` describe."""
     spec = video.GeneratorSpec(**facts["video generator"])
@@ -69,31 +61,20 @@ def build_model(cfg: Config, facts: dict[str, Any]) -> VideoGenerator:
 
 def start_model(cfg: Config, decoder: VideoDecoder) -> tuple[VideoGenerator, Prompter]:
     """A new generator for this decoder's codes."""
-    theirs = decoder.spec.condition
-    if cfg.condition.kind is None:
-        conditions = Conditions.of_run(cfg.condition, theirs)
-    else:
-        conditions = Conditions(cfg.condition, theirs.classes if theirs.kind == "classes" else cfg.data)
-    spec = video.GeneratorSpec(
-        transformer=cfg.transformer,
-        diffusion=cfg.diffusion,
-        condition=conditions.spec,
-        dropout=cfg.condition_dropout > 0,
-        decoder=decoder.spec,
+    generator, prompter = video.make_generator(
+        decoder, cfg.condition, cfg.data, cfg.transformer, cfg.diffusion, dropout=cfg.condition_dropout > 0
     )
-    generator = VideoGenerator(spec, decoder)
-    generator.transformer.null_tokens.copy_(conditions.encode([""], torch.device("cpu"))[0])
     generator.check(cfg.sampling, cfg.decoding)
     if cfg.checkpointing:
         video.enable_checkpointing(generator.transformer)
-    return generator, Prompter(conditions, decoder)
+    return generator, prompter
 
 
 def compute_loss(
     network: VideoGenerator, model: nn.Module, batch: Batch, cfg: Config, accelerator: Accelerator
 ) -> Tensor:
     """`model` is the network's transformer, prepared."""
-    samples, noise = Samples(*batch.data), batch.noise
+    samples, noise = ClipSamples(*batch.data), batch.noise
     with accelerator.autocast():
         codes = network.transformer.standardize(network.decoder.encode(samples.frames))
     kept = noise.rand("drop condition", 1, 1) >= cfg.condition_dropout
@@ -102,9 +83,11 @@ def compute_loss(
     return F.mse_loss(model(noised.values, noised.timesteps, tokens), noised.target)
 
 
-def example_prompts(data: ClipData, prompter: Prompter) -> list[str]:
-    texts = sorted({prompter.text_of(entry.video) for entry in data.train.entries})
-    return texts[:: -(-len(texts) // MAX_EXAMPLES)]
+def find_decoder(cfg: Config) -> Path:
+    finished = sorted(Path("runs/video_decoder").glob("*/model.safetensors"), key=lambda path: path.stat().st_mtime)
+    if cfg.decoder is None and not finished:
+        raise InputError("This needs a trained decoder. Run video_decoder.py first, or set decoder to its run folder.")
+    return cfg.decoder or finished[-1].parent
 
 
 def preview(
@@ -126,13 +109,12 @@ def train(cfg: Config) -> VideoGenerator:
     """Train on the global codes of the clips in data.path, and return the generator with its decoder."""
     accelerator = toolkit.make_accelerator(cfg.run)
     video.diffusers_class("PixArtTransformer2DModel")  # a missing extra comes before a missing decoder
-    decoder, its_run = video.read_decoder(find_decoder(cfg))
-    if cfg.data.path is None and (its_data := its_run["config"]["data"]["path"]):
-        raise InputError(f"The decoder was trained on {its_data}, not on the built-in clips. Set data.path.")
+    video.diffusers_class("PixArtTransformer2DModel")  # report a missing extra before a missing decoder
+    decoder, decoder_run = video.read_decoder(find_decoder(cfg), cfg.data)
     network, prompter = start_model(cfg, decoder)
     transformer = network.to(accelerator.device).transformer
     data = video.load_clips(cfg.data, decoder.spec.clip, accelerator, decoder.codec, prompter.conditions)
-    if data.facts["training videos"] != its_run["facts"]["training videos"]:
+    if data.facts["training videos"] != decoder_run["facts"]["training videos"]:
         data.notes.append("The decoder was trained on other videos, which may include some that are held out here.")
     loader, steps = toolkit.StepLoader(data.train, accelerator, cfg), cfg.total_steps(len(data.train))
 
@@ -170,10 +152,7 @@ def train(cfg: Config) -> VideoGenerator:
         run.say(f"Decoder: {find_decoder(cfg)}\n{prompter.conditions.describe()}\n{data.describe()}")
         for step in run.steps():
             if step == 0:  # after run.init_from, which brings its own run's statistics
-                measured = data.train.read(data.train.places(256), accelerator.device).frames
-                codes = torch.cat([decoder.encode(part) for part in measured.split(16)])
-                for each in (network, exported):
-                    each.transformer.standardize.measure(codes)
+                video.measure_codes(data.train, network, exported)
             toolkit.scale_lr(optimizer, video.lr_factor(cfg.optimizer, step, steps))
             optimizer.zero_grad()
             for batch in loader.microbatches(loader.batch(step), model):
@@ -206,18 +185,10 @@ def generate(cfg: Config) -> Path:
     accelerator = toolkit.make_accelerator(cfg.run)
     generator, prompter, step = load_model(cfg, accelerator)
     prompts = prompter.read(cfg.prompt, cfg.prompts, toolkit.trained_facts(cfg, "example prompts")["example prompts"])
-    request = {"step": step, "weights": video.weights_fingerprint(generator), "seed": cfg.output.seed}
-    request |= {"list of prompts": video.fingerprint(prompts), "decoding": cfg.decoding.model_dump()}
-    request["sampling"] = cfg.sampling.model_dump() | {"scale": generator.scale(cfg.sampling)}
-    out = cfg.out or cfg.in_run("generated", video.fingerprint(request)[:8])
-    folder, clip = video.ClipFolder(out, request, cfg.output, accelerator), generator.decoder.spec.clip
-    for numbers in folder.batches(len(prompts) * cfg.repeats):
-        texts, sampling = [prompts[number % len(prompts)] for number in numbers], (cfg.sampling, cfg.decoding)
-        latents = video.draw_clips(generator, prompter, texts, numbers, cfg.output.seed, sampling, accelerator)
-        fps = clip.fps * latents.shape[1] / clip.frames
-        folder.write(numbers, generator.decoder.codec.decode(latents), fps, [{"prompt": text} for text in texts])
-    folder.finish()
-    return out
+    sampling = cfg.sampling, cfg.decoding
+    return video.save_generations(
+        generator, prompter, prompts, cfg.repeats, sampling, cfg.output, step, cfg.in_run(), cfg.out, accelerator
+    )
 
 
 def evaluate(cfg: Config) -> dict[str, dict[str, float]]:

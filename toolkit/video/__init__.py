@@ -1,18 +1,20 @@
 """Latent video diffusion with a global code (GLOBER, Sun et al. 2023). It needs the `video` extra."""
 
 from toolkit.video.augmentation import augment
+from toolkit.video.building import make_decoder, make_generator, measure_codes
 from toolkit.video.conditions import Conditions
 from toolkit.video.data.cache import fingerprint, weights_fingerprint
 from toolkit.video.data.clips import ClipData, ClipSamples, load_clips, numbered_noise
 from toolkit.video.evaluation import (
     decoder_losses,
+    decoder_scores,
     gather_columns,
     generation_scores,
     generator_loss,
     preview_reconstructions,
     reconstruction_scores,
 )
-from toolkit.video.generation import Prompter, draw_clips
+from toolkit.video.generation import Prompter, draw_clips, example_prompts, save_generations, save_reconstructions
 from toolkit.video.measures import psnr
 from toolkit.video.models.blocks import enable_checkpointing, norm_groups
 from toolkit.video.models.codec import load_codec
@@ -75,9 +77,11 @@ __all__ = [
     "augment",
     "check_prediction",
     "decoder_losses",
+    "decoder_scores",
     "diffusers_class",
     "draw_clips",
     "enable_checkpointing",
+    "example_prompts",
     "fingerprint",
     "gather_columns",
     "generation_scores",
@@ -86,8 +90,11 @@ __all__ = [
     "load_codec",
     "lock_unet",
     "lr_factor",
+    "make_decoder",
+    "make_generator",
     "make_optimizer",
     "make_unet",
+    "measure_codes",
     "norm_groups",
     "numbered_noise",
     "own_config",
@@ -96,6 +103,8 @@ __all__ = [
     "read_decoder",
     "read_trained",
     "reconstruction_scores",
+    "save_generations",
+    "save_reconstructions",
     "save_scores",
     "save_sheet",
     "scores_file",

@@ -90,6 +90,16 @@ def reconstruction_scores(
     return scores
 
 
+def decoder_scores(
+    decoder: VideoDecoder, clips: Clips, max_clips: int, settings: FrameSampling, accelerator: Accelerator
+) -> dict[str, dict[str, float]]:
+    """`reconstruction_scores` and `decoder_losses` as one table."""
+    scores = reconstruction_scores(decoder, clips, max_clips, settings, accelerator)
+    losses = decoder_losses(decoder, clips, max_clips, accelerator)
+    scores["sampled"]["loss"] = losses["val_loss"]
+    return scores | {name: {"loss": losses[f"val_{name}_loss"]} for name in ("wrong_position", "wrong_code")}
+
+
 @torch.no_grad()
 def preview_reconstructions(
     path: Path, decoder: VideoDecoder, clips: Clips, count: int, settings: FrameSampling, accelerator: Accelerator

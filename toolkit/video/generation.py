@@ -1,4 +1,4 @@
-"""From prompts, through both stages, to clips."""
+"""Sampling clips: from prompts through both stages, or from real key frames through the decoder."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +9,16 @@ from torch import Tensor
 
 from toolkit.common.errors import InputError
 from toolkit.video.conditions import Conditions
+from toolkit.video.data.cache import fingerprint, weights_fingerprint
 from toolkit.video.data.caption_tables import read_lines
-from toolkit.video.data.clips import numbered_noise
+from toolkit.video.data.clips import ClipData, Clips, numbered_noise
 from toolkit.video.data.listing import Video
 from toolkit.video.models.decoder import VideoDecoder
 from toolkit.video.models.generator import VideoGenerator
-from toolkit.video.settings import CodeSampling, FrameSampling
+from toolkit.video.settings import CodeSampling, FrameSampling, OutputSettings
+from toolkit.video.writing import ClipFolder
+
+_MAX_EXAMPLES = 8
 
 
 class Prompter:
@@ -57,6 +61,12 @@ class Prompter:
         return tokens, null if self.conditions.spec.kind == "none" else tokens
 
 
+def example_prompts(data: ClipData, prompter: Prompter) -> list[str]:
+    """A few captions or classes from all over the training split."""
+    texts = sorted({prompter.text_of(entry.video) for entry in data.train.entries})
+    return texts[:: -(-len(texts) // _MAX_EXAMPLES)]
+
+
 @torch.no_grad()
 def draw_clips(
     generator: VideoGenerator,
@@ -73,3 +83,62 @@ def draw_clips(
     with accelerator.autocast():
         codes = generator.sample(for_generator, noise, sampling[0])
         return generator.decoder.draw(codes, for_decoder, noise, sampling[1])
+
+
+def save_generations(
+    generator: VideoGenerator,
+    prompter: Prompter,
+    prompts: Sequence[str],
+    repeats: int,
+    sampling: tuple[CodeSampling, FrameSampling],
+    output: OutputSettings,
+    step: int,
+    run: Path,
+    out: Path | None,
+    accelerator: Accelerator,
+) -> Path:
+    """Sample `repeats` clips for each prompt. Returns their folder: `out`, or else one in the `run`'s generated/."""
+    request = {"step": step, "weights": weights_fingerprint(generator), "seed": output.seed}
+    request |= {"list of prompts": fingerprint(prompts), "decoding": sampling[1].model_dump()}
+    request["sampling"] = sampling[0].model_dump() | {"scale": generator.scale(sampling[0])}
+    out = out or run / "generated" / fingerprint(request)[:8]
+    folder, clip = ClipFolder(out, request, output, accelerator), generator.decoder.spec.clip
+    for numbers in folder.batches(len(prompts) * repeats):
+        texts = [prompts[number % len(prompts)] for number in numbers]
+        latents = draw_clips(generator, prompter, texts, numbers, output.seed, sampling, accelerator)
+        fps = clip.fps * latents.shape[1] / clip.frames
+        folder.write(numbers, generator.decoder.codec.decode(latents), fps, [{"prompt": text} for text in texts])
+    folder.finish()
+    return out
+
+
+def save_reconstructions(
+    decoder: VideoDecoder,
+    clips: Clips,
+    max_clips: int,
+    decoding: FrameSampling,
+    output: OutputSettings,
+    step: int,
+    run: Path,
+    out: Path | None,
+    accelerator: Accelerator,
+) -> Path:
+    """Sample clips from their key frames. Returns their folder: `out`, or else one in the `run`'s reconstructed/."""
+    places, clip = clips.places(max_clips), clips.clip
+    about = [
+        {"video": place.entry.video.name, "start": place.start / clips.settings.phases / clip.fps} for place in places
+    ]
+    request = {"step": step, "weights": weights_fingerprint(decoder), "seed": output.seed}
+    request["clips"] = fingerprint(about, [place.entry.file.name for place in places])
+    request["decoding"] = decoding.model_dump()
+    out = out or run / "reconstructed" / fingerprint(request)[:8]
+    folder = ClipFolder(out, request, output, accelerator)
+    for numbers in folder.batches(len(places)):
+        samples = clips.read([places[number] for number in numbers], accelerator.device)
+        noise = numbered_noise(output.seed, numbers, accelerator.device)
+        with accelerator.autocast():
+            latents = decoder.draw(decoder.encode(samples.frames), samples.tokens, noise, decoding)
+        fps = clip.fps * latents.shape[1] / clip.frames
+        folder.write(numbers, decoder.codec.decode(latents), fps, [about[number] for number in numbers])
+    folder.finish()
+    return out

@@ -18,7 +18,14 @@ from toolkit.video.models.control import MixtureControl, StagedControl
 from toolkit.video.models.denoiser import Denoiser
 from toolkit.video.models.encoders import AttentionEncoder, CosineEncoder
 from toolkit.video.models.published import diffusers_class
-from toolkit.video.settings import ClipSettings, ControlSettings, DiffusionSettings, EncoderSettings, FrameSampling
+from toolkit.video.settings import (
+    ClipSettings,
+    ControlSettings,
+    DataSettings,
+    DiffusionSettings,
+    EncoderSettings,
+    FrameSampling,
+)
 
 
 class DecoderSpec(BaseModel, frozen=True):
@@ -161,9 +168,11 @@ def read_trained(path: Path, setting: str) -> tuple[dict[str, Tensor], dict[str,
     return tensors, about
 
 
-def read_decoder(path: Path) -> tuple[VideoDecoder, dict[str, Any]]:
-    """The frozen decoder, and its run's `config` and `facts`."""
+def read_decoder(path: Path, data: DataSettings | None = None) -> tuple[VideoDecoder, dict[str, Any]]:
+    """The frozen decoder, and its run's `config` and `facts`. Built-in `data` is refused if it had other clips."""
     tensors, about = read_trained(path, "decoder")
     decoder = VideoDecoder.from_spec(DecoderSpec.model_validate(about["facts"]["video decoder"]))
     decoder.load_state_dict(tensors)
+    if data and data.path is None and (trained_on := about["config"]["data"]["path"]):
+        raise InputError(f"The decoder was trained on {trained_on}, not on the built-in clips. Set data.path.")
     return decoder.requires_grad_(False).eval(), about
