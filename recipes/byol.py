@@ -1,4 +1,4 @@
-"""BYOL (Grill et al. 2020): from one view of an image, an encoder predicts what its own average makes of another.
+"""BYOL (Grill et al. 2020): from one view of an image, an online network predicts its EMA's projection of another.
 
 With no arguments it learns generated textures.
 """
@@ -25,16 +25,16 @@ class Config(EpochConfig):
     second_view: ViewSettings = ViewSettings(crop_area=0.08, jitter=0.8, grey=0.2, blur=0.1, solarize=0.2)
     encoder: pretraining.EncoderSettings = pretraining.EncoderSettings(name="mini_resnet")
     hidden_width: PositiveInt = 512
-    """The hidden layer of the projector and of the predictor."""
+    """Width of the hidden layer of the projector and of the predictor."""
     output_width: PositiveInt = 128
-    """Their output."""
+    """Width of the projections and of the predictions."""
     target_momentum: Annotated[float, Field(ge=0, le=1)] = 0.8
-    """The share of the target network that each update keeps."""
+    """EMA decay τ of the target network, ξ ← τξ + (1 − τ)θ, at the first step."""
     momentum_schedule: Literal["cosine", "constant"] = "cosine"
-    """cosine takes that share up to 1 by the end; constant leaves it."""
+    """Schedule of the target's EMA decay: cosine raises it to 1 by the last step; constant keeps target_momentum."""
     optimizer: pretraining.OptimizerSettings = pretraining.OptimizerSettings(lr=2e-3, weight_decay=0.5)
     predictor_lr_factor: PositiveFloat = 20
-    """The predictor's rate over the others'. One that lags lets a short run's features shrink to a few dimensions."""
+    """Multiplier of the predictor's learning rate. In a short run, a slow predictor causes dimensional collapse."""
     eval_every: Adjustable[PositiveInt | None] = 100
     """Steps between evaluations. The last step has one in any case."""
     monitor: Adjustable[pretraining.MonitorSettings] = pretraining.MonitorSettings()
@@ -66,7 +66,7 @@ def build_model(cfg: Config, facts: dict[str, Any] | None = None) -> OnlineNetwo
 
 
 def make_target(network: OnlineNetwork) -> EMA:
-    """The encoder and the projector, trailing. They normalise by each batch, and keep no statistics of their own."""
+    """The target network, an EMA of the encoder and the projector. Its BatchNorms always use batch statistics."""
     target = EMA(nn.Sequential(network.encoder, network.projector))
     for module in target.model.modules():
         if hasattr(module, "track_running_stats"):
@@ -75,7 +75,7 @@ def make_target(network: OnlineNetwork) -> EMA:
 
 
 def compute_loss(predictions: list[Tensor], projections: list[Tensor]) -> Tensor:
-    """Each view's prediction against the other's projection. The two terms are summed, so it lies from 0 to 8."""
+    """(2 − 2 cos(q₁, z₂)) + (2 − 2 cos(q₂, z₁)), from 0 to 8, for the two views' predictions q and projections z."""
     first, second = (
         2 - 2 * F.cosine_similarity(predicted.float(), projected.float())
         for predicted, projected in zip(predictions, reversed(projections), strict=True)
@@ -84,6 +84,7 @@ def compute_loss(predictions: list[Tensor], projections: list[Tensor]) -> Tensor
 
 
 def momentum_at(cfg: Config, step: int, steps: int) -> float:
+    """τ = 1 − (1 − target_momentum) (1 + cos(π step / steps)) / 2, or target_momentum throughout."""
     remaining = (1 + math.cos(math.pi * step / steps)) / 2 if cfg.momentum_schedule == "cosine" else 1
     return 1 - (1 - cfg.target_momentum) * remaining
 

@@ -21,13 +21,13 @@ from toolkit.pretraining import ClassScores, Encoder, ImageSamples
 class Config(EpochConfig):
     default_steps: ClassVar[int] = 300
     mode: Literal["full", "linear", "prompts"] = "full"
-    """full trains everything; linear only the head, on features that are computed once; prompts those and the head."""
+    """What to train: full (everything), linear (the head, on cached features) or prompts (those and the head)."""
     data: pretraining.DataSettings = pretraining.DataSettings()
     view: ViewSettings = ViewSettings(crop_area=0.6)
     encoder: pretraining.EncoderSettings = pretraining.EncoderSettings(name="mini_resnet")
     optimizer: pretraining.OptimizerSettings = pretraining.OptimizerSettings(reference_batch_size=None, beta2=0.999)
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The share of each label that is spread over all classes."""
+    """Label smoothing ε: the target is (1 − ε) one-hot + ε / classes."""
     eval_every: Adjustable[PositiveInt | None] = 100
     """Steps between evaluations. The last step has one in any case."""
     split: PerCommand[Literal["train", "val", "test"] | None] = None
@@ -35,7 +35,7 @@ class Config(EpochConfig):
     images: PerCommand[AbsolutePath | None] = None
     """The file or folder that predict and embed read; or class folders that evaluate scores in place of a split."""
     weights: PerCommand[Literal["best", "last"]] = "best"
-    """For the other verbs: the checkpoint with the best accuracy on val, if there is one, or the last."""
+    """Checkpoint that the verbs other than train load: best (by accuracy on val, if there is that split) or last."""
     run: RunSettings = RunSettings(keep_best=1)
 
 
@@ -72,7 +72,7 @@ def build_encoder(cfg: Config, facts: dict[str, Any] | None = None) -> Encoder:
 
 
 def build_model(cfg: Config, facts: dict[str, Any], encoder: Encoder | None = None) -> Classifier:
-    """Training brings its `encoder`, as it reads the images at that one's size before it knows their classes."""
+    """Training passes its own `encoder`, whose input size it needed to load the data and so find the classes."""
     return Classifier(encoder or build_encoder(cfg, facts), len(facts["classes"]))
 
 

@@ -17,7 +17,7 @@ from toolkit.video import ClipData, ClipSamples
 
 class FrameSettings(Settings):
     size: toolkit.Size = (32, 32)
-    """[height, width] or one side. Each frame's largest central part of that shape is resized to it."""
+    """Frame size, as [height, width] or one side. Frames are centre-cropped to that aspect ratio and resized."""
     fps: Annotated[PositiveFloat, Field(le=240)] = 8
     """Frames to take from each second of video."""
 
@@ -28,17 +28,17 @@ class Config(EpochConfig):
     data: video.DataSettings = video.DataSettings()
     clip: FrameSettings = FrameSettings()
     widths: video.Widths = (16, 32, 32)
-    """Channels of each level. Each level after the first halves the resolution."""
+    """Channels at each level of the VAE. Each level after the first halves the resolution."""
     depth: PositiveInt = 1
-    """Residual blocks at each level."""
+    """Residual blocks at each level of the VAE."""
     latent_channels: PositiveInt = 4
     """Channels of a latent."""
     middle_attention: bool = False
-    """Give the middle blocks attention, as Stable Diffusion's have."""
+    """Add self-attention to the VAE's middle blocks, as in Stable Diffusion's."""
     kl_weight: NonNegativeFloat = 1e-6
-    """The weight of the KL divergence, summed over a latent, beside the mean squared error of pixels."""
+    """Weight of the KL divergence from N(0, I), summed over a latent. The pixels' mean squared error has weight 1."""
     swap_colors: Annotated[float, Field(ge=0, le=1)] = 0.3
-    """The chance of permuting a frame's colour channels, so that a small data set does not narrow the palette."""
+    """Probability of permuting a frame's colour channels, so that a small data set does not narrow the palette."""
     optimizer: video.OptimizerSettings = video.OptimizerSettings()
     eval_every: Adjustable[PositiveInt | None] = 500
     """Steps between evaluations. The last step has one in any case."""
@@ -46,14 +46,14 @@ class Config(EpochConfig):
 
 
 class Autoencoder(nn.Module):
-    """diffusers' own forward draws from a generator, and returns no posterior."""
+    """Wraps `AutoencoderKL`, whose own forward samples from a torch.Generator and does not return the posterior."""
 
     def __init__(self, vae: Any) -> None:
         super().__init__()
         self.vae = vae
 
     def forward(self, frames: Tensor, noise: Noise | None = None) -> tuple[Tensor, Tensor]:
-        """The restored frames, and each one's KL divergence. Without noise, from the posterior's mean."""
+        """The reconstructions, and the (B,) KL divergences ½ Σ (μ² + σ² − 1 − log σ²). Without `noise`, decodes μ."""
         posterior = self.vae.encode(frames).latent_dist
         mean, log_variance = posterior.mean.float(), posterior.logvar.float()
         latents = mean + (log_variance / 2).exp() * noise.randn("latent", *mean.shape[1:]) if noise else mean

@@ -1,4 +1,4 @@
-"""MAE (He et al. 2021): a ViT learns from unlabelled images by restoring the patches that it was not shown.
+"""MAE (He et al. 2021): a ViT learns from unlabelled images by reconstructing their masked patches.
 
 With no arguments it learns generated textures. B images, N patches of P values, K of them visible.
 """
@@ -26,9 +26,9 @@ class Config(EpochConfig):
     encoder: pretraining.EncoderSettings = pretraining.EncoderSettings()
     decoder: pretraining.DecoderSettings = pretraining.DecoderSettings()
     mask_ratio: Annotated[float, Field(gt=0, lt=1)] = 0.75
-    """The share of the patches that are hidden."""
+    """Fraction of each image's patches that are masked."""
     normalize_pixels: bool = False
-    """Predict each patch relative to its own mean and deviation."""
+    """Normalise each target patch by its own mean and standard deviation (MAE's norm_pix_loss)."""
     optimizer: pretraining.OptimizerSettings = pretraining.OptimizerSettings(lr=1e-2)
     eval_every: Adjustable[PositiveInt | None] = 500
     """Steps between evaluations. The last step has one in any case."""
@@ -49,19 +49,19 @@ class MaskedAutoencoder(nn.Module):
             )
 
     def forward(self, images: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-        """The (B, N, P) predicted patches and the (B, N) mask of the hidden ones. The smallest draws stay visible."""
-        shown, _ = pretraining.split_by_draws(draws, self.visible)  # (B, K)
+        """The (B, N, P) predicted patches, and (B, N) which were masked: all but those of the K smallest `draws`."""
+        kept, _ = pretraining.split_by_draws(draws, self.visible)  # (B, K)
         prefix, tokens = self.encoder.embed(images)
-        prefix, tokens = self.encoder.encode(prefix, tokens.take_along_dim(shown[..., None], 1))
+        prefix, tokens = self.encoder.encode(prefix, tokens.take_along_dim(kept[..., None], 1))
         class_token, tokens = self.decoder.project(prefix[:, :1]), self.decoder.project(tokens)
         assert self.decoder.mask_token is not None
-        gaps = self.decoder.mask_token.to(tokens.dtype).expand(len(images), self.patches, -1)
-        tokens = gaps.scatter(1, shown[..., None].expand_as(tokens), tokens)
-        return self.decoder(class_token, tokens), torch.ones_like(draws, dtype=torch.bool).scatter(1, shown, False)
+        mask_tokens = self.decoder.mask_token.to(tokens.dtype).expand(len(images), self.patches, -1)
+        tokens = mask_tokens.scatter(1, kept[..., None].expand_as(tokens), tokens)
+        return self.decoder(class_token, tokens), torch.ones_like(draws, dtype=torch.bool).scatter(1, kept, False)
 
 
 def build_model(cfg: Config, facts: dict[str, Any] | None = None) -> MaskedAutoencoder:
-    """With prompts, only they and the decoder are trained."""
+    """With prompts, the backbone is frozen, and only the prompts and the decoder are trained."""
     source = pretraining.open_source(cfg.encoder, facts, cfg)
     encoder = pretraining.make_encoder(cfg.encoder, source, "prompts" if cfg.encoder.prompts else "all")
     decoder = pretraining.make_decoder(
@@ -71,7 +71,7 @@ def build_model(cfg: Config, facts: dict[str, Any] | None = None) -> MaskedAutoe
 
 
 def compute_loss(encoder: Encoder, images: Tensor, predicted: Tensor, hidden: Tensor, normalize: bool) -> Tensor:
-    """(B,) mean squared errors of the hidden patches, standardised as the encoder's input is."""
+    """(B,) mean squared errors over the masked patches, in pixels standardised as the encoder's input is."""
     true = patchify(encoder.standardize(images), encoder.patch_size)
     if normalize:
         mean, deviation = pretraining.patch_statistics(true)
@@ -91,11 +91,11 @@ def validate(
 ) -> dict[str, float]:
     if data.held_out is None:
         return {}
-    at_once = cfg.microbatch_size or cfg.batch_size // accelerator.num_processes
+    batch_size = cfg.microbatch_size or cfg.batch_size // accelerator.num_processes
     restored = partial(restore, model, cfg.normalize_pixels)
     with pretraining.evaluating(model):
         loss = pretraining.held_out_loss(
-            restored, data.held_out, model.encoder, cfg.normalize_pixels, at_once, cfg.monitor, accelerator, picture
+            restored, data.held_out, model.encoder, cfg.normalize_pixels, batch_size, cfg.monitor, accelerator, picture
         )
     return {f"{data.held_out_name}_loss": loss}
 

@@ -1,6 +1,7 @@
 """PuzzleTuning (arXiv:2311.06712): a ViT, or only its prompts, learns to put shuffled tiles back into their images.
 
-With no arguments it learns generated textures from scratch. B images, N patches of P values.
+With no arguments it learns generated textures from scratch. B images, each of M tiles and of N patches of P values.
+A tile is a square of whole patches. It is either fixed, and stays in place, or loose, and is shuffled.
 """
 
 import math
@@ -19,15 +20,16 @@ from toolkit.images import ViewSettings, random_view
 from toolkit.pretraining import Decoder, Encoder, ImageData, ImageSamples, Restoration, patchify, unpatchify
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
-WARMUP_TILE = 32
+WARMUP_TILE = 32  # pixels: during the learning-rate warm-up, a scheduled tile side is the one nearest to this
 
 
 def shuffle_tiles(
     images: Tensor, noise: Noise, tile: int, fixed_ratio: float, group_size: int, patch_size: int
 ) -> tuple[Tensor, Tensor]:
-    """The (B, C, H, W) puzzles, and the (B, N) mask of the patches that lie in a loose slot.
+    """The (B, C, H, W) puzzles, and the (B, N) mask of the patches that lie in a loose tile.
 
-    Each run of `group_size` images shares one permutation, which depends on nothing but their own noise.
+    Each image keeps ⌊fixed_ratio M⌋ random tiles, at most M − 1. The loose tiles of `group_size` consecutive images are
+    pooled and permuted. The permutation depends only on those images' noise, and so not on the number of processes.
     """
     tiles, rows = patchify(images, tile), images.shape[2] // tile  # (B, M, values)
     count = tiles.shape[1]
@@ -35,8 +37,8 @@ def shuffle_tiles(
     _, slots = pretraining.split_by_draws(noise.rand("fixed tiles", count), fixed)
     pool = tiles.take_along_dim(slots[..., None], 1).view(-1, group_size * slots.shape[1], tiles.shape[2])
     permutation = noise.rand("deal", slots.shape[1]).view(len(pool), -1).argsort(dim=1, stable=True)
-    dealt = pool.take_along_dim(permutation[..., None], 1).view(len(tiles), -1, tiles.shape[2])
-    puzzles = unpatchify(tiles.scatter(1, slots[..., None].expand_as(dealt), dealt), tile, rows)
+    shuffled = pool.take_along_dim(permutation[..., None], 1).view(len(tiles), -1, tiles.shape[2])
+    puzzles = unpatchify(tiles.scatter(1, slots[..., None].expand_as(shuffled), shuffled), tile, rows)
 
     loose = torch.zeros_like(tiles[..., 0], dtype=torch.bool).scatter(1, slots, True).view(len(tiles), rows, 1, -1, 1)
     return puzzles, loose.expand(-1, -1, tile // patch_size, -1, tile // patch_size).flatten(1)
@@ -44,37 +46,37 @@ def shuffle_tiles(
 
 class CurriculumSettings(toolkit.Settings):
     sizes: Literal["fixed", "linear", "reverse", "loop", "random", "loss_back", "loss_hold"] = "fixed"
-    """How the tile side changes: fixed, linear, reverse, loop, random, loss_back or loss_hold."""
+    """Schedule of the tile side: fixed, linear, reverse, loop, random, loss_back or loss_hold (docs/puzzle.md)."""
     ratios: Literal["fixed", "decay", "loss_back", "loss_hold"] = "fixed"
-    """How the share of fixed tiles changes: fixed, decay, loss_back or loss_hold."""
+    """Schedule of the fraction of unshuffled tiles: fixed, decay, loss_back or loss_hold (docs/puzzle.md)."""
     tile: PositiveInt | None = None
-    """The fixed tile side in pixels, which the held-out loss always uses; by default the patch side."""
+    """Tile side in pixels with sizes=fixed, and always for the held-out loss; by default the patch side."""
     ratio: BelowOne = 0.25
-    """The fixed share, which the held-out loss always uses. A changing one falls from three times this."""
+    """Fraction of unshuffled tiles with ratios=fixed, and for the held-out loss. Schedules start at 3 times this."""
     thinning: Literal["all", "odd", "even"] = "all"
-    """Use all possible sides; the 1st, 3rd, 5th and so on (odd); or the 1st, 2nd, 4th and so on (even)."""
+    """Tile sides that a schedule uses: all that fit; the 1st, 3rd, 5th, ... (odd); or the 1st, 2nd, 4th, ... (even)."""
     loop_epochs: PositiveInt = 3
-    """Epochs that loop spends on each side."""
+    """Epochs that sizes=loop spends on each tile side."""
     size_threshold: PositiveFloat | None = None
-    """An epoch's loss below this makes the tiles smaller; by default the first loss that is compared."""
+    """Epoch loss below which sizes=loss_back or loss_hold shrinks the tiles; by default the first one compared."""
     ratio_threshold: PositiveFloat | None = None
-    """The same for making the fixed share smaller."""
+    """Epoch loss below which ratios=loss_back or loss_hold shuffles more tiles; by default the first one compared."""
     threshold_decay: Annotated[float, Field(gt=0, le=1)] = 0.933
-    """Multiplies a threshold each time that the loss is below it."""
+    """Factor on size_threshold or ratio_threshold each time that an epoch's loss is below it."""
 
 
 class Config(EpochConfig):
     default_steps: ClassVar[int] = 1600
     batch_size: PositiveInt = 16
     group_size: PositiveInt = 4
-    """Images that exchange loose tiles. It must divide each process's batch; 1 is a jigsaw within each image."""
+    """Images among which tiles are shuffled. It must divide each process's batch; 1 is a jigsaw within each image."""
     data: pretraining.DataSettings = pretraining.DataSettings()
     view: ViewSettings = ViewSettings(crop_area=0.8, crop_aspect=1, flip_vertical=0.5)
     encoder: pretraining.EncoderSettings = pretraining.EncoderSettings(name="micro_vit")
     decoder: pretraining.DecoderSettings = pretraining.DecoderSettings()
     curriculum: CurriculumSettings = CurriculumSettings()
     normalize_pixels: bool = False
-    """Predict each patch relative to its own mean and deviation."""
+    """Normalise each target patch by its own mean and standard deviation (MAE's norm_pix_loss)."""
     optimizer: pretraining.OptimizerSettings = pretraining.OptimizerSettings(lr=4e-2)
     eval_every: Adjustable[PositiveInt | None] = 500
     """Steps between evaluations. The last step has one in any case."""
@@ -89,7 +91,11 @@ class ShuffledAutoencoder(nn.Module):
         self.encoder, self.decoder = encoder, decoder
 
     def forward(self, puzzles: Tensor, loose: Tensor) -> Tensor:
-        """The (B, N, P) patches of the original images. Only the decoder learns which of the (B, N) are `loose`."""
+        """The (B, N, P) patches of the original images.
+
+        The encoder is not told which of the (B, N) patches are `loose`. At the fixed ones, the decoder gets the patch
+        embedding as a hint, with a stop-gradient, in place of the encoder's output.
+        """
         prefix, embedded = self.encoder.embed(puzzles)
         prefix, encoded = self.encoder.encode(prefix, embedded)
         hinted = torch.where(loose[..., None], encoded, embedded.detach())
@@ -97,7 +103,7 @@ class ShuffledAutoencoder(nn.Module):
 
 
 def build_model(cfg: Config, facts: dict[str, Any] | None = None) -> ShuffledAutoencoder:
-    """With prompts, only they and the decoder are trained."""
+    """With prompts, the backbone is frozen, and only the prompts and the decoder are trained."""
     source = pretraining.open_source(cfg.encoder, facts, cfg)
     encoder = pretraining.make_encoder(cfg.encoder, source, "prompts" if cfg.encoder.prompts else "all")
     decoder = pretraining.make_decoder(
@@ -107,7 +113,7 @@ def build_model(cfg: Config, facts: dict[str, Any] | None = None) -> ShuffledAut
 
 
 def compute_loss(encoder: Encoder, images: Tensor, predicted: Tensor, loose: Tensor, normalize: bool) -> Tensor:
-    """(B,) mean squared errors of the loose patches, standardised as the encoder's input is."""
+    """(B,) mean squared errors over the loose patches, in pixels standardised as the encoder's input is."""
     true = patchify(encoder.standardize(images), encoder.patch_size)
     if normalize:
         mean, deviation = pretraining.patch_statistics(true)
@@ -135,7 +141,7 @@ def fixed_tile(settings: CurriculumSettings, size: tuple[int, int], patch_size: 
 class Curriculum:
     """How hard the puzzle is in each epoch. Smaller tiles and fewer fixed ones are harder.
 
-    Feed it each step's loss. It reads their mean once an epoch, and only if a strategy goes by the loss.
+    Feed it each step's loss. Their mean is read once an epoch (a host sync), and only by the loss-driven schedules.
     """
 
     def __init__(
@@ -156,14 +162,14 @@ class Curriculum:
         self._moves = {"sizes": 0, "ratios": 0}  # 1 is harder than planned, -1 easier
 
     def at(self, epoch: int, step: int) -> tuple[int, float]:
-        """The tile side and the share of fixed tiles."""
+        """The tile side and the fraction of fixed tiles."""
         if epoch != self._epoch:
             self._start_epoch(epoch)
         progress = (epoch - self._warmup_epochs) / (self._epochs - self._warmup_epochs)
         return self._tile(epoch, step, progress), self._ratio(progress)
 
     def observe(self, loss: Tensor) -> None:
-        """Give all processes the same value."""
+        """Record a step's loss, all-reduced so that every process takes the same decisions."""
         self._losses = self._losses.to(loss.device) + torch.stack([loss.detach(), torch.ones_like(loss)])
 
     def _start_epoch(self, epoch: int) -> None:
@@ -212,7 +218,7 @@ class Curriculum:
 def validate(
     model: ShuffledAutoencoder, data: ImageData, tile: int, cfg: Config, accelerator: Accelerator, picture: Path
 ) -> dict[str, float]:
-    """At one tile side and one ratio throughout, so that the figures of a run can be compared."""
+    """The held-out loss, at one tile side and one ratio throughout, so that it is comparable across a run."""
     if data.held_out is None:
         return {}
 
@@ -224,10 +230,10 @@ def validate(
         errors = compute_loss(model.encoder, images, predicted, loose, cfg.normalize_pixels)
         return Restoration(puzzles, predicted, loose, errors)
 
-    at_once = math.lcm(cfg.group_size, 8)
+    batch_size = math.lcm(cfg.group_size, 8)
     with pretraining.evaluating(model):
         loss = pretraining.held_out_loss(
-            restore, data.held_out, model.encoder, cfg.normalize_pixels, at_once, cfg.monitor, accelerator, picture
+            restore, data.held_out, model.encoder, cfg.normalize_pixels, batch_size, cfg.monitor, accelerator, picture
         )
     return {f"{data.held_out_name}_loss": loss}
 
@@ -278,7 +284,7 @@ def train(cfg: Config) -> ShuffledAutoencoder:
             run.log(lr=schedule.apply(optimizer, step))
             tile, ratio = curriculum.at(step * cfg.batch_size // len(data.train), step)
 
-            # Tiles are dealt before the batch is split, so that microbatches do not cut through groups.
+            # Tiles are shuffled before the batch is split, so that microbatches do not cut through groups.
             batch = loader.batch(step)
             samples = ImageSamples(*batch.data)
             images = random_view(samples.pixels, samples.aspects, batch.noise, cfg.view, size)

@@ -22,13 +22,13 @@ Facts = dict[str, Any]
 
 class ModelSettings(Settings):
     kind: Literal["u2net", "u2net_small", "u2net_full", "upernet"] = "u2net"
-    """u2net (with SiLU and a pooling branch), the paper's u2net_small and u2net_full, or upernet."""
+    """The network: u2net (with SiLU and a pooling branch), the paper's u2net_small and u2net_full, or upernet."""
     width: PositiveFloat = 0.5
     """Multiplies all of U²-Net's channel counts, or those of UPerNet's decoder. 1 is the published size."""
     backbone: str = "resnet18.a1_in1k"
     """UPerNet's backbone: a timm name, hf-hub:REPO, or a folder that timm saved."""
     pretrained: bool = True
-    """Whether that backbone starts from its published weights."""
+    """Whether UPerNet's backbone starts from its published weights."""
 
     @model_validator(mode="after")
     def _refuse_unused_backbone(self) -> "ModelSettings":
@@ -41,11 +41,11 @@ class LossSettings(Settings):
     cross_entropy: NonNegativeFloat = 1.0
     """The weight of the softmax cross-entropy."""
     dice: NonNegativeFloat = 1.0
-    """The weight of one minus the mean Dice score."""
+    """The weight of the soft Dice loss, 1 − the mean Dice score over classes."""
     bce: NonNegativeFloat = 0.0
     """The weight of the binary cross-entropy of each class against the rest."""
     class_weights: Literal["equal", "sqrt", "median"] | tuple[NonNegativeFloat, ...] = "equal"
-    """In the cross-entropy: equal, median (the median class share over a class's own), its sqrt, or a list."""
+    """Class weights of the cross-entropy: equal, median (median frequency / class frequency), its sqrt, or a list."""
 
     @model_validator(mode="after")
     def _need_a_term(self) -> "LossSettings":
@@ -65,9 +65,9 @@ class Config(EpochConfig):
     loss: LossSettings = LossSettings()
     optimizer: segmentation.OptimizerSettings = segmentation.OptimizerSettings()
     ema_decay: Annotated[float, Field(ge=0, lt=1)] = 0.9999
-    """The limit of the moving average's decay. The average is evaluated and exported; 0 makes it the live weights."""
+    """Final decay of the EMA of the weights, which is evaluated and exported; 0 makes it the live weights."""
     ema_ramp_steps: NonNegativeInt = 100
-    """The decay approaches that limit as 1 - exp(-step / this)."""
+    """Time constant of the EMA's warm-up: its decay is ema_decay × (1 − exp(−step / this))."""
     eval_every: Adjustable[PositiveInt | None] = 100
     """Steps between validations and previews. The last step has them in any case."""
     preview_images: Adjustable[AbsolutePath | None] = None
@@ -78,14 +78,14 @@ class Config(EpochConfig):
     images: PerCommand[toolkit.OneOrMore[AbsolutePath]] = ()
     """The files or folders that predict reads; or one folder that evaluate scores in place of a split."""
     masks: PerCommand[AbsolutePath | None] = None
-    """The masks of that folder, which must encode the classes as the training masks did."""
+    """The folder of masks for evaluate's images. They must encode the classes as the training masks did."""
     weights: PerCommand[Literal["best", "last"]] = "best"
-    """For the other verbs: the checkpoint with the best validation mIoU, or the last."""
+    """Checkpoint that evaluate and predict load: best (by validation mIoU) or last."""
     run: RunSettings = RunSettings(keep_best=1)
 
 
 def build_model(cfg: Config, facts: Facts) -> nn.Module:
-    """A trained run's `facts` also describe its backbone. Its weights will follow, so nothing is downloaded."""
+    """A trained run's `facts` also describe its backbone. The caller loads the weights, so nothing is downloaded."""
     classes, size = len(Classes.from_json(facts["classes"])), (facts["size"][0], facts["size"][1])
     model: nn.Module
     if cfg.model.kind == "upernet":
@@ -144,7 +144,7 @@ def review(
 
 
 def train(cfg: Config) -> nn.Module:
-    """Train on data.path, and return the moving average of the model."""
+    """Train on data.path, and return the EMA of the model."""
     accelerator = toolkit.make_accelerator(cfg.run)
     previews = segmentation.find_previews(cfg.preview_images)
     data = segmentation.load_data(cfg.data, accelerator)
@@ -152,8 +152,8 @@ def train(cfg: Config) -> nn.Module:
     class_weights = segmentation.class_weights(cfg.loss.class_weights, shares).to(accelerator.device)
     background = int(shares.argmax())
     samples = segmentation.TrainingSamples(data, cfg.data)
-    length = cfg.epochs and cfg.epochs * len(samples)
-    schedule = segmentation.Schedule.plan(cfg.optimizer, cfg.batch_size, cfg.total_steps(len(samples)), length)
+    total_samples = cfg.epochs and cfg.epochs * len(samples)
+    schedule = segmentation.Schedule.plan(cfg.optimizer, cfg.batch_size, cfg.total_steps(len(samples)), total_samples)
     loader = toolkit.StepLoader(samples, accelerator, cfg, schedule.batch_size_at)
 
     network = build_model(cfg, data.facts | toolkit.resumed_facts(cfg, "model.backbone", "backbone")).to(
@@ -186,7 +186,7 @@ def train(cfg: Config) -> nn.Module:
             batch, images, labels = load_and_augment(run, loader, step, cfg, size, background)
             run.log(lr=lr, batch_size=schedule.batch_size_at(step), input_height=size[0], input_width=size[1])
 
-            # Means over the global batch, so that a labelled pixel counts the same wherever it is computed.
+            # The denominators are all-reduced, so that a labelled pixel weighs the same in any microbatch or process.
             totals = accelerator.reduce(segmentation.pixel_totals(labels, class_weights), "mean")
             optimizer.zero_grad()
             for part in loader.microbatches(batch, model):

@@ -29,7 +29,7 @@ class Config(RecipeConfig):
     lr: PositiveFloat = 1e-2
     """Peak learning rate."""
     warmup_steps: NonNegativeInt = 50
-    """Steps over which the learning rate climbs."""
+    """Steps of learning-rate warm-up."""
     jitter: NonNegativeFloat = 0.02
     """Standard deviation of the noise that augments the training points."""
     eval_every: Adjustable[PositiveInt | None] = 250
@@ -62,7 +62,7 @@ def evaluate(model: nn.Module, device: torch.device) -> dict[str, Tensor]:
 
 
 def train(cfg: Config) -> nn.Module:
-    """Train the classifier and return its moving average."""
+    """Train the classifier and return the EMA of its weights."""
     accelerator = make_accelerator(cfg.run)
     network = build_model(cfg).to(accelerator.device)
     ema = EMA(network, decay=0.98)

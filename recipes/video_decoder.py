@@ -1,4 +1,4 @@
-"""GLOBER's first stage (Sun et al. 2023): squeeze a clip into one global code, and draw any frame from that code.
+"""GLOBER's first stage (Sun et al. 2023): encode a clip as one global code, and decode any frame of it by diffusion.
 
 With no arguments it learns generated clips of moving discs, without a VAE. B clips of L frames.
 """
@@ -22,7 +22,7 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
 class AdversarialSettings(Settings):
     weight: NonNegativeFloat = 0
-    """The weight of the coherence loss on pairs of frames; GLOBER's is 0.1. At 0 there is no discriminator."""
+    """Weight of the adversarial coherence loss on frame pairs; GLOBER's is 0.1. At 0 there is no discriminator."""
     widths: video.Widths = (32, 64)
     """The discriminator's channels at each level."""
 
@@ -31,7 +31,7 @@ class Config(EpochConfig):
     default_steps: ClassVar[int] = 1600
     batch_size: PositiveInt = 8
     vae: Adjustable[video.ModelName | None] = None
-    """A run of frame_vae.py, or Stable Diffusion or an AutoencoderKL as a hub name or folder; by default none."""
+    """Frozen VAE: a frame_vae.py run, or Stable Diffusion or an AutoencoderKL (hub name or folder); by default none."""
     data: video.DataSettings = video.DataSettings()
     clip: video.ClipSettings = video.ClipSettings()
     condition: video.ConditionSettings = video.ConditionSettings()
@@ -41,23 +41,23 @@ class Config(EpochConfig):
     unet: video.UNetSettings = video.UNetSettings()
     diffusion: video.DiffusionSettings = video.DiffusionSettings()
     denoised_frames: PositiveInt = 2
-    """Different frames of each clip that a step denoises."""
+    """Frames of each clip on which a step computes the diffusion loss."""
     auxiliary_frames: PositiveInt = 4
-    """Frames, those among them, whose clean latents the control branch is asked for directly."""
+    """Frames of each clip, the denoised ones included, whose clean latents the auxiliary head regresses."""
     auxiliary_weight: NonNegativeFloat = 1
-    """The weight of that loss, which makes a small model learn motion. At 0 there is no such head."""
+    """Weight of the auxiliary head's MSE on clean latents, which teaches a small model motion; 0 removes the head."""
     auxiliary_warmup_fraction: BelowOne = 0.55
-    """The share of the steps that train on it alone, without the UNet, and so are quick."""
+    """Fraction of the steps, at the start, that train on the auxiliary loss without the UNet, and so are quick."""
     kl_weight: NonNegativeFloat = 1e-6
-    """The weight of the code's KL divergence, summed over the code."""
+    """Weight of the global code's KL divergence from N(0, I), summed over the code."""
     condition_dropout: BelowOne = 0.05
-    """The chance that a clip loses its condition, and apart from that its key frames. Guidance needs it."""
+    """Probability of dropping a clip's condition and, independently, its key frames, for classifier-free guidance."""
     adversarial: AdversarialSettings = AdversarialSettings()
     optimizer: video.OptimizerSettings = video.OptimizerSettings()
     ema_decay: BelowOne = 0
-    """Export an average of all trained weights, with this decay; at 0 the weights themselves."""
+    """Decay of the EMA of all trained weights, which is evaluated and exported; 0 uses the live weights."""
     checkpointing: Adjustable[bool] = False
-    """Recompute activations in the backward pass, which saves memory and costs time."""
+    """Gradient checkpointing: recompute activations in the backward pass, which saves memory and costs time."""
     eval_every: Adjustable[PositiveInt | None] = 500
     """Steps between evaluations. The last step has one in any case."""
     monitor: Adjustable[video.MonitorSettings] = video.MonitorSettings()
@@ -66,16 +66,16 @@ class Config(EpochConfig):
     videos: PerCommand[AbsolutePath | None] = None
     """A video or a folder for reconstruct and evaluate, in place of the held-out ones."""
     clips: PerCommand[PositiveInt | None] = None
-    """The most clips that reconstruct draws, by default 8; or that evaluate scores, by default monitor.clips."""
+    """Maximum number of clips that reconstruct samples (by default 8) or evaluate scores (by default monitor.clips)."""
     weights: PerCommand[Literal["last", "best"]] = "last"
-    """For the verbs: the last checkpoint, or that of run.keep_best with the lowest validation loss."""
+    """Checkpoint that the verbs other than train load: last, or best (by validation loss; needs run.keep_best)."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.auxiliary_warmup_fraction and not self.auxiliary_weight:
             raise ValueError("auxiliary_warmup_fraction needs an auxiliary_weight. Set both to 0, or neither")
         if self.adversarial.weight and self.denoised_frames < 2:
-            raise ValueError("The adversarial loss judges pairs. Set denoised_frames=2")
+            raise ValueError("The adversarial loss needs pairs of frames. Set denoised_frames=2")
         if self.wanted_frames > self.clip.frames:
             raise ValueError(f"A clip has {self.clip.frames} frames. Lower denoised_frames and auxiliary_frames")
         if (
@@ -92,7 +92,7 @@ class Config(EpochConfig):
 
 
 def build_model(cfg: Config, facts: dict[str, Any]) -> VideoDecoder:
-    """The decoder that a trained run's `facts` describe. Its weights will follow, so nothing is downloaded."""
+    """The decoder that a trained run's `facts` describe. The caller loads the weights, so nothing is downloaded."""
     return VideoDecoder.from_spec(video.DecoderSpec(**facts["video decoder"]))
 
 
@@ -120,13 +120,18 @@ class Losses(NamedTuple):
     terms: dict[str, Tensor]
     real: Tensor | None = None
     fake: Tensor | None = None
-    """(B, 2, C, h, w) each: two frames in their order, and the one-step estimates of them."""
+    """(B, 2, C, h, w) each: two frames' latents x₀ in temporal order, and the UNet's one-step estimates x̂₀."""
 
 
 def compute_losses(
     network: VideoDecoder, coder: nn.Module, denoiser: nn.Module | None, batch: Batch, cfg: Config
 ) -> Losses:
-    """`coder` and `denoiser` are the network's, prepared. The warm-up has no denoiser."""
+    """The unweighted terms. `coder` and `denoiser` are the network's as Accelerate wrapped them.
+
+    kl         ½ Σ (μ² + σ² − 1 − log σ²) of the global code's posterior
+    auxiliary  MSE of the auxiliary head's estimate of the clean latents x₀, or 0 where the key frames were dropped
+    diffusion  MSE of the UNet's prediction of ε or v. The warm-up passes no `denoiser`, and has no such term.
+    """
     samples, noise, count = ClipSamples(*batch.data), batch.noise, cfg.denoised_frames
     latents = video.augment(network.coder.standardize(samples.frames), noise, cfg.augment)  # (B, L, C, h, w)
     order = noise.rand("wanted", cfg.clip.frames).argsort(stable=True)
@@ -159,7 +164,7 @@ def mixed_pairs(real: Tensor, fake: Tensor) -> Tensor:
 
 
 def coherence_loss(discriminator: nn.Module, real: Tensor, fake: Tensor) -> Tensor:
-    """Its gradient passes through the discriminator, and leaves none there."""
+    """The generator's hinge loss, mean max(0, 1 − D(pair)) over the mixed pairs. D's weights get no gradient."""
     discriminator.requires_grad_(False)
     loss = F.relu(1 - discriminator(mixed_pairs(real, fake))).mean()
     discriminator.requires_grad_(True)
@@ -167,7 +172,10 @@ def coherence_loss(discriminator: nn.Module, real: Tensor, fake: Tensor) -> Tens
 
 
 def discriminator_loss(discriminator: nn.Module, real: Tensor, fake: Tensor) -> Tensor:
-    """The mean of six hinges. Only the real pair in its true order is right."""
+    """The hinge loss, mean max(0, 1 − y D(pair)), over six kinds of pair.
+
+    y = 1 for the real pair in its true order, and −1 for the three mixed pairs and the reversed real and fake ones.
+    """
     scores = discriminator(torch.cat([real, mixed_pairs(real, fake), real.flip(1), fake.flip(1)]))
     return F.relu(torch.cat([1 - scores[: len(real)], 1 + scores[len(real) :]])).mean()
 
@@ -217,8 +225,8 @@ def train(cfg: Config) -> VideoDecoder:
     coder, denoiser, optimizer = accelerator.prepare(network.coder, network.denoiser, optimizer)
     if cfg.adversarial.weight:
         discriminator = video.PairDiscriminator(network.latent_shape, cfg.adversarial.widths).to(accelerator.device)
-        critic_optimizer = video.make_optimizer(discriminator, cfg.optimizer, cfg.batch_size)
-        critic, critic_optimizer = accelerator.prepare(discriminator, critic_optimizer)
+        discriminator_optimizer = video.make_optimizer(discriminator, cfg.optimizer, cfg.batch_size)
+        prepared_discriminator, discriminator_optimizer = accelerator.prepare(discriminator, discriminator_optimizer)
 
     facts = data.facts | {"video decoder": network.spec.model_dump(mode="json"), "VAE": network.codec.fingerprint()}
     facts["warm-up steps"] = warmup_steps
@@ -254,19 +262,19 @@ def train(cfg: Config) -> VideoDecoder:
                 accelerator.backward(loss * part.share)
                 run.log(loss=loss, **terms)
             applied = toolkit.guarded_step(optimizer, accelerator, cfg.optimizer.max_grad_norm)
-            if ema:  # its decay starts low, so that it soon forgets the first weights
+            if ema:  # EMA warm-up: the decay starts low, so that the initial weights are soon forgotten
                 ema.update(applied, min(cfg.ema_decay, (2 + step) / (11 + step)))
             run.log(lr=optimizer.param_groups[0]["lr"])
 
             # Update the discriminator, on the same batch.
             if pairs:
-                toolkit.scale_lr(critic_optimizer, factor)
-                critic_optimizer.zero_grad()
-                for part, (real, fake) in zip(loader.microbatches(batch, critic), pairs, strict=True):
-                    loss = discriminator_loss(critic, real, fake)
+                toolkit.scale_lr(discriminator_optimizer, factor)
+                discriminator_optimizer.zero_grad()
+                for part, (real, fake) in zip(loader.microbatches(batch, prepared_discriminator), pairs, strict=True):
+                    loss = discriminator_loss(prepared_discriminator, real, fake)
                     accelerator.backward(loss * part.share)
                     run.log(discriminator=loss)
-                toolkit.guarded_step(critic_optimizer, accelerator, cfg.optimizer.max_grad_norm)
+                toolkit.guarded_step(discriminator_optimizer, accelerator, cfg.optimizer.max_grad_norm)
 
             if not warming and run.every(cfg.eval_every, last=False):
                 with run.interruptible():
@@ -288,7 +296,7 @@ def load_model(cfg: Config, accelerator: Accelerator) -> tuple[VideoDecoder, Cli
 
 
 def evaluate(cfg: Config) -> dict[str, dict[str, float]]:
-    """Score held-out reconstructions beside trivial ones, into out: by default scores.json in the run folder."""
+    """Score held-out reconstructions beside trivial baselines, into out: by default scores.json in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
     out, (decoder, data, step) = video.scores_file(cfg.run.dir, cfg.out), load_model(cfg, accelerator)
     data.check_held_out(toolkit.trained_facts(cfg, "training videos")["training videos"])
@@ -301,7 +309,7 @@ def evaluate(cfg: Config) -> dict[str, dict[str, float]]:
 
 
 def reconstruct(cfg: Config) -> Path:
-    """Draw held-out clips from their key frames, into out: by default a folder in reconstructed/ of the run."""
+    """Sample held-out clips from their key frames, into out: by default a folder in reconstructed/ of the run."""
     accelerator = toolkit.make_accelerator(cfg.run)
     decoder, data, step = load_model(cfg, accelerator)
     clips, count = data.val or data.train, cfg.clips or 8

@@ -1,4 +1,4 @@
-"""GLOBER's second stage (Sun et al. 2023): a diffusion transformer makes the global codes that a decoder draws.
+"""GLOBER's second stage (Sun et al. 2023): a diffusion transformer generates global codes for a frozen decoder.
 
 It needs a run of video_decoder.py. With no arguments it takes the newest one, and learns the generated moving discs.
 """
@@ -29,28 +29,28 @@ class Config(EpochConfig):
     transformer: video.TransformerSettings = video.TransformerSettings()
     diffusion: video.DiffusionSettings = video.DiffusionSettings()
     condition_dropout: BelowOne = 0.1
-    """The chance that a clip loses its condition. Guidance needs it."""
+    """Probability of replacing a clip's condition by the null condition, for classifier-free guidance."""
     optimizer: video.OptimizerSettings = video.OptimizerSettings(lr=1.5e-3)
     ema_decay: BelowOne = 0
-    """Export an average of the weights, with this decay; at 0 the weights themselves."""
+    """Decay of the EMA of the transformer's weights, which is evaluated and exported; 0 uses the live weights."""
     checkpointing: Adjustable[bool] = False
-    """Recompute activations in the backward pass, which saves memory and costs time."""
+    """Gradient checkpointing: recompute activations in the backward pass, which saves memory and costs time."""
     eval_every: Adjustable[PositiveInt | None] = 500
     """Steps between evaluations. The last step has one in any case."""
     monitor: Adjustable[video.MonitorSettings] = video.MonitorSettings(clips=128)
     sampling: Adjustable[video.CodeSampling] = video.CodeSampling()
     decoding: Adjustable[video.FrameSampling] = video.FrameSampling()
     prompt: PerCommand[str | None] = None
-    """What generate draws: a caption or a class. By default, some of the training data's."""
+    """The caption or class for which generate samples a clip; by default a few from the training data."""
     prompts: PerCommand[AbsolutePath | None] = None
-    """A text file with one on each line, in its place."""
+    """A text file with one prompt for generate on each line, in place of prompt."""
     repeats: PerCommand[PositiveInt] = 1
-    """How often generate goes through them."""
+    """Clips that generate samples for each prompt."""
     output: PerCommand[video.OutputSettings] = video.OutputSettings()
     clips: PerCommand[PositiveInt] = 48
     """How many clips evaluate generates."""
     weights: PerCommand[Literal["last", "best"]] = "last"
-    """For the verbs: the last checkpoint, or that of run.keep_best with the lowest validation loss."""
+    """Checkpoint that the verbs other than train load: last, or best (by validation loss; needs run.keep_best)."""
 
 
 def build_model(cfg: Config, facts: dict[str, Any]) -> VideoGenerator:
@@ -73,7 +73,7 @@ def start_model(cfg: Config, decoder: VideoDecoder) -> tuple[VideoGenerator, Pro
 def compute_loss(
     network: VideoGenerator, model: nn.Module, batch: Batch, cfg: Config, accelerator: Accelerator
 ) -> Tensor:
-    """`model` is the network's transformer, prepared."""
+    """MSE of the prediction of ε or v on standardised codes. `model` is the transformer as Accelerate wrapped it."""
     samples, noise = ClipSamples(*batch.data), batch.noise
     with accelerator.autocast():
         codes = network.transformer.standardize(network.decoder.encode(samples.frames))
@@ -108,7 +108,6 @@ def preview(
 def train(cfg: Config) -> VideoGenerator:
     """Train on the global codes of the clips in data.path, and return the generator with its decoder."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    video.diffusers_class("PixArtTransformer2DModel")  # a missing extra comes before a missing decoder
     video.diffusers_class("PixArtTransformer2DModel")  # report a missing extra before a missing decoder
     decoder, decoder_run = video.read_decoder(find_decoder(cfg), cfg.data)
     network, prompter = start_model(cfg, decoder)
@@ -129,8 +128,8 @@ def train(cfg: Config) -> VideoGenerator:
         preview(exported, prompter, examples, cfg, accelerator, run.preview_path)
         run.show(run.preview_path)
         if val := data.val:
-            judged = {"val_loss": exported} | ({"val_loss_raw": network} if ema else {})
-            for name, each in judged.items():
+            evaluated = {"val_loss": exported} | ({"val_loss_raw": network} if ema else {})
+            for name, each in evaluated.items():
                 run.report(**{name: video.generator_loss(each, val, cfg.monitor.clips, accelerator)})
 
     facts = data.facts | {"video generator": network.spec.model_dump(mode="json"), "example prompts": examples}
@@ -151,7 +150,7 @@ def train(cfg: Config) -> VideoGenerator:
             raise InputError("run.init_from was trained on another decoder's codes. Add run.init_skip='[decoder.*]'.")
         run.say(f"Decoder: {find_decoder(cfg)}\n{prompter.conditions.describe()}\n{data.describe()}")
         for step in run.steps():
-            if step == 0:  # after run.init_from, which brings its own run's statistics
+            if step == 0:  # not before the run opens, as run.init_from would overwrite them with its own statistics
                 video.measure_codes(data.train, network, exported)
             toolkit.scale_lr(optimizer, video.lr_factor(cfg.optimizer, step, steps))
             optimizer.zero_grad()
@@ -160,7 +159,7 @@ def train(cfg: Config) -> VideoGenerator:
                 accelerator.backward(loss * batch.share)
                 run.log(loss=loss)
             applied = toolkit.guarded_step(optimizer, accelerator, cfg.optimizer.max_grad_norm)
-            if ema:  # its decay starts low, so that it soon forgets the first weights
+            if ema:  # EMA warm-up: the decay starts low, so that the initial weights are soon forgotten
                 ema.update(applied, min(cfg.ema_decay, (2 + step) / (11 + step)))
             run.log(lr=optimizer.param_groups[0]["lr"])
 
@@ -181,7 +180,7 @@ def load_model(cfg: Config, accelerator: Accelerator) -> tuple[VideoGenerator, P
 
 
 def generate(cfg: Config) -> Path:
-    """Draw a clip for each prompt, into out: by default a folder in generated/ of the run."""
+    """Sample a clip for each prompt, into out: by default a folder in generated/ of the run."""
     accelerator = toolkit.make_accelerator(cfg.run)
     generator, prompter, step = load_model(cfg, accelerator)
     prompts = prompter.read(cfg.prompt, cfg.prompts, toolkit.trained_facts(cfg, "example prompts")["example prompts"])

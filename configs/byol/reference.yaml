@@ -1,4 +1,4 @@
-# The reference trainer's variant, for GPUs: a constant momentum, and a rate that falls by 5 every 15 epochs.
+# The reference trainer's variant, for GPUs: a constant EMA decay, and a learning rate divided by 5 every 15 epochs.
 # It takes its networks, optimizer and views from its caller, so those here are common choices.
 epochs: 60
 batch_size: 256

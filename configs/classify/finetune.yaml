@@ -1,4 +1,4 @@
-# All weights, with lower rates towards the input.
+# Full fine-tuning, with layer-wise learning-rate decay.
 epochs: 30
 label_smoothing: 0.1
 optimizer: {layer_decay: 0.75}

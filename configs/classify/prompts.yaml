@@ -1,4 +1,4 @@
-# Prompts and the head on a frozen ViT, for images that have no up, such as tissue.
+# Prompts and the head on a frozen ViT, for images with no preferred orientation, such as tissue.
 mode: prompts
 epochs: 4
 batch_size: 16

@@ -1,4 +1,4 @@
-# Go on from the published MAE, decoder included, on your own images and a GPU.
+# Continue pre-training the published MAE, decoder included, on your own images and a GPU.
 epochs: 50
 batch_size: 128
 microbatch_size: 64

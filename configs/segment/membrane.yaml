@@ -1,4 +1,4 @@
-# Electron microscopy from scratch, on two CPU cores. Such images have no up and no colour.
+# Electron microscopy from scratch, on two CPU cores. Such images have no preferred orientation and no colour.
 steps: 1000
 eval_every: 250
 batch_size: 4
