@@ -12,7 +12,7 @@ KINDS = {"noise": "epsilon", "velocity": "v_prediction"}
 
 
 def test_check_values():
-    shares = Diffusion(DiffusionSettings()).signal_shares
+    shares = Diffusion(DiffusionSettings()).alphas_cumprod
     assert shares[[499, 981, 999]].tolist() == pytest.approx([0.2777, 0.0058, 0.0047], abs=5e-5)
     assert solver_timesteps(SolverSettings(steps=50, spacing="leading")) == list(range(981, 0, -20))
     assert (guided_frames(1, 0.5, 0.2, 3, 3), guided_frames(1, 0.5, 0.2, 3, 4)) == pytest.approx((4.1, 4.9))
@@ -77,7 +77,7 @@ def test_the_exact_denoiser_of_a_gaussian_gives_that_gaussian(solver, steps):
 
     def predict(values, timestep):
         calls.append(timestep)
-        share = diffusion.signal_shares[timestep]
+        share = diffusion.alphas_cumprod[timestep]
         return (1 - share).sqrt() * (values - 0.3 * share.sqrt()) / (4 * share + 1 - share)
 
     drawn = diffusion.sample(predict, lambda _: torch.randn(4000, 1, 1, 1), SolverSettings(solver=solver, steps=steps))

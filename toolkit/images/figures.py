@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 from toolkit.common.errors import printable
 from toolkit.common.files import written_atomically
 
-_LABEL_HEIGHT, _GAP, _SMALLEST_WIDTH = 20, 4, 240
+_LABEL_HEIGHT, _GAP, _MIN_WIDTH = 20, 4, 240
 
 
 def false_color(values: np.ndarray, low: float, high: float, colormap: str = "inferno") -> np.ndarray:
@@ -40,5 +40,5 @@ def to_bytes(picture: np.ndarray) -> np.ndarray:
 
 def _to_image(picture: np.ndarray) -> Image.Image:
     image = Image.fromarray(to_bytes(picture))
-    zoom = -(-_SMALLEST_WIDTH // image.width)
+    zoom = -(-_MIN_WIDTH // image.width)
     return image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)

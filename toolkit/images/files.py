@@ -61,7 +61,7 @@ def _unread_bands(path: Path, bands: Bands) -> InputError:
 def check_bands(path: Path) -> bool:
     """Refuse a TIFF that decodes, but not to its picture. Returns whether one band that is not alpha is dropped.
 
-    This is apart from decoding, since runs of the first release may have trained on such files.
+    This is separate from decoding, since runs of the first release may have trained on such files.
     """
     if not (bands := read_bands(path)):
         return False

@@ -13,7 +13,7 @@ R = TypeVar("R")
 
 
 def read_ahead(read: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> Iterator[R]:
-    """`map`, with a few results in the making. `Executor.map` would hold them all, and finish them all on an error."""
+    """A threaded `map` with bounded prefetch. `Executor.map` would hold all results, and finish them on an error."""
     threads = threads or min(8, torch.get_num_threads())
     waiting = iter(items)
     with ThreadPoolExecutor(threads) as pool:

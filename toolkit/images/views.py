@@ -22,23 +22,23 @@ _CROP_ATTEMPTS = 10
 
 class ViewSettings(Settings):
     crop_area: Annotated[float, Field(gt=0, le=1)] = 0.2
-    """A crop covers from this share of the image's area up to all of it."""
+    """Minimum area of the random resized crop, as a fraction of the image's; the maximum is 1."""
     crop_aspect: Annotated[float, Field(ge=1)] = 4 / 3
-    """The most by which a crop's shape differs from the view's."""
+    """Maximum factor by which the random crop's aspect ratio differs from the view's."""
     flip_horizontal: Fraction = 0.5
-    """The chance of swapping left and right."""
+    """Probability of a horizontal flip."""
     flip_vertical: Fraction = 0.0
-    """The chance of swapping top and bottom."""
+    """Probability of a vertical flip."""
     jitter: Fraction = 0.0
-    """The chance of changing brightness, contrast, saturation and hue, in a random order."""
+    """Probability of colour jitter: brightness, contrast, saturation and hue, in a random order."""
     jitter_limits: tuple[Fraction, Fraction, Fraction, Annotated[float, Field(ge=0, le=0.5)]] = (0.4, 0.4, 0.2, 0.1)
-    """How far each of those four goes; hue in turns."""
+    """Strengths of the colour jitter: [brightness, contrast, saturation, hue], the hue in turns."""
     grey: Fraction = 0.0
-    """The chance of dropping all colour."""
+    """Probability of converting to greyscale."""
     blur: Fraction = 0.0
-    """The chance of a Gaussian blur, with a deviation of 0.1 to 2 pixels."""
+    """Probability of a Gaussian blur, with σ from 0.1 to 2 pixels."""
     solarize: Fraction = 0.0
-    """The chance of inverting the values from one half up."""
+    """Probability of solarisation, which inverts the values from 0.5 up."""
 
 
 @torch.no_grad()
@@ -72,7 +72,7 @@ def random_view(
 
 @torch.no_grad()
 def centre_view(pixels: Tensor, aspects: Tensor, size: tuple[int, int]) -> Tensor:
-    """The largest undistorted view of `size`."""
+    """The largest centre crop with the aspect ratio of `size`, resized to it."""
     sides = _largest_sides(aspects * size[0] / size[1])
     return resized_crop(pixels / 255, torch.stack([(1 - sides) / 2, sides], dim=-1), size)
 
@@ -82,7 +82,7 @@ def _largest_sides(aspects: Tensor) -> Tensor:
 
 
 def random_boxes(aspects: Tensor, draws: Tensor, settings: ViewSettings) -> Tensor:
-    """(B, 2, 2): start and length along y and x, as shares of the image. `aspects` are relative to the view's.
+    """(B, 2, 2): start and length along y and x, as fractions of the image. `aspects` are relative to the view's.
 
     The first attempt that fits counts. If none does, the box is the largest central one of an allowed shape.
     """
@@ -113,7 +113,7 @@ def resized_crop(images: Tensor, boxes: Tensor, size: tuple[int, int], flips: Te
 
 
 def gaussian_blur(images: Tensor, sigmas: Tensor, taps: int) -> Tensor:
-    """With (B,) deviations and reflected borders."""
+    """With (B,) standard deviations in pixels, a kernel of `taps` and reflected borders."""
     offsets = torch.arange(taps, device=images.device) - taps // 2
     kernels = (-0.5 * (offsets / sigmas[:, None]).square()).clamp(min=-30).softmax(1)  # denormal weights are slow
 
@@ -135,10 +135,10 @@ def to_grey(images: Tensor) -> Tensor:
 
 
 def jitter(images: Tensor, amounts: Tensor, order: Tensor) -> Tensor:
-    """`amounts` (B, 4) are three factors less one and a turn of hue. `order` (B, 4) lists each image's operations.
+    """`amounts` (B, 4) are three factors minus 1 and a hue shift. `order` (B, 4) lists each image's operations.
 
     Brightness, contrast and saturation are the same blend with other weights. So all 24 orders fit one sequence:
-    three blends, the turn of hue, and three more, of which each image uses three and passes through the rest.
+    three blends, the hue shift, and three more, of which each image uses three and passes through the rest.
     """
     hue_place = (order == HUE).int().argmax(1, keepdim=True)
     others = order.gather(1, (order == HUE).int().argsort(stable=True)[:, :3])  # (B, 3), in their order

@@ -1,4 +1,4 @@
-"""Features of whole splits, and what can be told from them without training. N images with features of width d."""
+"""Features of whole splits, their kNN accuracy and indicators of collapse. N images with features of width d."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -45,7 +45,7 @@ def extract(
     accelerator: Accelerator,
     most: int | None = None,
 ) -> Features:
-    """`function` of the centre of each readable image, once each and in order, on the CPU of every process."""
+    """`function` of the centre crops of up to `most` readable images, in order, all-gathered to each process's CPU."""
     at_once = max(_PIXELS_AT_ONCE["cpu" if accelerator.device.type == "cpu" else "gpu"] // math.prod(size), 1)
     parts = []
     with evaluating(function) if isinstance(function, nn.Module) else torch.no_grad():
@@ -60,7 +60,7 @@ def extract(
 
 
 def knn_accuracy(bank: Features, queries: Features, neighbours: int, temperature: float) -> tuple[float, float]:
-    """Top-1 and top-5 of the weighted vote. A class that got no vote is not among the five."""
+    """Top-1 and top-5 accuracy of kNN with votes of exp(cosine / temperature). A class with no vote is never a hit."""
     known, classes = F.normalize(bank.values.float(), dim=1), int(bank.labels.max()) + 1
     at_once = max(_SIMILARITIES_AT_ONCE // max(len(known), classes), 1)
     hits = torch.zeros(2)
@@ -76,7 +76,12 @@ def knn_accuracy(bank: Features, queries: Features, neighbours: int, temperature
 
 
 def collapse_indicators(values: Tensor) -> dict[str, float]:
-    """Collapse takes `spread` from near 1 to 0, and the mean cosine and the effective rank to 1."""
+    """Collapse takes `spread` from near 1 to 0, and the other two to 1.
+
+    spread          √d times the mean over dimensions of the L2-normalised features' standard deviation
+    mean_cosine     the mean cosine similarity over pairs of different images
+    effective_rank  exp(−Σ p log p), where p are the singular values divided by their sum
+    """
     unit, count = F.normalize(values.double(), dim=1), len(values)
     singular = torch.linalg.svdvals(values.double().nan_to_num())
     shares = singular / singular.sum().clamp(min=1e-300)

@@ -1,4 +1,4 @@
-"""LARS (You et al. 2017), as BYOL uses it. timm's own makes the host wait to skip an update."""
+"""LARS (You et al. 2017), as BYOL uses it. timm's needs a host sync to skip a non-finite update."""
 
 from typing import Any
 
@@ -9,7 +9,14 @@ from toolkit.common.private_names import foreach_add_, foreach_mul, foreach_mul_
 
 
 class LARS(Optimizer):
-    """Momentum SGD that scales each tensor's update to `trust` times its norm, in groups whose `trust` is not 0."""
+    """Momentum SGD with a trust ratio for each tensor w, whose gradient is g:
+
+        u = g + weight_decay w
+        m ← momentum m + trust (‖w‖₂ / ‖u‖₂) u
+        w ← w − lr m
+
+    u is left unscaled in groups whose `trust` is 0, and where either norm is 0.
+    """
 
     def __init__(self, groups: Any, lr: float, momentum: float, trust: float, weight_decay: float = 0) -> None:
         # `fused` tells `guarded_step` that this optimizer heeds `found_inf` on the device.

@@ -1,4 +1,4 @@
-"""Whether an encoder is learning."""
+"""Online evaluation of an encoder during pre-training."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,14 +13,14 @@ from toolkit.pretraining.models.encoder import Encoder
 from toolkit.pretraining.settings import MonitorSettings
 from toolkit.training.run.run import Run
 
-_LARGEST_PIXEL_SIDE = 32
+_MAX_PIXEL_KNN_SIDE = 32
 _COLLAPSED_SPREAD, _COLLAPSED_RANK = 0.02, 1.5
 
 
 class Monitor:
     """kNN on the held-out split where there are labels, and collapse indicators. Use it on all processes.
 
-    It is state, because its baselines are measured once, before the first update.
+    List it in the run's `state`, because its baselines are measured once, before the first update.
     """
 
     def __init__(self, encoder: Encoder, data: ImageData, settings: MonitorSettings, accelerator: Accelerator) -> None:
@@ -30,7 +30,7 @@ class Monitor:
     def measure_baselines(self) -> dict[str, float]:
         """The kNN accuracy of raw pixels, and of the encoder as it is now, unless a checkpoint has brought them."""
         size = self._encoder.spec.size
-        shrink = min(_LARGEST_PIXEL_SIDE / max(size), 1)
+        shrink = min(_MAX_PIXEL_KNN_SIDE / max(size), 1)
         small = max(round(size[0] * shrink), 1), max(round(size[1] * shrink), 1)
         if self._data.classes and self._data.held_out and not self._baselines:
             bank, queries = self._extract_both(lambda images: images.flatten(1), small)

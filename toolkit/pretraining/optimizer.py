@@ -1,4 +1,4 @@
-"""Parameter groups with layer-wise rates, and the schedule that they share."""
+"""Parameter groups with layer-wise learning-rate decay, and the schedule that they share."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -53,7 +53,10 @@ def make_optimizer(
     batch_size: int,
     lr_factors: Mapping[nn.Module, float] | None = None,
 ) -> Optimizer:
-    """For the trainable parameters of `model`. `lr_factors` gives some of its modules a multiple of the rate."""
+    """For the trainable parameters of `model`. `lr_factors` multiplies the learning rate of some of its modules.
+
+    Within the encoder, a layer at depth k below the head gets lr × layer_decay^k.
+    """
     depths = _depths_below_top(encoder) if settings.layer_decay < 1 else {}
     factors = {parameter: settings.layer_decay**depth for parameter, depth in depths.items()}
     factors |= {p: factor for module, factor in (lr_factors or {}).items() for p in module.parameters()}

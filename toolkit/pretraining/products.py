@@ -1,4 +1,4 @@
-"""What a trained encoder is written out as: a folder for timm, and features of images."""
+"""Exporting a trained encoder as a folder for timm, and writing its features of images."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""How well an autoencoder restores held-out images, as a number and as a picture."""
+"""An autoencoder's reconstruction loss on held-out images, and a picture of the reconstructions."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -24,7 +24,7 @@ from toolkit.pretraining.settings import MonitorSettings
 class Restoration(NamedTuple):
     corrupted: Tensor  # (B, 3, H, W) in [0, 1]: what the encoder was shown
     predicted: Tensor  # (B, N, P)
-    scored: Tensor  # (B, N)
+    scored: Tensor  # (B, N): the patches that count in the loss
     errors: Tensor  # (B,)
 
 
@@ -39,7 +39,7 @@ def held_out_loss(
     accelerator: Accelerator,
     picture: Path,
 ) -> float:
-    """The mean loss with the same draws every time. The first few images are drawn into `picture`."""
+    """The mean loss, with the same noise every time. The first few reconstructions are saved in `picture`."""
     if picture.suffix.lower() not in IMAGE_SUFFIXES:
         raise InputError(f"out={picture} must end in .png, as it is a picture.")
     totals = torch.zeros(2, dtype=torch.float64, device=accelerator.device)

@@ -23,26 +23,26 @@ class DataSettings(Settings):
     path: Adjustable[AbsolutePath | None] = None
     """A folder of images, flat or in class folders, with or without train/, val/ and test/; by default textures."""
     val_fraction: BelowOne = 0.1
-    """Where the data has neither val/ nor test/: the share of the images to hold out, up to 5,000."""
+    """Fraction of the images to hold out, up to 5,000, where the data has neither val/ nor test/."""
     train_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The share of the training images to use, taken evenly from all classes."""
+    """Fraction of the training images to use, stratified by class."""
     split_seed: NonNegativeInt = 0
-    """Decides both. It is apart from run.seed, so that runs with different seeds can be compared."""
+    """Seed of val_fraction and train_fraction, separate from run.seed so that runs with other seeds are comparable."""
     stored_size: InputSize | None = None
-    """Images are resized to this before they are cropped; by default their own, up to twice the encoder's."""
+    """Size to which images are resized before augmentation; by default their own, up to twice the encoder's input."""
     memory_gb: Adjustable[NonNegativeFloat] = 2
-    """A split that fits into this is decoded once and kept. A larger one is read from disk, by run.workers."""
+    """A split of up to this many GB is decoded once and kept in memory. A larger one is read from disk at each use."""
     reader_version: ReaderVersion = 2
-    """1 reads the data as the first release did, and is kept by the runs that it stored (docs/formats.md)."""
+    """Version of the data reader. 1 is the first release's, which its stored runs keep (docs/formats.md)."""
 
 
 class EncoderSettings(Settings):
     name: str = "mini_vit"
-    """micro_vit, mini_vit, mini_resnet, a timm name, a hub repository or its folder, a run folder, or an export."""
+    """The encoder: micro_vit, mini_vit, mini_resnet, a timm name, a hub repository or folder, a run, or an export."""
     pretrained: bool | None = None
-    """Whether to take its weights. By default it does, unless the name is a bare architecture such as resnet18."""
+    """Whether to load encoder.name's weights; by default yes, except for a bare architecture such as resnet18."""
     size: InputSize | None = None
-    """Its input, as [height, width] or one side; by default the one that it was made for."""
+    """The encoder's input size, as [height, width] or one side; by default the one that it was made for."""
     patch_size: PositiveInt | None = None
     """A ViT's patch side. Pretrained patch weights are resampled."""
     width: PositiveInt | None = None
@@ -52,19 +52,19 @@ class EncoderSettings(Settings):
     heads: PositiveInt | None = None
     """From scratch only: a ViT's attention heads."""
     stem_stride: Annotated[int, Field(ge=1, le=4)] | None = None
-    """A ResNet's stem: 4 is its own; 1 or 2 is a 3x3 convolution alone. A new timm one up to 64 pixels gets 1."""
+    """A ResNet stem's stride: 4 is the usual; 1 or 2 is one 3x3 convolution. A new timm one up to 64 pixels gets 1."""
     norm_eps: PositiveFloat | None = None
     """A ViT's LayerNorm epsilon; by default its own."""
     pool: Literal["own", "mean"] | None = None
-    """A ViT's feature: its own (usually the class token) or the mean of its patch tokens; by default as in its run."""
+    """A ViT's pooling: own (usually the class token) or the mean of the patch tokens; by default as in its run."""
     drop_path: BelowOne = 0.0
-    """Stochastic depth, at the last block."""
+    """Stochastic depth rate of the encoder's last block; earlier blocks have less."""
     prompts: Literal["shallow", "deep"] | None = None
-    """Add learned tokens to a ViT, before its first block or before each. Prompts that it has already are kept."""
+    """Visual prompt tuning: learned tokens before a ViT's first block (shallow) or each (deep). Existing ones stay."""
     prompt_count: PositiveInt = 20
-    """How many, if they are new."""
+    """Prompt tokens for each prompted block, if the prompts are new."""
     checkpointing: Adjustable[bool] = False
-    """Recompute activations in the backward pass, which saves memory and costs time."""
+    """Gradient checkpointing: recompute activations in the backward pass, which saves memory and costs time."""
 
     @field_validator("name")
     @classmethod
@@ -77,13 +77,13 @@ class EncoderSettings(Settings):
 
 class DecoderSettings(Settings):
     kind: Literal["transformer", "u2net"] = "transformer"
-    """transformer, or u2net: an image-to-image network, which export writes out for segment.py."""
+    """The decoder: transformer, or u2net, an image-to-image network that export writes out for segment.py."""
     width: Annotated[int, Field(gt=0, multiple_of=4)] = 64
-    """Its token width, or U²-Net's channels per stage."""
+    """Token width of a transformer decoder, or channels per stage of a U²-Net one."""
     depth: PositiveInt = 2
-    """The transformer's blocks."""
+    """Blocks of a transformer decoder."""
     heads: PositiveInt = 2
-    """Its attention heads."""
+    """Attention heads of a transformer decoder."""
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -94,40 +94,40 @@ class DecoderSettings(Settings):
 
 class OptimizerSettings(Settings):
     kind: Literal["adamw", "adam", "sgd", "lars"] = "adamw"
-    """adamw, adam, sgd or lars."""
+    """The optimizer: adamw, adam, sgd or lars."""
     lr: PositiveFloat = 1e-3
-    """Peak learning rate."""
+    """Peak learning rate, before scaling by batch_size / reference_batch_size."""
     reference_batch_size: PositiveInt | None = 256
-    """lr holds for this batch size, and is scaled in proportion to batch_size; null takes lr as it is."""
+    """Linear scaling rule: lr is multiplied by batch_size / this; null takes lr as it is."""
     weight_decay: NonNegativeFloat = 0.05
-    """For all but biases and other one-dimensional parameters."""
+    """Weight decay, except on biases and other one-dimensional parameters."""
     momentum: BelowOne = 0.9
-    """The momentum of SGD and LARS, or Adam's first beta."""
+    """The momentum of SGD and LARS, or Adam's β₁."""
     beta2: BelowOne = 0.95
-    """Adam's second beta."""
+    """Adam's β₂."""
     lars_trust: PositiveFloat = 0.001
-    """LARS scales each weight's update to this share of the weight's norm."""
+    """LARS's trust coefficient η: the update u of a weight tensor w is scaled by η ‖w‖₂ / ‖u‖₂."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Each of the encoder's blocks gets this share of the rate of what follows it."""
+    """Layer-wise learning-rate decay: the encoder's kth block from the output gets lr × this^k."""
     schedule: Literal["cosine", "steps"] = "cosine"
-    """After the warm-up: cosine, down to final_factor; or steps, by drop_factor every drop_epochs."""
+    """Learning-rate decay after warm-up: cosine, down to final_factor; or steps, by drop_factor every drop_epochs."""
     warmup_fraction: BelowOne = 0.1
-    """The share of the run over which the rate climbs from 0."""
+    """Fraction of the run over which the learning rate warms up linearly from 0."""
     final_factor: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """The share of the peak rate at which the cosine ends."""
+    """With schedule=cosine: the final learning rate, as a fraction of the peak."""
     drop_epochs: PositiveFloat = 15
-    """Epochs between the steps."""
+    """With schedule=steps: epochs between drops of the learning rate."""
     drop_factor: Annotated[float, Field(gt=0, le=1)] = 0.2
-    """What each of them multiplies the rate by."""
+    """With schedule=steps: the factor on the learning rate at each drop."""
 
 
 class MonitorSettings(Settings):
     images: PositiveInt = 10_000
-    """The most images to take from each split."""
+    """Maximum number of images from each split for kNN, the collapse indicators and the held-out loss."""
     neighbours: PositiveInt = 20
-    """kNN's k."""
+    """Number of neighbours k in the kNN evaluation."""
     temperature: PositiveFloat = 0.07
-    """A neighbour's vote is exp(cosine similarity / this)."""
+    """Temperature of the kNN evaluation: a neighbour's vote is exp(cosine similarity / this)."""
     previews: NonNegativeInt = 6
     """How many held-out images the previews of MAE and the puzzle show."""
 

@@ -16,7 +16,7 @@ from toolkit.segmentation.geometry import FILL, MULTIPLE, Size
 from toolkit.segmentation.losses import IGNORE
 from toolkit.segmentation.settings import AugmentSettings
 
-# How many boxes of a cutout have sides of up to which share of the image's.
+# Cutout's boxes, as (count, maximum side as a fraction of the image's).
 _CUTOUT_BOXES = ((1, 0.35), (2, 1 / 4), (4, 1 / 8), (8, 1 / 16), (16, 1 / 32))
 _MAX_HIDDEN_FOREGROUND = 0.2
 
@@ -50,8 +50,8 @@ def augment(
     return images, labels
 
 
-def _happens(noise: Noise, name: str, chance: float) -> Tensor:
-    return noise.rand(f"{name}?", 1) < chance  # (B, 1)
+def _happens(noise: Noise, name: str, probability: float) -> Tensor:
+    return noise.rand(f"{name}?", 1) < probability  # (B, 1)
 
 
 def _signed(noise: Noise, name: str, count: int) -> Tensor:
@@ -65,8 +65,8 @@ def _recolor(images: Tensor, noise: Noise, settings: AugmentSettings) -> Tensor:
     if not (settings.brightness or settings.saturation or any(settings.hsv)):
         return images
 
-    def gain(name: str, limit: float, chance: float = 1) -> Tensor:
-        return (1 + limit * _signed(noise, name, 1) * _happens(noise, name, chance))[..., None]  # (B, 1, 1)
+    def gain(name: str, limit: float, probability: float = 1) -> Tensor:
+        return (1 + limit * _signed(noise, name, 1) * _happens(noise, name, probability))[..., None]  # (B, 1, 1)
 
     hue, saturation, value = rgb_to_hsv(images).unbind(1)
     saturation = (saturation * gain("saturation", 0.5, settings.saturation)).clamp(max=1)
@@ -80,7 +80,7 @@ def _recolor(images: Tensor, noise: Noise, settings: AugmentSettings) -> Tensor:
 def _resample(
     images: Tensor, labels: Tensor, noise: Noise, settings: AugmentSettings, size: Size
 ) -> tuple[Tensor, Tensor]:
-    """Follows each output pixel back through crop, warp, flips and shift. x and y span -1 to 1 over the frame."""
+    """Inverse warping through crop, warp, flips and shift. x and y span -1 to 1 over the frame."""
     height, width = labels.shape[1:]
     y, x = ((2 * torch.arange(side, device=images.device) + 1) / side - 1 for side in size)
     x, y = x[None, None, :], y[None, :, None]  # both broadcast to (B, H, W)
@@ -101,15 +101,15 @@ def _resample(
     return torch.where(inside[:, None], images, FILL / 255), torch.where(inside, nearest.to(labels.dtype), IGNORE)
 
 
-def _undo_crop(x: Tensor, y: Tensor, noise: Noise, chance: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Also returns which pixels show the box, and not the bars beside it."""
-    cropped = _happens(noise, "crop", chance)
+def _undo_crop(x: Tensor, y: Tensor, noise: Noise, probability: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Also returns which pixels show the box, and not the letterbox's padding."""
+    cropped = _happens(noise, "crop", probability)
     centre = 0.5 * _signed(noise, "crop centre", 2) * cropped
-    reach = 1 - 0.4 * noise.rand("crop sides", 2) * cropped
-    low, high = (centre - reach).clamp(min=-1), (centre + reach).clamp(max=1)
-    centre, reach = ((high + low) / 2)[..., None, None], ((high - low) / 2)[..., None, None]  # (B, 2, 1, 1)
-    x, y = x * reach.amax(1), y * reach.amax(1)
-    return x + centre[:, 0], y + centre[:, 1], (x.abs() < reach[:, 0]) & (y.abs() < reach[:, 1])
+    half_sides = 1 - 0.4 * noise.rand("crop sides", 2) * cropped
+    low, high = (centre - half_sides).clamp(min=-1), (centre + half_sides).clamp(max=1)
+    centre, half_sides = ((high + low) / 2)[..., None, None], ((high - low) / 2)[..., None, None]  # (B, 2, 1, 1)
+    x, y = x * half_sides.amax(1), y * half_sides.amax(1)
+    return x + centre[:, 0], y + centre[:, 1], (x.abs() < half_sides[:, 0]) & (y.abs() < half_sides[:, 1])
 
 
 def _undo_warp(x: Tensor, y: Tensor, noise: Noise, settings: AugmentSettings, aspect: float) -> tuple[Tensor, Tensor]:
@@ -127,7 +127,7 @@ def _undo_warp(x: Tensor, y: Tensor, noise: Noise, settings: AugmentSettings, as
     return x / depth / unit_x, y / depth / unit_y
 
 
-def _cut_out(images: Tensor, foreground: Tensor, noise: Noise, chance: float) -> Tensor:
+def _cut_out(images: Tensor, foreground: Tensor, noise: Noise, probability: float) -> Tensor:
     limits = torch.cat([torch.full((count, 1), limit, device=images.device) for count, limit in _CUTOUT_BOXES])
     boxes = len(limits)
     centres, sides = noise.rand("cutout centres", boxes, 2), noise.rand("cutout sides", boxes, 2) * limits
@@ -140,7 +140,7 @@ def _cut_out(images: Tensor, foreground: Tensor, noise: Noise, chance: float) ->
     rows, columns = covered(0), covered(1)
     hidden = ((rows.float() @ foreground.float()) * columns).sum(-1)  # (B, boxes)
     allowed = hidden <= _MAX_HIDDEN_FOREGROUND * foreground.sum((1, 2))[:, None]
-    rows = rows & (allowed & _happens(noise, "cutout", chance))[..., None]
+    rows = rows & (allowed & _happens(noise, "cutout", probability))[..., None]
     colors = (69 + 130 * noise.rand("cutout colors", boxes, 3, 1, 1)) / 255
     for box in range(boxes):
         images = torch.where(rows[:, box, None, :, None] & columns[:, box, None, None, :], colors[:, box], images)

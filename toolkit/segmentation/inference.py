@@ -1,4 +1,4 @@
-"""From one image of any size to its labels. C classes; scores are logits, or probabilities under augmentation."""
+"""From one image of any size to its labels. C classes; scores are logits, or probabilities under TTA."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ _WINDOW_PIXELS_AT_ONCE = {"cpu": 2**18, "gpu": 2**21}
 
 
 class Segmenter:
-    """Shows a model an image as training did, and maps its scores back to the image's own pixels.
+    """Letterboxed or sliding-window inference, as suits the training, with scores resized to the image's pixels.
 
     Scores exist for one row of windows at a time, so memory grows with an image's width and not with its area.
     """

@@ -34,7 +34,7 @@ class Target(NamedTuple):
 
 
 def laid_out_for_losses(logits: Tensor) -> Tensor:
-    """Sums over pixels are slow with a few classes innermost, and a softmax over many is fastest that way."""
+    """With few classes, sums over pixels are slow in channels_last. With many, the softmax is fastest in it."""
     return logits if logits.shape[1] >= MANY_CLASSES else logits.contiguous()
 
 
@@ -45,13 +45,13 @@ def _by_pixel(logits: Tensor, target: Target) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def pixel_totals(labels: Tensor, class_weights: Tensor) -> Tensor:
-    """What the cross-entropies divide by: the mean class weight, with 0 where ignored, and the labelled share."""
+    """The cross-entropies' denominators: the pixels' mean class weight (0 where ignored), and the labelled fraction."""
     weights = F.pad(class_weights, (1, 0))[labels.long() - IGNORE]
     return torch.stack([weights.mean(), (labels != IGNORE).float().mean()])
 
 
 def cross_entropy(logits: Tensor, target: Target, class_weights: Tensor, mean_weight: Tensor) -> Tensor:
-    """The weighted mean over labelled pixels. `mean_weight` is from the global batch's `pixel_totals`."""
+    """−Σ w_y log p_y / Σ w_y over labelled pixels. `mean_weight` is from the global batch's `pixel_totals`."""
     if logits.shape[1] >= MANY_CLASSES:
         logits, labels, valid = _by_pixel(logits, target)
         picked = logits.log_softmax(1).gather(1, labels) * class_weights[labels] * valid
@@ -61,7 +61,7 @@ def cross_entropy(logits: Tensor, target: Target, class_weights: Tensor, mean_we
 
 
 def soft_dice(logits: Tensor, target: Target) -> Tensor:
-    """(C,) Dice scores of the probabilities, over the whole microbatch. A class that is rightly absent scores 1."""
+    """(C,) Dice scores (2 Σ p y + 1) / (Σ p + Σ y + 1), with Σ over the microbatch. A rightly absent class has 1."""
     if logits.shape[1] >= MANY_CLASSES:
         logits, labels, valid = _by_pixel(logits, target)
         probabilities = logits.softmax(1)
@@ -80,13 +80,16 @@ def soft_dice(logits: Tensor, target: Target) -> Tensor:
 
 
 def binary_cross_entropy(logits: Tensor, target: Target, coverage: Tensor) -> Tensor:
-    """(C,) means over labelled pixels, each class against the rest. `coverage` is their share of the global batch."""
+    """(C,) one-vs-rest means over labelled pixels. `coverage` is the labelled fraction of the global batch."""
     losses = F.binary_cross_entropy_with_logits(logits.float(), target.one_hot, reduction="none")
     return (losses * target.valid).mean((0, 2, 3)) / coverage.clamp(min=1e-12)
 
 
 def class_weights(choice: Literal["equal", "sqrt", "median"] | tuple[float, ...], shares: Tensor) -> Tensor:
-    """(C,) weights, as given or from each class's share of the training pixels."""
+    """(C,) weights, as given or by median frequency balancing: (median(f) / f)^k of the pixel frequencies `shares`.
+
+    k is 0 for equal, ½ for sqrt and 1 for median.
+    """
     if isinstance(choice, tuple):
         if len(choice) != len(shares):
             raise InputError(

@@ -46,7 +46,7 @@ class Scores:
 
     @property
     def means(self) -> dict[str, float]:
-        """Each metric over the classes for which it is defined, and the share of all pixels that are right."""
+        """Each metric over the classes for which it is defined, and the pixel accuracy."""
         defined = {name: values[~np.isnan(values)] for name, values in self.per_class.items()}
         means = {f"mean_{name}": float(values.mean()) if len(values) else math.nan for name, values in defined.items()}
         return means | {"pixel_accuracy": float(np.trace(self.confusion) / (self.confusion.sum() or math.nan))}

@@ -20,12 +20,12 @@ def make_optimizer(
     """Groups of norm scales, decayed weights and biases; and the same three for its `pretrained` part."""
     scale = batch_size / (settings.reference_batch_size or batch_size)
     weight_decay = 0.05 * (settings.kind == "adamw") if settings.weight_decay is None else settings.weight_decay
-    slower = set(pretrained.parameters()) if pretrained else set()
+    pretrained_parameters = set(pretrained.parameters()) if pretrained else set()
     members: dict[tuple[bool, str], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             kind = "biases" if name.endswith("bias") else "scales" if parameter.ndim < 2 else "weights"
-            members.setdefault((parameter in slower, kind), []).append(parameter)
+            members.setdefault((parameter in pretrained_parameters, kind), []).append(parameter)
     groups = []
     for (is_pretrained, kind), parameters in sorted(members.items()):
         factor = settings.backbone_lr_factor if is_pretrained else 1
@@ -74,23 +74,23 @@ class Schedule:
 
     def batch_size_at(self, step: int) -> int:
         first = self.settings.first_batch_size or self.batch_size
-        return first * round(1 + self._warmth(step) * (self.batch_size // first - 1))
+        return first * round(1 + self._warmup_progress(step) * (self.batch_size // first - 1))
 
     def apply(self, optimizer: Optimizer, step: int) -> float:
         """Set the optimizer up for a step. Returns the rate of the weights that are not pretrained."""
         factor, momentum = self._curve(step)
-        warmth, settings = self._warmth(step), self.settings
+        progress, settings = self._warmup_progress(step), self.settings
         for group in optimizer.param_groups:
             is_sgd = "momentum" in group
             first = settings.first_bias_lr * group["lr_factor"] if is_sgd and group["kind"] == "biases" else 0
-            group["lr"] = first + warmth * (group["peak_lr"] * factor - first)
+            group["lr"] = first + progress * (group["peak_lr"] * factor - first)
             if is_sgd:
-                group["momentum"] = settings.first_momentum + warmth * (momentum - settings.first_momentum)
+                group["momentum"] = settings.first_momentum + progress * (momentum - settings.first_momentum)
             else:
                 group["betas"] = (momentum, group["betas"][1])
         return next(group["lr"] for group in optimizer.param_groups if group["kind"] == "weights")
 
-    def _warmth(self, step: int) -> float:
+    def _warmup_progress(self, step: int) -> float:
         return min(step / self.warmup_steps, 1) if self.warmup_steps else 1
 
     def _curve(self, step: int) -> tuple[float, float]:

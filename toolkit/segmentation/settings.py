@@ -39,45 +39,45 @@ class DataSettings(Settings):
     images: Adjustable[AbsolutePath | None] = None
     """The folder of training images, in place of data.path."""
     masks: Adjustable[AbsolutePath | None] = None
-    """The folder of their masks."""
+    """The folder of masks for data.images."""
     val_images: Adjustable[AbsolutePath | None] = None
     """The folder of validation images."""
     val_masks: Adjustable[AbsolutePath | None] = None
-    """The folder of their masks."""
+    """The folder of masks for data.val_images."""
     val_names: OneOrMore[str] = ()
     """Where the data has no validation split: patterns of the names to hold out, such as '[patient7_*]'."""
     val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.15
-    """Without those too: the share of the images to hold out."""
+    """Fraction of the images to hold out, where there is no validation split and no data.val_names."""
     split_seed: NonNegativeInt = 0
-    """Decides which ones. It is apart from run.seed, so that runs with different seeds can be compared."""
+    """Seed of the validation split. It is separate from run.seed, so that runs with different seeds are comparable."""
     labels: Literal["auto", "indices", "colors"] = "auto"
     """Whether a mask's labels are its stored numbers (grey values or palette indices) or its colours."""
     mask_threshold: PositiveInt | None = None
-    """Read two classes from masks with soft or JPEG edges: values from this one up, and the rest."""
+    """Binarise masks with soft or JPEG edges: values from this one up are one class, and the rest the other."""
     ignore_index: Annotated[int | str | None, BeforeValidator(_as_ignore_index)] = "auto"
     """The mask value or '#rrggbb' colour of unlabelled pixels; null if there is none. auto asks when in doubt."""
     class_values: tuple[MaskValue, ...] | None = None
     """Each class's mask value or '#rrggbb' colour; by default all that the masks hold."""
     class_names: tuple[str, ...] | None = None
-    """Each class's name, in the same order."""
+    """Each class's name, in the order of data.class_values, or else as inspect lists the classes."""
     ignore_stray: Adjustable[bool] = False
     """Treat mask values that belong to no class as unlabelled, in place of refusing them."""
     size: InputSize | None = None
-    """The network's input as [height, width] or one side, rounded up to 32s; by default the images', up to 512."""
+    """Input size, as [height, width] or one side, rounded up to multiples of 32; by default the images', up to 512."""
     fit: Literal["letterbox", "crop"] = "letterbox"
-    """letterbox scales each whole image into that size; crop trains on random windows of that size."""
+    """How images are fitted to data.size: letterbox scales and pads each whole image; crop takes random windows."""
     scale: PositiveFloat = 1.0
-    """With crop: the factor by which images are resized, in training and in prediction."""
+    """With fit=crop: the factor by which images are resized, in training and in prediction."""
     crop_zoom: Annotated[float, Field(ge=1, le=8)] = 1.0
-    """With crop: each window is enlarged or shrunk by a random factor of up to this."""
+    """With fit=crop: each window is zoomed by a log-uniform factor from 1 / this to this."""
     rare_crops: Fraction = 0.0
-    """With crop: the share of windows that are placed on a class, favouring rare ones."""
+    """With fit=crop: the fraction of windows placed on a class, which is drawn with probability ∝ 1 / √frequency."""
     cache_dir: Adjustable[AbsolutePath | None] = None
     """Where the scan and decoded samples are kept; by default plainloop/ in the user's cache folder."""
     cache_gb: Adjustable[NonNegativeFloat] = 20
-    """The most that the decoded samples of this data may take. The others are decoded on each use."""
+    """Maximum size in GB of this data's cache of decoded samples. The rest are decoded on each use."""
     reader_version: ReaderVersion = 2
-    """1 reads the data as the first release did, and is kept by the runs that it stored (docs/formats.md)."""
+    """Version of the data reader. 1 is the first release's, which its stored runs keep (docs/formats.md)."""
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
@@ -102,39 +102,39 @@ class DataSettings(Settings):
 
 class AugmentSettings(Settings):
     enabled: bool = True
-    """false turns all of this section off."""
+    """Whether to augment at all; false overrides every other augment setting."""
     shift: Fraction = 0.1
-    """The chance of a shift by whole pixels, up to a fifth of each side."""
+    """Probability of a translation by whole pixels, up to a fifth of each side."""
     flip_horizontal: Fraction = 0.5
-    """The chance of swapping left and right."""
+    """Probability of a horizontal flip."""
     flip_vertical: Fraction = 0.0
-    """The chance of swapping top and bottom."""
+    """Probability of a vertical flip."""
     warp: Fraction = 0.0
-    """The chance of a warp about the centre, within the next five limits."""
+    """Probability of a random perspective warp about the centre, within the augment.warp_* limits."""
     warp_degrees: Annotated[float, Field(ge=0, le=180)] = 0.0
-    """Rotation."""
+    """Maximum rotation of the warp, in degrees."""
     warp_scale: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """Change of scale."""
+    """Maximum change of scale in the warp: the factor is 1 ± up to this."""
     warp_shear_degrees: Annotated[float, Field(ge=0, le=30)] = 0.0
-    """Shear."""
+    """Maximum shear of the warp, in degrees."""
     warp_perspective: Annotated[float, Field(ge=0, le=0.4)] = 0.0
-    """Perspective: the change of scale from the centre to the end of the longer side."""
+    """Maximum perspective of the warp: the change of scale from the centre to the end of the longer side."""
     warp_shift: Fraction = 0.1
-    """Translation, as a share of each side."""
+    """Maximum translation of the warp, as a fraction of each side."""
     crop: Fraction = 0.1
-    """The chance of cutting out a box with 60 to 100% of each side, and letterboxing that."""
+    """Probability of a random crop with 60 to 100% of each side, which is then letterboxed."""
     blur: Fraction = 0.1
-    """The chance of a 5x5 box blur."""
+    """Probability of a 5x5 box blur."""
     brightness: Fraction = 0.1
-    """The chance of changing the brightness by up to 20%."""
+    """Probability of changing the brightness by up to 20%."""
     saturation: Fraction = 0.1
-    """The chance of changing the saturation by up to 50%."""
+    """Probability of changing the saturation by up to 50%."""
     hsv: tuple[Fraction, Fraction, Fraction] = (0.015, 0.7, 0.4)
-    """Every image's hue, saturation and value are multiplied by 1 plus or minus up to these."""
+    """HSV jitter of every image: hue, saturation and value are multiplied by 1 ± up to these."""
     cutout: Fraction = 0.0
-    """The chance of painting 31 boxes over the image. The mask stays."""
+    """Probability of cutout, which paints up to 31 random boxes over the image and leaves the mask unchanged."""
     multi_scale: bool = False
-    """Give each step its own input size, from 0.6 to 1.2 times data.size."""
+    """Multi-scale training: each step has its own input size, from 0.6 to 1.2 times data.size."""
 
     @model_validator(mode="after")
     def _refuse_idle_limits(self) -> Self:
@@ -146,37 +146,37 @@ class AugmentSettings(Settings):
 
 class OptimizerSettings(Settings):
     kind: Literal["sgd", "adam", "adamw"] = "adamw"
-    """sgd (with Nesterov momentum), adam or adamw."""
+    """The optimizer: sgd (with Nesterov momentum), adam or adamw."""
     lr: PositiveFloat = 3e-3
     """Peak learning rate."""
     momentum: Momentum = 0.9
-    """SGD's momentum, or Adam's first beta."""
+    """SGD's momentum, or Adam's β₁."""
     weight_decay: NonNegativeFloat | None = None
-    """For weights, not norm scales or biases. By default 0.05 with adamw; 0 where it is added to the gradient."""
+    """Weight decay, except on norm scales and biases; by default 0.05 with adamw, and 0 with sgd and adam."""
     reference_batch_size: PositiveInt | None = None
-    """If set, lr and weight_decay hold for this batch size, and are scaled in proportion to batch_size."""
+    """Linear scaling rule: if set, lr and weight_decay are multiplied by batch_size / this."""
     backbone_lr_factor: NonNegativeFloat = 0.3
     """Multiplies the learning rate of a pretrained backbone."""
     schedule: Literal["linear", "cosine", "one_cycle"] = "linear"
-    """linear or cosine, down to 1% of the peak; or one_cycle, which peaks at 30% of the run while the momentum dips."""
+    """Learning-rate schedule: linear or cosine, down to 1% of the peak; or one_cycle, which peaks at 30% of the run."""
     warmup_steps: NonNegativeInt = 50
-    """Steps in which all moves from its first value onto that curve; at most a third of the run."""
+    """Steps of linear warm-up of the learning rates, SGD's momentum and the batch size; at most a third of the run."""
     first_bias_lr: NonNegativeFloat = 0.2
-    """SGD only: the biases' rate at the first step. All other rates start at 0."""
+    """SGD only: the biases' learning rate at the start of the warm-up. All other rates start at 0."""
     first_momentum: Momentum = 0.95
-    """SGD only: the momentum at the first step."""
+    """SGD only: the momentum at the start of the warm-up."""
     first_batch_size: PositiveInt | None = None
-    """If set, the batch starts at this size and grows to batch_size in multiples of it."""
+    """If set, the batch size starts at this and grows to batch_size over the warm-up, in multiples of this."""
 
 
 class PredictSettings(Settings):
     overlays: bool = True
     """Whether predict writes a blended picture beside each mask."""
     tta: bool = False
-    """Average over three scales, with the flips that training used. This and the keys below apply to validation too."""
+    """Test-time augmentation, in validation too: average over three scales, with the flips that training used."""
     window: InputSize | None = None
-    """Slide a window of this size over each image. By default a run on crops uses data.size, and others letterbox."""
+    """Size of the sliding window, in validation too; by default data.size with data.fit=crop, and else no window."""
     scale: PositiveFloat | None = None
-    """Resize each image by this factor before sliding the window; by default data.scale."""
+    """Factor by which each image is resized for the sliding window, in validation too; by default data.scale."""
     overlap: Annotated[float, Field(ge=0, le=0.75)] = 0.25
-    """The least share of a window that the next one repeats."""
+    """Minimum overlap of neighbouring sliding windows, as a fraction of the window; in validation too."""

@@ -1,4 +1,4 @@
-"""Captions, classes or nothing, all as (T, D) tokens. The empty text is the null of dropout and of guidance."""
+"""Captions, classes or nothing, as (T, D) tokens. The empty text is classifier-free guidance's null condition."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +18,7 @@ from toolkit.video.models.published import load_text_encoder
 from toolkit.video.settings import ConditionSettings, DataSettings
 
 _TEXTS_AT_ONCE = 64
-_USUAL_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_DEFAULT_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _ANY_CLIP = "any clip"
 
 
@@ -46,8 +46,8 @@ class Conditions:
 
     def __init__(self, settings: ConditionSettings, classes: Sequence[str] | DataSettings) -> None:
         if settings.kind == "captions":
-            folder = Path(settings.text_encoder or _USUAL_TEXT_ENCODER).expanduser()
-            source = str(folder.absolute()) if folder.is_dir() else settings.text_encoder or _USUAL_TEXT_ENCODER
+            folder = Path(settings.text_encoder or _DEFAULT_TEXT_ENCODER).expanduser()
+            source = str(folder.absolute()) if folder.is_dir() else settings.text_encoder or _DEFAULT_TEXT_ENCODER
             self._tokenizer, self._model = load_text_encoder(source, settings.tokens)
             width, weights = self._model.config.hidden_size, weights_fingerprint(self._model)
             self.spec = ConditionSpec(
@@ -74,7 +74,7 @@ class Conditions:
 
     @staticmethod
     def of_run(settings: ConditionSettings, spec: ConditionSpec) -> "Conditions":
-        """Those of a trained run. `settings` may name the place to which its text encoder has moved."""
+        """A trained run's conditions. `settings` may name the place to which its text encoder has moved."""
         saved: dict[str, Any] = {"text_encoder": spec.source, "tokens": spec.tokens} if spec.kind == "captions" else {}
         given = settings.model_dump(exclude_defaults=True)
         conditions = Conditions(ConditionSettings.model_validate(saved | given | {"kind": spec.kind}), spec.classes)
@@ -87,7 +87,7 @@ class Conditions:
         return conditions
 
     def text_of(self, video: Video) -> str:
-        """The null if the video has no caption, or no class that the model knows."""
+        """The video's caption or class; empty if it has no caption, or no class that the model knows."""
         label = video.label if video.label in self.spec.classes else ""
         return {"captions": video.caption, "classes": label, "none": _ANY_CLIP}[self.spec.kind]
 
@@ -97,7 +97,7 @@ class Conditions:
         return f"Condition: {what.get(spec.kind, 'none')}"
 
     def usable(self, videos: list[Video], notes: list[str]) -> list[Video]:
-        """Those that have a condition. The others are noted."""
+        """The videos that have a condition. The others are named in `notes`."""
         lacking = {video.name for video in videos if not self.text_of(video)}
         what = "caption" if self.spec.kind == "captions" else "class that the model knows"
         if len(lacking) == len(videos):
@@ -112,7 +112,7 @@ class Conditions:
 
     @torch.no_grad()
     def encode(self, texts: Sequence[str], device: torch.device) -> Tensor:
-        """(B, T, D), rounded as the cache rounds them. Without a condition, any text but the empty one is the same."""
+        """(B, T, D), rounded to float16 as in the cache. Without a condition, all texts but the empty one are alike."""
         if self.spec.kind == "none":
             return torch.tensor([[[bool(text)]] for text in texts], device=device).float()
         if self.spec.kind == "classes":
@@ -126,14 +126,13 @@ class Conditions:
         options = {"padding": "max_length", "truncation": True, "max_length": self.spec.tokens, "return_tensors": "pt"}
         batch = self._tokenizer(list(texts), **options).to(device)
         model, mask = self._model.to(device), batch["attention_mask"]
-        if (
-            model.config.model_type == "clip_text_model"
-        ):  # Stable Diffusion was trained on the states of the padding too
+        # Stable Diffusion was trained on the hidden states of the padding too.
+        if model.config.model_type == "clip_text_model":
             return model(batch["input_ids"])[0].half().float()
         return (model(batch["input_ids"], attention_mask=mask)[0] * mask[..., None]).half().float()
 
     def too_long(self, texts: Sequence[str]) -> str | None:
-        """A note, if any of them is cut."""
+        """A note, if any of the texts is truncated."""
         if self.spec.kind != "captions":
             return None
         cut = sum(len(ids) > self.spec.tokens for ids in self._tokenizer(list(texts), verbose=False)["input_ids"])

@@ -1,4 +1,4 @@
-"""Held-out scores of the three stages, each beside its baseline. Call them on all processes, which share the clips."""
+"""Held-out scores of the three stages, each beside its baseline. Call them on all processes, which shard the clips."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +23,7 @@ _MAX_REAL_CLIPS = 512
 
 
 def gather_columns(parts: Iterable[dict[str, Tensor]], accelerator: Accelerator) -> dict[str, Tensor]:
-    """Each process's batches of per-clip values, joined on the CPU of all."""
+    """All-gather batches of per-clip values, and concatenate them on each process's CPU."""
     joined = gather_parts(accelerator, ({name: values.cpu() for name, values in part.items()} for part in parts))
     return {name: torch.cat([part[name] for part in joined]) for name in joined[0]}
 
@@ -34,7 +34,11 @@ def _errors(predicted: Tensor, target: Tensor) -> Tensor:
 
 @torch.no_grad()
 def decoder_losses(decoder: VideoDecoder, clips: Clips, most: int, accelerator: Accelerator) -> dict[str, float]:
-    """With fixed noise and uniform timesteps. A decoder that ignores the position gives a `val_position_ratio` of 1."""
+    """The diffusion loss on up to `most` clips, with fixed noise and uniform timesteps, and two ablations of it.
+
+    They shift the frames' positions by half a clip, or use another clip's code. A decoder that ignores the position
+    has a `val_position_ratio` of 1.
+    """
     frames, places = decoder.spec.clip.frames, clips.places(most)
     following = dict(zip(places, [*places[1:], places[0]], strict=True))
 
@@ -67,7 +71,7 @@ def decoder_losses(decoder: VideoDecoder, clips: Clips, most: int, accelerator: 
 def reconstruction_scores(
     decoder: VideoDecoder, clips: Clips, most: int, settings: FrameSampling, accelerator: Accelerator
 ) -> dict[str, dict[str, float]]:
-    """PSNR, motion correlation and change of the sampled clips, of the codec alone, and of the trivial ones."""
+    """PSNR, motion correlation and change of the sampled clips, of the VAE alone, and of the trivial baselines."""
     settings = settings.model_copy(update={"frames": None})
 
     def score() -> Iterator[dict[str, Tensor]]:
@@ -128,7 +132,7 @@ def preview_reconstructions(
 
 @torch.no_grad()
 def generator_loss(generator: VideoGenerator, clips: Clips, most: int, accelerator: Accelerator) -> float:
-    """With fixed noise and uniform timesteps."""
+    """The diffusion loss on up to `most` clips, with fixed noise and uniform timesteps."""
 
     def score() -> Iterator[dict[str, Tensor]]:
         for _, samples, noise in clips.batches(most, _CLIPS_AT_ONCE, accelerator):
@@ -152,7 +156,7 @@ def generation_scores(
     accelerator: Accelerator,
     sheet: Path,
 ) -> dict[str, dict[str, float]]:
-    """`count` clips for the training texts, with the classes in turn. The sheet shows all of them."""
+    """Score `count` clips, sampled for training prompts of each class in turn. The `sheet` shows all of them."""
     sampling = sampling[0], sampling[1].model_copy(update={"frames": None})
     codec, standardize = generator.decoder.codec, generator.decoder.coder.standardize
     videos = [entry.video for entry in data.train.entries]
@@ -188,8 +192,10 @@ def generation_scores(
         own, training = sets[name]["latents"].flatten(1), sets["train"]["latents"].flatten(1)
         scores[name]["nearest"] = float(torch.cdist(own, training).amin(1).mean()) / own.shape[1] ** 0.5
     if len(classes) > 1 and generator.spec.condition.kind != "none":
-        judge = measures.train_judge(sets["train"]["maps"], sets["train"]["labels"].tolist(), len(classes))
-        right = {name: (judge(found["maps"]).argmax(1) == found["labels"]).float() for name, found in sets.items()}
+        classifier = measures.train_motion_classifier(
+            sets["train"]["maps"], sets["train"]["labels"].tolist(), len(classes)
+        )
+        right = {name: (classifier(found["maps"]).argmax(1) == found["labels"]).float() for name, found in sets.items()}
         for name, hits in right.items():
             scores[name]["accuracy"] = float(hits.mean())
         scores["chance"] = {"accuracy": 1 / len(classes)}

@@ -54,7 +54,7 @@ class Prompter:
         return prompts
 
     def encode(self, texts: Sequence[str], device: torch.device) -> tuple[Tensor, Tensor]:
-        """For the generator, and for the decoder."""
+        """The (B, T, D) tokens for the generator, and those for the decoder."""
         tokens, null = self.conditions.encode(texts, device), self._decoder.null_tokens.expand(len(texts), -1, -1)
         if self._decoder.spec.condition.kind == "none":
             return tokens, torch.ones_like(null)

@@ -1,4 +1,4 @@
-"""AdamW, and the schedule of its rate."""
+"""AdamW, and its learning-rate schedule."""
 
 from torch import nn
 from torch.optim import AdamW
@@ -18,5 +18,6 @@ def make_optimizer(model: nn.Module, settings: OptimizerSettings, batch_size: in
 
 
 def lr_factor(settings: OptimizerSettings, step: int, steps: int) -> float:
+    """A trapezoidal schedule: linear warm-up, a constant rate, and linear cooldown."""
     cooling = (steps - step) / (settings.cooldown_fraction * steps) if settings.cooldown_fraction else 1
     return min((step + 1) / max(settings.warmup_steps, 1), cooling, 1)

@@ -22,7 +22,7 @@ def _pin_path(name: str) -> str:
     return str(path.absolute()) if name and path.exists() else name
 
 
-Chance = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Widths = Annotated[tuple[Annotated[int, Field(gt=0, multiple_of=8)], ...], Field(min_length=1)]
 ModelName = Annotated[str, AfterValidator(_pin_path)]
@@ -38,23 +38,23 @@ class DataSettings(Settings):
     captions: Adjustable[AbsolutePath | None] = None
     """A CSV, JSON Lines or JSON table of captions; by default metadata.csv, metadata.jsonl or captions.json."""
     folder_fps: PositiveFloat | None = None
-    """The rate at which frame folders were recorded; by default clip.fps, so that each image is used once."""
+    """Frame rate at which frame folders were recorded; by default clip.fps, so that each image is used once."""
     val_list: Adjustable[AbsolutePath | None] = None
     """A JSON list, or a text file with one a line, of the videos to hold out."""
     val_fraction: BelowOne = 0.1
-    """The share of the videos to hold out, where no table, folder or list names them."""
+    """Fraction of the videos to hold out, where no table, folder or list names them."""
     split_seed: NonNegativeInt = 0
-    """Decides which. It is apart from run.seed, so that all three stages hold out the same videos."""
+    """Seed of the validation split. It is separate from run.seed, so that all three stages hold out the same videos."""
     phases: PositiveInt = 1
-    """How many clips start within one frame interval. More give more clips, and a cache that much larger."""
+    """Start offsets of clips within one frame interval. It multiplies the number of clips and the cache's size."""
     mirror: bool = False
-    """Swap left and right in half of the training samples. It doubles the cache."""
+    """Flip half of the training samples horizontally. It doubles the cache."""
     sample_by: Literal["clips", "videos"] = "clips"
-    """An epoch holds every possible clip, or one random clip of each video."""
+    """What an epoch holds: every possible clip (clips), or one random clip of each video (videos)."""
     cache_dir: Adjustable[AbsolutePath | None] = None
     """Where frames, latents and text embeddings are kept; by default ~/.cache/plainloop/video."""
     reader_version: ReaderVersion = 2
-    """1 reads the data as the first release did, and is kept by the runs that it stored (docs/formats.md)."""
+    """Version of the data reader. 1 is the first release's, which its stored runs keep (docs/formats.md)."""
 
     def as_words(self) -> list[str]:
         """The overrides that give the next stage the same data and split."""
@@ -63,40 +63,40 @@ class DataSettings(Settings):
 
 class ClipSettings(Settings):
     size: InputSize = (32, 32)
-    """[height, width] or one side. Each frame's largest central part of that shape is resized to it."""
+    """Frame size, as [height, width] or one side. Frames are centre-cropped to that aspect ratio and resized."""
     frames: PositiveInt = 16
     """Frames in a clip."""
     fps: Annotated[float, Field(gt=0, le=240)] = 8
-    """Their rate. Videos are sampled by timestamp."""
+    """Frame rate of a clip. Videos are resampled to it by timestamp."""
 
 
 class ConditionSettings(Settings):
     kind: Literal["captions", "classes", "none"] | None = None
-    """captions, through a frozen text encoder; classes; or none. By default classes, or a generator's decoder's."""
+    """The condition: captions, classes or none; by default classes for a decoder, and its decoder's for a generator."""
     text_encoder: Adjustable[ModelName | None] = None
-    """A CLIP, T5 or BERT-like model, or Stable Diffusion, as a hub name or folder; by default all-MiniLM-L6-v2."""
+    """Text encoder: CLIP, T5, BERT-like or Stable Diffusion, by hub name or folder; by default all-MiniLM-L6-v2."""
     tokens: Annotated[int, Field(ge=3)] = 32
     """Captions are padded or cut to this many tokens."""
 
 
 class EncoderSettings(Settings):
     kind: Literal["cosine", "query", "average"] = "cosine"
-    """cosine stacks the key frames' cosine transform. query, and average without its query frame, attend over time."""
+    """Key-frame encoder: cosine (a DCT over time), or temporal attention read out by a query frame or by an average."""
     key_frames: Annotated[int, Field(ge=2)] = 4
-    """How many, spread evenly from the clip's first frame to its last."""
+    """Key frames that the encoder sees, spread evenly from the clip's first frame to its last."""
     key_stride: PositiveInt | None = None
-    """Take them this many frames apart instead."""
+    """If set, key frames lie this many frames apart, from the first on, instead of spanning the clip."""
     widths: Widths = (64,)
-    """Channels of each level. Each level after the first halves the global code's resolution."""
+    """Channels at each level of the key-frame encoder. Each level after the first halves the code's resolution."""
     code_channels: PositiveInt = 8
     """Channels of the global code."""
 
 
 class ControlSettings(Settings):
     kind: Literal["mixture", "stages"] = "mixture"
-    """mixture blends maps of the code by fixed cosines of the position. stages has a block per level of the UNet."""
+    """Control branch: mixture blends maps of the code by a cosine basis of time; stages has a block per UNet level."""
     basis: PositiveInt = 6
-    """How many maps the mixture has."""
+    """With kind=mixture: the number of cosine basis functions, each with its own feature map."""
     only_middle: bool = False
     """Control only the UNet's middle block, as ControlNet's only_mid_control does."""
 
@@ -109,19 +109,19 @@ class ControlSettings(Settings):
 
 class UNetSettings(Settings):
     name: ModelName | None = None
-    """Stable Diffusion, or a UNet2DConditionModel alone, as a hub name or folder; by default a new one."""
+    """Pretrained UNet: Stable Diffusion, or a UNet2DConditionModel, by hub name or folder; by default a new one."""
     widths: Widths = (32, 64)
-    """A new one's channels at each level. All levels but the last have attention."""
+    """Channels at each level of a new UNet. All levels but the last have attention."""
     depth: PositiveInt = 1
-    """Its residual blocks at each level."""
+    """Residual blocks at each level of a new UNet."""
     heads: PositiveInt = 4
-    """Its attention heads."""
+    """Attention heads of a new UNet."""
     context_width: PositiveInt = 64
-    """The width of the tokens that it attends to."""
+    """Width of a new UNet's cross-attention context (cross_attention_dim)."""
     lock: Literal["none", "all_but_up", "all"] = "none"
-    """What of it is not trained. ControlNet's sd_locked=true is all, and sd_locked=false is all_but_up."""
+    """Frozen part of the UNet: none, all_but_up (ControlNet's sd_locked=false) or all (sd_locked=true)."""
     unlock: Annotated[tuple[str, ...], _one_or_more] = ()
-    """Patterns of its weights that are trained despite the lock, such as [*attn2*]."""
+    """Glob patterns of UNet weights that are trained despite unet.lock, such as [*attn2*]."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -139,13 +139,13 @@ class UNetSettings(Settings):
 
 class TransformerSettings(Settings):
     width: Annotated[int, Field(gt=0, multiple_of=4)] = 128
-    """The width of its tokens."""
+    """Token width of the diffusion transformer."""
     depth: PositiveInt = 3
-    """Its blocks."""
+    """Blocks of the diffusion transformer."""
     heads: PositiveInt = 4
-    """Its attention heads."""
+    """Attention heads of the diffusion transformer."""
     patch_size: PositiveInt = 2
-    """The side of the part of a global code that one token covers."""
+    """Side of the patch of a global code that one transformer token covers."""
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -156,74 +156,74 @@ class TransformerSettings(Settings):
 
 class DiffusionSettings(Settings):
     prediction: Literal["velocity", "noise"] = "velocity"
-    """What the network predicts: velocity (v), or noise as Stable Diffusion 1 does."""
+    """Prediction target: velocity, v = √ᾱ ε − √(1 − ᾱ) x₀; or noise, ε, as in Stable Diffusion 1."""
     timesteps: Literal["high", "uniform"] = "high"
-    """high draws training timesteps as the square root of a uniform number, which favours much noise."""
+    """Training timesteps: uniform, t = ⌊1000 u⌋ with u ~ U(0, 1); or high, t = ⌊1000 √u⌋, which favours high noise."""
     betas: tuple[Annotated[float, Field(gt=0, lt=0.1)], Annotated[float, Field(gt=0, lt=0.1)]] = (0.00085, 0.012)
-    """The first and the last of 1,000 variances, whose square roots are evenly spaced."""
+    """First and last β of the 1,000-step noise schedule, with √β linear in between (diffusers' scaled_linear)."""
 
 
 class AugmentSettings(Settings):
-    reverse: Chance = 0.0
-    """The chance of playing a clip backwards."""
-    shift: Chance = 0.0
-    """The chance of moving it sideways by up to one latent cell."""
-    mix: Chance = 0.0
-    """The chance of mixing and offsetting its latent channels."""
+    reverse: Fraction = 0.0
+    """Probability of reversing a clip in time."""
+    shift: Fraction = 0.0
+    """Probability of shifting a clip horizontally by up to one latent pixel."""
+    mix: Fraction = 0.0
+    """Probability of a random affine mix of a clip's latent channels, a colour jitter in latent space."""
 
 
 class OptimizerSettings(Settings):
     lr: PositiveFloat = 2e-3
     """AdamW's peak learning rate."""
     reference_batch_size: PositiveInt | None = None
-    """If set, lr holds for this batch size, and is scaled in proportion to batch_size."""
+    """Linear scaling rule: if set, lr is multiplied by batch_size / this."""
     weight_decay: NonNegativeFloat = 0.01
-    """AdamW's decay, on all parameters."""
+    """AdamW's weight decay, on all parameters."""
     beta2: BelowOne = 0.99
-    """Its second beta."""
+    """AdamW's β₂."""
     warmup_steps: NonNegativeInt = 30
-    """Steps over which the rate climbs."""
-    cooldown_fraction: Chance = 0.5
-    """The share of the run, at its end, over which the rate falls linearly to 0."""
+    """Steps of linear learning-rate warm-up."""
+    cooldown_fraction: Fraction = 0.5
+    """Fraction of the run, at its end, over which the learning rate falls linearly to 0."""
     max_grad_norm: PositiveFloat | None = 1.0
-    """Gradients are clipped to this norm."""
+    """Gradients are clipped to this global L2 norm."""
 
 
 class SolverSettings(Settings):
     solver: Literal["ddim", "ddpm", "dpm"] = "ddim"
-    """ddim, ddpm, or dpm for DPM-Solver++ of second order."""
+    """The diffusion sampler: ddim, ddpm, or dpm for second-order DPM-Solver++."""
     steps: Annotated[int, Field(gt=0, le=TIMESTEPS)] = 20
-    """Exactly how often the network is called."""
+    """Sampling steps, each of which is one call of the network."""
     spacing: Literal["trailing", "leading"] = "trailing"
-    """trailing starts at timestep 999. leading ends at 1, as Stable Diffusion 1 does."""
+    """Spacing of the sampler's timesteps: trailing starts at 999; leading ends at 1, as in Stable Diffusion 1."""
 
 
 class CodeSampling(SolverSettings):
     scale: NonNegativeFloat | None = None
-    """The generator's guidance, where 1 is none; by default 3 if it has a condition and was trained with dropout."""
+    """The generator's classifier-free guidance scale; 1 is off. By default 3 if trained with condition dropout."""
 
 
 class FrameSampling(SolverSettings):
     steps: Annotated[int, Field(gt=0, le=TIMESTEPS)] = 10
     video_scale: NonNegativeFloat = 0
-    """The decoder's guidance towards the global code, where 0 is none."""
+    """The decoder's classifier-free guidance scale for the global code; 0 is off."""
     text_scale: NonNegativeFloat = 1
-    """Its guidance towards the condition and the code together, where 1 is none."""
+    """The decoder's classifier-free guidance scale for the condition and the code together; 1 is off."""
     shared_noise: bool = True
     """Give all frames of a clip the same noise, which prevents flicker."""
     frames: PositiveInt | None = None
-    """How many frames to draw over the clip's duration; by default as in training."""
+    """Frames to decode over the clip's duration; by default as in training."""
 
 
 class OutputSettings(Settings):
     formats: Annotated[tuple[Format, ...], _one_or_more, Field(min_length=1)] = ("mp4",)
-    """Any of mp4, gif, png (a folder of frames), strip (a picture for each clip) and sheet (one for each batch)."""
+    """Output formats: any of mp4, gif, png (a folder of frames), strip (a picture per clip), sheet (one per batch)."""
     seed: NonNegativeInt = 0
-    """A clip's noise depends only on this and on its number."""
+    """Seed of the sampling noise. A clip's noise depends only on this and on its number."""
     batch_size: PositiveInt = 8
-    """Clips that each process draws at once."""
+    """Clips that each process samples at once."""
     part: Annotated[str, Field(pattern=r"^[1-9]\d*/[1-9]\d*$")] = "1/1"
-    """k/N draws every Nth clip, from the kth on, so that N commands can share one folder."""
+    """Shard of the output: k/N samples every Nth clip, from the kth on, so that N commands can share one folder."""
 
     @model_validator(mode="after")
     def _check_part(self) -> Self:
@@ -233,13 +233,13 @@ class OutputSettings(Settings):
 
     @property
     def share(self) -> tuple[int, int]:
-        """The first clip's number, and the distance to the next."""
+        """The number of this shard's first clip, and the stride."""
         index, count = map(int, self.part.split("/"))
         return index - 1, count
 
 
 class MonitorSettings(Settings):
     clips: PositiveInt = 32
-    """The most held-out clips to score."""
+    """Maximum number of held-out clips to score."""
     previews: NonNegativeInt = 4
     """How many clips a preview shows."""

@@ -21,7 +21,7 @@ from toolkit.images.files import write_image
 from toolkit.images.video import write_video
 from toolkit.video.settings import OutputSettings
 
-_LABEL_HEIGHT, _SMALLEST_SHEET_WIDTH = 16, 1024
+_LABEL_HEIGHT, _MIN_SHEET_WIDTH = 16, 1024
 _ENDINGS = {"mp4": ".mp4", "gif": ".gif", "png": "", "strip": ".png"}
 
 
@@ -33,7 +33,7 @@ def to_frames(clip: Tensor) -> np.ndarray:
 def save_sheet(path: Path, rows: Sequence[tuple[str, Tensor]]) -> None:
     """A row of frames under each label. Small ones are enlarged."""
     strips = [np.hstack(list(to_frames(clip))) for _, clip in rows]
-    zoom = max(_SMALLEST_SHEET_WIDTH // strips[0].shape[1], 1)
+    zoom = max(_MIN_SHEET_WIDTH // strips[0].shape[1], 1)
     height = zoom * strips[0].shape[0] + _LABEL_HEIGHT
     sheet = Image.new("RGB", (zoom * strips[0].shape[1], height * len(rows)), "white")
     for index, ((label, _), strip) in enumerate(zip(rows, strips, strict=True)):
@@ -71,9 +71,9 @@ class ClipFolder:
         with writing_to(folder):
             folder.mkdir(parents=True, exist_ok=True)
             earlier = next(iter(self._records()), None)
-            strangers = not (folder / "records").is_dir() and any(folder.iterdir())
+            foreign_files = not (folder / "records").is_dir() and any(folder.iterdir())
         changed = [key for key, value in self._request.items() if earlier and earlier.get(key) != value]
-        if changed or strangers:
+        if changed or foreign_files:
             what = f"clips that were made with another {changed[0]}" if changed else "other files"
             raise InputError(f"{folder} holds {what}. Set out to a new folder.")
         with writing_to(folder):
@@ -81,7 +81,7 @@ class ClipFolder:
         self._results = Results(folder, "clips")
 
     def batches(self, count: int) -> Iterator[list[int]]:
-        """The numbers of the clips that this process still has to draw."""
+        """The numbers of the clips that this process still has to sample."""
         first, stride = self._settings.share
         numbers, size = range(first, count, stride), self._settings.batch_size
         batches = [list(numbers[start : start + size]) for start in range(0, len(numbers), size)]
@@ -101,7 +101,7 @@ class ClipFolder:
             for number, clip, own in zip(numbers, clips, about, strict=True):
                 files, frames, finished = self._files(number), to_frames(clip), self._listed(number)
                 for kind, name in files.items():
-                    if name not in finished:  # a clip is drawn again for a sheet or a further format
+                    if name not in finished:  # a clip is sampled again for a sheet or a further format
                         self._save(name, kind, frames, fps)
                 listed = sorted({*files.values(), *finished})
                 write_json(self._record(number), {"number": number, "files": listed, **own, **self._request})

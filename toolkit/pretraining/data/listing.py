@@ -122,7 +122,9 @@ def list_data(root: Path, settings: DataSettings) -> Listing:
 
     drawn = _hold_out(splits, bool(classes), settings, notes)
     if settings.train_fraction < 1:
-        kept = _even_share(splits["train"].labels, settings.train_fraction, settings.split_seed + 1, least=1)
+        kept = _stratified_mask(
+            splits["train"].labels, settings.train_fraction, settings.split_seed + 1, min_per_class=1
+        )
         splits["train"] = splits["train"].take(kept)
     return Listing(splits, classes, notes, drawn)
 
@@ -142,7 +144,7 @@ def _hold_out(splits: dict[str, Files], has_classes: bool, settings: DataSetting
         return False
     train = splits["train"]
     count = min(int(settings.val_fraction * len(train)), _MAX_HELD_OUT)
-    held = _even_share(train.labels, count / len(train), settings.split_seed, least=0)
+    held = _stratified_mask(train.labels, count / len(train), settings.split_seed, min_per_class=0)
     if drawn := bool(held.any() and not held.all()):
         splits |= {"train": train.take(~held), "val": train.take(held)}
     if given and drawn:
@@ -152,11 +154,11 @@ def _hold_out(splits: dict[str, Files], has_classes: bool, settings: DataSetting
     return drawn
 
 
-def _even_share(labels: np.ndarray, share: float, seed: int, least: int) -> np.ndarray:
-    """A mask of that share of each class."""
+def _stratified_mask(labels: np.ndarray, share: float, seed: int, min_per_class: int) -> np.ndarray:
+    """Selects that fraction of each class at random."""
     shuffled = np.random.default_rng(seed).permutation(len(labels))
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
     chosen = np.zeros(len(labels), bool)
     for members in np.split(by_class, np.flatnonzero(np.diff(labels[by_class])) + 1):
-        chosen[members[: max(round(share * len(members)), least)]] = True
+        chosen[members[: max(round(share * len(members)), min_per_class)]] = True
     return chosen

@@ -88,9 +88,9 @@ class Images(Dataset):
     def batches(
         self, accelerator: Accelerator, batch_size: int, most: int | None = None
     ) -> Iterator[tuple[ImageSamples, Noise]]:
-        """This process's share of up to `most` readable images, on its device. Each image's noise key is its index.
+        """This process's shard of up to `most` readable images, on its device. Each image's noise key is its index.
 
-        Whole batches are dealt out, so they hold the same images on any number of processes.
+        Sharding is by whole batches, so they hold the same images on any number of processes.
         """
         self.load()
         chosen = torch.arange(len(self))

@@ -1,4 +1,4 @@
-"""From the settings to an encoder with its first weights."""
+"""From the settings to an encoder with its initial weights."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,13 +18,13 @@ from toolkit.pretraining.settings import EncoderSettings
 from toolkit.training.config.layers import resumed_with
 from toolkit.training.settings import RecipeConfig
 
-_LARGEST_SMALL_IMAGE = 64
+_MAX_SMALL_STEM_SIDE = 64
 
 
 def open_source(
     settings: EncoderSettings, facts: Mapping[str, Any] | None = None, cfg: RecipeConfig | None = None
 ) -> Source:
-    """With the `facts` of a trained run, whose weights will follow, its first source is not needed.
+    """With the `facts` of a trained run, whose weights the caller loads, its original source is not needed.
 
     Nor is it where `cfg` resumes a run: if the source has gone, the checkpoint stands in for it.
     """
@@ -136,7 +136,7 @@ def _adapt(source: Source, settings: EncoderSettings) -> EncoderSpec:
         channels, layers = spec.arguments.get("channels", [1, 2, 4, 8]), spec.arguments.get("layers", [1] * 4)
         changes["channels"] = settings.width and [settings.width * each // channels[0] for each in channels]
         changes["layers"] = settings.depth and [settings.depth if blocks else 0 for blocks in layers]
-    small = not source.weights and has_plain_stem(outline) and max(size) <= _LARGEST_SMALL_IMAGE
+    small = not source.weights and has_plain_stem(outline) and max(size) <= _MAX_SMALL_STEM_SIDE
     return replace(
         spec,
         arguments=spec.arguments | {key: value for key, value in changes.items() if value},

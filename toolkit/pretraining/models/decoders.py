@@ -35,9 +35,9 @@ class TransformerDecoder(nn.Module):
 
 
 class ImageDecoder(nn.Module):
-    """Folds the tokens into a picture for any `network` that keeps its size and three channels.
+    """Unpatchifies the tokens into a picture for any `network` that keeps its size and three channels.
 
-    A network that returns several pictures, as for deep supervision, is taken at its first.
+    A network that returns several pictures, as for deep supervision, is read at its first output.
     """
 
     def __init__(self, encoder: Encoder, network: nn.Module, masks: bool) -> None:
@@ -62,7 +62,7 @@ Decoder = TransformerDecoder | ImageDecoder
 def make_decoder(
     settings: DecoderSettings, encoder: Encoder, source: Source, image_network: Callable[[], nn.Module], masks: bool
 ) -> Decoder:
-    """Also readies the encoder: from scratch it gets MAE's first weights, and its positions are never trained.
+    """Also prepares the encoder: from scratch it gets MAE's initialisation, and its position embeddings are frozen.
 
     A published MAE's own decoder is loaded if the settings describe it. With `masks` there is a mask token.
     """

@@ -45,7 +45,7 @@ class EncoderSpec:
 
 
 class Encoder(nn.Module):
-    """From (B, 3, H, W) images in [0, 1] to (B, width) features. A ViT also offers its two halves."""
+    """From (B, 3, H, W) images in [0, 1] to (B, width) features. A ViT also has `embed` and `encode`."""
 
     mean: Tensor
     std: Tensor
@@ -110,12 +110,12 @@ class Encoder(nn.Module):
         return self.network.forward_head(torch.cat([prefix, patches], dim=1))
 
     def embed(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The prefix (the class token first) and the (B, N, D) patch tokens, with their positions added."""
+        """The prefix (the class token first) and the (B, N, D) patch tokens, with position embeddings added."""
         tokens = add_prefix_and_positions(self.network, self.network.patch_embed(self.standardize(images)))
         return tokens[:, : self.network.num_prefix_tokens], tokens[:, self.network.num_prefix_tokens :]
 
     def encode(self, prefix: Tensor, patches: Tensor) -> tuple[Tensor, Tensor]:
-        """Both after the blocks and the final norm. Any subset of the patches will do."""
+        """The prefix and the patch tokens after the blocks and the final norm. Any subset of the patches will do."""
         tokens = self.network.norm_pre(torch.cat([prefix, patches], dim=1))
         length = tokens.shape[1]
         for index, block in enumerate(self.network.blocks):
@@ -135,7 +135,7 @@ class Encoder(nn.Module):
 
 
 def synchronize_batch_norms(model: nn.Module) -> None:
-    """Make every BatchNorm inside span all GPUs. torch's own conversion drops the activations that timm fuses in."""
+    """Convert to SyncBatchNorm in place. torch's own conversion drops the activations that timm fuses in."""
     convert_sync_batchnorm(model)
 
 

@@ -18,24 +18,24 @@ def unpatchify(patches: Tensor, side: int, rows: int) -> Tensor:
 
 
 def sincos_positions(grid: tuple[int, int], width: int) -> Tensor:
-    """(N, width). The column's half comes first, as published weights expect."""
+    """(N, width) 2-D sin-cos position embeddings. The column's half comes first, as published weights expect."""
     rates = 10000 ** -(torch.arange(width // 4, dtype=torch.float64) / (width // 4))
     y, x = (axis.reshape(-1, 1) * rates for axis in torch.meshgrid(*map(torch.arange, grid), indexing="ij"))
     return torch.cat([x.sin(), x.cos(), y.sin(), y.cos()], dim=1).float()
 
 
 def share_of(count: int, share: float) -> int:
-    """The floor of the product, but not of its rounding error: 100 × (1 − 0.9) is 10."""
+    """⌊count × share⌋, tolerant of floating-point error: 100 × (1 − 0.9) gives 10."""
     return math.floor(count * share + 1e-6)
 
 
 def split_by_draws(draws: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The (B, count) places of the smallest of (B, N) draws in ascending order, and the places of the others."""
+    """The (B, count) indices of the smallest of (B, N) draws, in ascending order, and the indices of the others."""
     order = draws.argsort(dim=1, stable=True)
     return order[:, :count], order[:, count:]
 
 
 def patch_statistics(patches: Tensor) -> tuple[Tensor, Tensor]:
-    """Each patch's own mean and deviation, for the normalised-pixel loss."""
+    """Each patch's own mean and standard deviation, for the normalised-pixel loss."""
     variance, mean = torch.var_mean(patches, dim=-1, keepdim=True)
     return mean, (variance + 1e-6).sqrt()

@@ -11,7 +11,7 @@ _PATCHES, _POSITIONS = "network.patch_embed.proj.weight", "network.pos_embed"
 
 
 def resize_weights(weights: Mapping[str, Tensor], before: EncoderSpec, after: EncoderSpec) -> dict[str, Tensor]:
-    """The grid of positions is resized bicubically, and the rows of the prefix are kept."""
+    """Position embeddings are interpolated bicubically, except those of the prefix tokens."""
     resized = dict(weights)
     if _PATCHES not in weights:
         return resized

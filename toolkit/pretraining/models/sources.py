@@ -152,7 +152,7 @@ def _from_files(place: str, pretrained: bool) -> Source:
 
 
 def magnitude(weights: dict[str, Tensor]) -> float:
-    """Tells one network's weights from another's. A checksum would not survive resizing them on another machine."""
+    """The weights' L1 norm, to identify them. A checksum would not survive resizing them on another machine."""
     return sum(float(tensor.double().abs().sum()) for name, tensor in weights.items() if name.startswith("network."))
 
 

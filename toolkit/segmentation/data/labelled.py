@@ -26,7 +26,7 @@ from toolkit.segmentation.data.validation import settle_validation
 from toolkit.segmentation.geometry import Size, round_up, scaled
 from toolkit.segmentation.settings import DataSettings
 
-_LARGEST_DEFAULT_SIDE = 512
+_MAX_DEFAULT_SIDE = 512
 _STRAY_SHARE = 1e-4
 
 
@@ -41,7 +41,7 @@ class Split:
 
     @property
     def shares(self) -> np.ndarray:
-        """(C,) of the labelled pixels."""
+        """(C,) class frequencies among the labelled pixels."""
         return self.pixels.sum(0) / max(self.pixels.sum(), 1)
 
 
@@ -215,5 +215,5 @@ def _note_odd_classes(splits: dict[str, Split], classes: Classes, notes: list[st
 def _typical_size(sizes: np.ndarray, settings: DataSettings) -> Size:
     height, width = scaled(tuple(np.median(sizes, axis=0)), settings.scale)
     if settings.fit == "crop":
-        return min(height, _LARGEST_DEFAULT_SIDE), min(width, _LARGEST_DEFAULT_SIDE)
-    return scaled((height, width), min(1, _LARGEST_DEFAULT_SIDE / max(height, width)))
+        return min(height, _MAX_DEFAULT_SIDE), min(width, _MAX_DEFAULT_SIDE)
+    return scaled((height, width), min(1, _MAX_DEFAULT_SIDE / max(height, width)))

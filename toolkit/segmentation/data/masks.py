@@ -14,17 +14,17 @@ _GREY_TO_COLOR = 0x010101
 
 
 class Runs(NamedTuple):
-    """A mask as stretches of equal pixels, row after row. They are few, so counting and translating them is quick."""
+    """A run-length encoded mask, in row-major order. Runs are few, so counting and translating them is quick."""
 
     storage: Storage
     size: tuple[int, int]
     values: np.ndarray
-    """Each stretch's stored number: a grey value, a palette index or a colour. A set bit is 255."""
+    """Each run's stored number: a grey value, a palette index or a colour. A set bit is 255."""
     colors: np.ndarray
     """The colour in which a viewer shows it; for 16 bits, the number again."""
     lengths: np.ndarray
     merged: np.ndarray
-    """How many stretches each entry stands for."""
+    """How many runs each entry stands for."""
 
 
 Masks = Mapping[Path, Runs]
@@ -75,7 +75,7 @@ def read_runs(path: Path) -> Runs:
 
 
 def count_values(runs: Runs) -> Runs:
-    """The same mask with one stretch for each value, in ascending order."""
+    """The same mask with one run for each value, in ascending order."""
     values, first, inverse = np.unique(runs.values, return_index=True, return_inverse=True)
     lengths = np.bincount(inverse, runs.lengths).astype(np.int64)
     return runs._replace(values=values, colors=runs.colors[first], lengths=lengths, merged=np.bincount(inverse))

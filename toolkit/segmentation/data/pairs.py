@@ -40,10 +40,10 @@ class Layout:
     """The side files that name classes."""
 
 
-def some(names: Iterable[object], most: int = 3) -> str:
+def some(names: Iterable[object], max_names: int = 3) -> str:
     """The first few names, and how many more there are."""
     listed = list(map(str, names))
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
+    return ", ".join(listed[:max_names]) + (f" and {len(listed) - max_names:,} more" if len(listed) > max_names else "")
 
 
 def _by_name(folder: Path, paths: Iterable[Path], ending: re.Pattern[str] | None = None) -> dict[str, list[Path]]:

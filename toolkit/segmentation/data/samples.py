@@ -37,7 +37,7 @@ class TrainingSamples(Dataset):
         ]
         shares = self._split.shares
         self._class_odds = np.divide(1, np.sqrt(shares), out=np.zeros_like(shares), where=shares > 0).tolist()
-        self._pixels_so_far = self._split.pixels.cumsum(0).T.copy()  # (C, N)
+        self._cumulative_pixels = self._split.pixels.cumsum(0).T.copy()  # (C, N)
 
     def __len__(self) -> int:
         return len(self._split)
@@ -80,8 +80,8 @@ class TrainingSamples(Dataset):
         settings, label = self._settings, None
         if random.random() < settings.rare_crops:
             label = random.choices(range(len(self._classes)), self._class_odds)[0]
-            so_far = self._pixels_so_far[label]
-            index = int(np.searchsorted(so_far, random.randrange(so_far[-1]), side="right"))
+            cumulative = self._cumulative_pixels[label]
+            index = int(np.searchsorted(cumulative, random.randrange(cumulative[-1]), side="right"))
         pixels = self._pixels(index)
         focus = None if label is None else _random_pixel(pixels["label"], label)
         zoom = max(settings.scale, 1) * settings.crop_zoom ** random.uniform(-1, 1)

@@ -25,7 +25,7 @@ _DARK = 32
 class _Finding(NamedTuple):
     mask: Runs
     brightest: int
-    turned_alone: bool  # EXIF turns or flips the image, but not its mask
+    turned_alone: bool  # EXIF rotates or flips the image, but not its mask
     band_dropped: bool
 
 

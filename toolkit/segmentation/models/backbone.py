@@ -120,7 +120,7 @@ def _create(source: str, **options: Any) -> Any:
 def _find_size_options(
     source: str, about: dict[str, Any], size: tuple[int, ...], levels: list[int]
 ) -> tuple[dict[str, Any], Any]:
-    """timm's arguments for the freest input size that works, and the one size that they allow, if any."""
+    """timm's arguments for the least constrained input size that works, and the one size that they allow, if any."""
     native = tuple(about.get("input_size", (3, 224, 224))[1:])
     if not about.get("fixed_input_size"):
         return {}, None

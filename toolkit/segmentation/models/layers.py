@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 # From here on, layers that mix C channels into C at every pixel outweigh the rest of a network. They are then
-# multiplied into the layers before them, which gives the same function with other rounding.
+# folded into the neighbouring layer's weights, which gives the same function up to rounding.
 MANY_CLASSES = 257
 
 

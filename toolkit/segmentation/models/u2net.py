@@ -25,7 +25,7 @@ def _halve(maps: Tensor) -> Tensor:
 
 
 class ResidualU(nn.Module):
-    """The paper's RSU block. A `dilated` one widens its view by dilation in place of pooling."""
+    """The paper's RSU block. A `dilated` one grows its receptive field by dilation in place of pooling."""
 
     def __init__(
         self, depth: int, inputs: int, middle: int, outputs: int, dilated: bool, activation: type[nn.Module]
@@ -125,7 +125,7 @@ class U2Net(nn.Module):
         return [self.fuse(torch.cat(sides, dim=1)), *sides]
 
     def _fuse_folded(self, decoded: list[Tensor]) -> Tensor:
-        """A 1x1 convolution commutes with resizing, so each side's share of it folds into that side's kernel."""
+        """A 1x1 convolution commutes with resizing, so each side output's slice of it folds into that side's kernel."""
         parts: list[Tensor] = []
         mixes = self.fuse.weight.flatten(1).chunk(len(decoded), dim=1)  # each (C, C)
         for mix, side, maps in zip(mixes, self.sides, decoded, strict=True):

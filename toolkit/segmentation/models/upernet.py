@@ -1,4 +1,4 @@
-"""UPerNet (Xiao et al. 2018): pyramid pooling and a feature pyramid on top of a backbone."""
+"""UPerNet (Xiao et al. 2018): a pyramid pooling module (PPM) and a feature pyramid (FPN) on top of a backbone."""
 
 import torch
 import torch.nn.functional as F

@@ -83,7 +83,7 @@ class Clips(Dataset):
     def batches(
         self, most: int, batch_size: int, accelerator: Accelerator
     ) -> Iterator[tuple[list[Place], ClipSamples, Noise]]:
-        """This process's share of `places(most)`. Each clip has the same noise every time."""
+        """This process's shard of `places(most)`. Each clip has the same noise every time."""
         places = self.places(most)
         for first in range(0, len(places), batch_size)[accelerator.process_index :: accelerator.num_processes]:
             part = places[first : first + batch_size]
@@ -207,7 +207,7 @@ def load_clips(
 
     own = videos[accelerator.process_index :: accelerator.num_processes]
     scanned = dict(zip(own, progress_bar(read_ahead(scan, own), "Scanning", total=len(own), leave=False, delay=2)))  # noqa: B905
-    gather_parts(accelerator, [])  # a wait with no time limit
+    gather_parts(accelerator, [])  # a barrier with no timeout
     # The other processes' entries are now in the cache, unless they are on machines that do not share it.
     results = [scanned.get(video) or scan(video) for video in videos]
 
@@ -235,7 +235,7 @@ def load_clips(
         advice = "Lower clip.frames, or raise clip.fps." if short else "Check data.path and the splits."
         raise InputError("\n".join([f"No video is left for training. {advice}", *notes]))
     if not (val := train if others else split("val")) and held_out:
-        # Holding out others here would part this stage's split from those of the stages that can use these.
+        # Holding out others here would make this stage's split differ from that of a stage that can use these.
         notes.append(
             f"All {held_out:,} val videos are left out, for the reasons above, so there is no validation. "
             "Replace them, or name others in data.val_list for all three stages."

@@ -47,10 +47,14 @@ def _draw(videos: list[Video], settings: DataSettings) -> set[str]:
 def _draw_for_conditions(videos: list[Video], held: set[str], settings: DataSettings, notes: list[str]) -> set[str]:
     """More to hold out, if the training videos have captions or classes and the held-out ones have none."""
     drawn: set[str] = set()
-    for field, what, least in ("label", "class", 2), ("caption", "caption", 1):
+    for field, what, min_distinct in ("label", "class", 2), ("caption", "caption", 1):
         having = [video for video in videos if getattr(video, field)]
         lacking = held and (held | drawn).isdisjoint(video.name for video in having)
-        if lacking and len({getattr(video, field) for video in having}) >= least and (more := _draw(having, settings)):
+        if (
+            lacking
+            and len({getattr(video, field) for video in having}) >= min_distinct
+            and (more := _draw(having, settings))
+        ):
             notes.append(f"No val video has a {what}, so {len(more):,} training videos are held out as well.")
             drawn |= more
     return drawn

@@ -12,7 +12,7 @@ from toolkit.common.errors import import_extra
 
 
 def norm_groups(*widths: int) -> int:
-    """32 for wide networks. In narrow ones a group would be a single channel, whose mean the norm would erase."""
+    """GroupNorm's groups. In a narrow network, 32 would leave one channel in each, and erase its mean."""
     return 32 if all(width % 32 == 0 and width >= 128 for width in widths) else 8
 
 
@@ -53,7 +53,7 @@ def enable_checkpointing(model: nn.Module) -> None:
 
 
 class Residual(Recomputable):
-    """It starts as its shortcut. A (B, F, E) `embedding` is added inside, or scales and shifts if `modulated`."""
+    """A zero-initialised ResNet block. A (B, F, E) `embedding` is added inside, or acts by FiLM if `modulated`."""
 
     def __init__(self, inputs: int, outputs: int, embedding: int | None = None, modulated: bool = False) -> None:
         super().__init__()
@@ -72,7 +72,7 @@ class Residual(Recomputable):
 
 
 class SelfAttention(Recomputable):
-    """Within each frame, along time at each place, or over the whole clip. It starts as the identity."""
+    """Spatial, temporal or joint self-attention, with a residual connection. It starts as the identity."""
 
     def __init__(self, width: int, over: Literal["space", "time", "both"], head_width: int = 64) -> None:
         super().__init__()

@@ -16,7 +16,7 @@ _PIXELS_AT_ONCE = 2**21
 
 
 class FrameCodec(nn.Module):
-    """A frozen `AutoencoderKL`. Without one, latents are the frames at half size, folded into 2x2 cells."""
+    """A frozen `AutoencoderKL`. Without one, latents are the frames at half size, pixel-unshuffled by 2."""
 
     def __init__(self, vae: Any = None) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class FrameCodec(nn.Module):
         return fingerprint(self.config, weights_fingerprint(self))
 
     def latent_shape(self, size: tuple[int, int], multiple: int = 1) -> tuple[int, int, int]:
-        """Its sides must be a `multiple` of this, as the networks behind it halve them."""
+        """(C, h, w) for frames of `size`. h and w must divide by `multiple`, as later networks halve them."""
         if any(side % (unit := self.reduction * multiple) for side in size):
             nearest = [max(round(side / unit), 1) * unit for side in size]
             raise InputError(f"These networks need sides that are multiples of {unit}. Set clip.size='{nearest}'.")
@@ -67,7 +67,7 @@ def _chunks(maps: Tensor, zoom: int) -> tuple[Tensor, ...]:
 
 
 def load_codec(name: str | None) -> tuple[FrameCodec, tuple[float, float] | None]:
-    """The codec, and the mean and the deviation of its latents if a pipeline's UNet depends on published ones."""
+    """The codec, and a published VAE's latent mean and standard deviation: shift_factor, 1 / scaling_factor."""
     if name is None:
         return FrameCodec(), None
     path = Path(name).expanduser()
@@ -83,7 +83,7 @@ def load_codec(name: str | None) -> tuple[FrameCodec, tuple[float, float] | None
 
 
 class Standardizer(nn.Module):
-    """Gives each channel of (..., C, h, w) maps a mean of 0 and a deviation of 1."""
+    """Gives each channel of (..., C, h, w) maps a mean of 0 and a standard deviation of 1."""
 
     mean: Tensor
     deviation: Tensor

@@ -18,7 +18,7 @@ from toolkit.video.models.encoders import time_cosines
 
 
 class PositionEmbedding(nn.Module):
-    """Positions count in frames inside it. From 0 to 1, the sinusoids would hardly move."""
+    """Sinusoidal embedding and an MLP. Positions are scaled to frames, as from 0 to 1 the sinusoids hardly move."""
 
     def __init__(self, width: int, frames: int) -> None:
         super().__init__()
@@ -33,7 +33,10 @@ class PositionEmbedding(nn.Module):
 
 
 class MixtureControl(nn.Module):
-    """The position acts from the first step on, so a small model cannot settle on a still picture."""
+    """Features Σ_k cos(π k (position + ½ / frames)) M_k, for `basis` maps M that are computed from the code.
+
+    They depend on the position from the first step on, so a small model cannot settle on a still picture.
+    """
 
     def __init__(self, code_channels: int, widths: Sequence[int], height: int, frames: int, basis: int) -> None:
         super().__init__()

@@ -40,7 +40,7 @@ class DecoderSpec(BaseModel, frozen=True):
     unet: dict[str, Any]
     auxiliary: bool
     dropout: bool
-    """Whether it was trained on the nulls that guidance needs."""
+    """Whether it was trained with condition dropout, which classifier-free guidance needs."""
 
 
 class Coded(NamedTuple):
@@ -50,7 +50,7 @@ class Coded(NamedTuple):
     features: list[Tensor]
     """(B, n, width, h, w) for each level of the UNet."""
     guess: Tensor | None
-    """(B, n, C, h, w): the auxiliary head's clean latents."""
+    """(B, n, C, h, w): the auxiliary head's estimate of the clean latents."""
 
 
 class Coder(nn.Module):
@@ -86,7 +86,7 @@ class Coder(nn.Module):
 
 
 class VideoDecoder(nn.Module):
-    """`coder` and `denoiser` are trained, and are prepared apart. `codec` is frozen, and makes a run self-contained."""
+    """`coder` and `denoiser` are trained, and prepared separately. The frozen `codec` makes a run self-contained."""
 
     key_frames: Tensor
     null_tokens: Tensor
@@ -98,8 +98,8 @@ class VideoDecoder(nn.Module):
         self.latent_shape = codec.latent_shape(spec.clip.size, 2 ** max(len(widths) - 1, halvings))
         self.code_shape = spec.encoder.code_channels, self.latent_shape[1] >> halvings, self.latent_shape[2] >> halvings
         self.coder = Coder(spec, self.latent_shape, widths)
-        gentle = pretrained_unet or spec.control.kind == "stages"
-        self.denoiser = Denoiser(unet, self.code_shape[0], spec.condition.width, spec.control.only_middle, gentle)
+        zero_init = pretrained_unet or spec.control.kind == "stages"
+        self.denoiser = Denoiser(unet, self.code_shape[0], spec.condition.width, spec.control.only_middle, zero_init)
         self.register_buffer("key_frames", torch.tensor(key_frames(spec.encoder, spec.clip.frames)), persistent=False)
         self.register_buffer("null_tokens", torch.zeros(spec.condition.tokens, spec.condition.width))
 
@@ -123,7 +123,7 @@ class VideoDecoder(nn.Module):
 
     @torch.no_grad()
     def draw(self, code: Tensor, tokens: Tensor, noise: Noise, settings: FrameSampling) -> Tensor:
-        """(B, F, C, h, w) latents for the codec. All frames and all branches of guidance go in one batch."""
+        """Sample (B, F, C, h, w) latents for the codec. All frames and all branches of guidance go in one batch."""
         self.check(settings)
         clips, frames = len(code), settings.frames or self.spec.clip.frames
         guided = (settings.video_scale, settings.text_scale) != (0, 1)

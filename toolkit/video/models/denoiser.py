@@ -1,4 +1,4 @@
-"""An unmodified diffusers UNet that draws one frame at a time, and what feeds it. B clips, n frames of each."""
+"""An unmodified diffusers UNet that denoises each frame on its own, and its conditioning. B clips, n frames of each."""
 
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -15,16 +15,19 @@ _UP_PARTS = ("up_blocks.", "conv_norm_out.", "conv_out.")
 
 
 class Steering(NamedTuple):
-    """All that the UNet takes and that stays the same from one timestep to the next."""
+    """The UNet's conditioning, which stays the same from one timestep to the next."""
 
     context: Tensor  # (B n, tokens, width)
     residuals: list[Tensor]  # each (B n, width, h, w)
 
 
 class Denoiser(nn.Module):
-    """It attends to the condition's tokens and the code's. With `gentle`, the control features start with no effect."""
+    """Cross-attends to the condition's tokens and the code's, and adds the control features through 1x1 `taps`.
 
-    def __init__(self, unet: Any, code_channels: int, token_width: int, only_middle: bool, gentle: bool) -> None:
+    With `zero_init` those are ControlNet's zero convolutions, so the control features start with no effect.
+    """
+
+    def __init__(self, unet: Any, code_channels: int, token_width: int, only_middle: bool, zero_init: bool) -> None:
         super().__init__()
         self.unet, self.only_middle = unet, only_middle
         context = unet.config.cross_attention_dim
@@ -35,7 +38,7 @@ class Denoiser(nn.Module):
         )
         widths = unet.config.block_out_channels[-1:] if only_middle else unet.config.block_out_channels
         self.taps = nn.ModuleList(nn.Conv2d(width, width, 1) for width in widths)
-        if gentle:
+        if zero_init:
             zeroed(self.taps)
 
     def forward(self, noisy: Tensor, timesteps: Tensor, features: list[Tensor], code: Tensor, tokens: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The judge of the adversarial coherence loss."""
+"""The discriminator of the adversarial coherence loss."""
 
 import itertools
 from collections.abc import Sequence

@@ -9,16 +9,16 @@ from toolkit.video.models.blocks import ClipConvolution, Residual, SelfAttention
 from toolkit.video.settings import EncoderSettings
 
 _MOTION_GAIN = 4  # what changes in a clip is small beside what does not
-_FIRST_LOG_VARIANCE = -6  # unit noise would drown a new encoder's code
+_INITIAL_LOG_VARIANCE = -6  # unit noise would drown a new encoder's code
 
 
 def time_cosines(positions: Tensor, count: int, frames: int) -> Tensor:
-    """(..., count): the cosine basis of a clip of `frames`, at positions from 0 to 1."""
+    """(..., count): the DCT-II basis cos(π k (position + ½ / frames)) for k < count, at positions from 0 to 1."""
     return torch.cos(math.pi * torch.arange(count, device=positions.device) * (positions[..., None] + 0.5 / frames))
 
 
 class CosineEncoder(nn.Module):
-    """The key frames' mean and their changes go in as channels, so the network need not find the motion itself."""
+    """Stacks the key frames' temporal DCT as channels, so the network need not separate motion from the mean itself."""
 
     transform: Tensor
 
@@ -41,7 +41,7 @@ class CosineEncoder(nn.Module):
         for convolution, block in zip(self.convolutions, self.blocks, strict=True):
             hidden = block(convolution(hidden)[:, None])[:, 0]
         mean, log_variance = self.head(hidden).chunk(2, dim=1)
-        return mean, log_variance + _FIRST_LOG_VARIANCE
+        return mean, log_variance + _INITIAL_LOG_VARIANCE
 
 
 class AttentionEncoder(nn.Module):

@@ -1,4 +1,4 @@
-"""The second stage: a diffusion transformer over global codes, with the frozen decoder that draws them. B clips."""
+"""The second stage: a diffusion transformer over global codes, with their frozen decoder. B clips."""
 
 import torch
 from pydantic import BaseModel
@@ -14,7 +14,7 @@ from toolkit.video.models.decoder import DecoderSpec, VideoDecoder
 from toolkit.video.models.published import diffusers_class
 from toolkit.video.settings import CodeSampling, DiffusionSettings, FrameSampling, TransformerSettings
 
-_USUAL_SCALE = 3
+_DEFAULT_GUIDANCE_SCALE = 3
 
 
 class GeneratorSpec(BaseModel, frozen=True):
@@ -24,7 +24,7 @@ class GeneratorSpec(BaseModel, frozen=True):
     diffusion: DiffusionSettings
     condition: ConditionSpec
     dropout: bool
-    """Whether it was trained on the null that guidance needs."""
+    """Whether it was trained with condition dropout, which classifier-free guidance needs."""
     decoder: DecoderSpec
 
 
@@ -74,17 +74,17 @@ class VideoGenerator(nn.Module):
         self.decoder.check(decoding)
 
     def scale(self, settings: CodeSampling) -> float:
-        """The guidance scale that these settings come to."""
+        """The classifier-free guidance scale, with its default resolved."""
         can_guide = self.spec.dropout and self.spec.condition.kind != "none"
         if settings.scale not in (None, 1) and not can_guide:
             raise InputError(
                 "Guidance needs a generator that was trained with a condition and its dropout. Set sampling.scale=1."
             )
-        return settings.scale if settings.scale is not None else _USUAL_SCALE if can_guide else 1
+        return settings.scale if settings.scale is not None else _DEFAULT_GUIDANCE_SCALE if can_guide else 1
 
     @torch.no_grad()
     def sample(self, tokens: Tensor, noise: Noise, settings: CodeSampling) -> Tensor:
-        """(B, G, h, w) codes for the decoder. Both branches of guidance go in one batch."""
+        """(B, G, h, w) codes for the decoder, from the guided prediction null + scale (conditioned − null)."""
         scale, transformer = self.scale(settings), self.transformer
 
         def predict(noisy: Tensor, timestep: Tensor) -> Tensor:

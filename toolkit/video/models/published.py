@@ -74,8 +74,8 @@ def load_text_encoder(name: str, tokens: int) -> tuple[Any, Any]:
         raise _refusal(setting, name, f"its weights lack {min(missing)}")
     if model.config.is_encoder_decoder or model.main_input_name != "input_ids" or tokenizer.pad_token is None:
         raise _refusal(setting, name, f"a {kind} model is not a text encoder")
-    if tokens > (most := getattr(model.config, "max_position_embeddings", tokens)):
-        raise InputError(f"{name} reads at most {most} tokens. Lower condition.tokens.")
+    if tokens > (max_tokens := getattr(model.config, "max_position_embeddings", tokens)):
+        raise InputError(f"{name} reads at most {max_tokens} tokens. Lower condition.tokens.")
     return tokenizer, model.requires_grad_(False).eval()
 
 

@@ -15,7 +15,7 @@ STRAY = -2
 
 
 def label_values(runs: Runs, by_color: bool, threshold: int | None) -> np.ndarray:
-    """What stands for each stretch's class: its stored number, its colour, or 0 and 255 around a threshold."""
+    """What stands for each run's class: its stored number, its colour, or 0 and 255 around a threshold."""
     if threshold is not None:
         brightness = runs.values if runs.storage == "16-bit" else unpack(runs.colors).max(-1)
         return np.where(brightness.astype(np.int64) >= threshold, 255, 0)
@@ -55,7 +55,7 @@ class Classes:
         return Classes(**fields)
 
     def translate(self, runs: Runs) -> np.ndarray:
-        """Each stretch's class index, IGNORE or STRAY."""
+        """Each run's class index, IGNORE or STRAY."""
         found, inverse = np.unique(label_values(runs, self.by_color, self.threshold), return_inverse=True)
         known = dict.fromkeys(self.ignored, IGNORE) | {value: index for index, value in enumerate(self.values)}
         return np.array([known.get(value, STRAY) for value in found.tolist()], np.int16)[inverse]
