@@ -94,6 +94,17 @@ def test_every_parameter_is_trained(words):
     assert sorted(id(p) for group in groups for p in group["params"]) == sorted(map(id, trained.parameters()))
 
 
+def test_deleting_loss_terms_trains_like_weights_of_zero():
+    def only_normal_and_eikonal(*arguments):
+        return {name: term for name, term in ndsdf.compute_losses(*arguments).items() if name in ("normal", "eikonal")}
+
+    words = (f"data.path={write_meta_data('scene')}", "steps=3", "optimizer.weight_decay=0", "loss.aligned_depth=0")
+    deleted = ndsdf.train(config(*words), only_normal_and_eikonal)
+    zeroed = train(*words, *(f"loss.{name}=0" for name in set(ndsdf.LossSettings.model_fields) - {"normal", "eikonal"}))
+    torch.testing.assert_close(deleted.state_dict(), zeroed.state_dict())
+    assert not torch.allclose(train(*words).sdf.grid.table, deleted.sdf.grid.table)
+
+
 # Each context is a scene with all kinds of input, and the settings without which the changes could not act.
 CHANGES = {
     "room": """
