@@ -62,6 +62,8 @@ def test_a_stored_export_is_the_encoder_of_its_run(version, monkeypatch):
 def test_a_stored_folder_of_clips_is_continued(version, monkeypatch):
     unpack(version, "video_generator", monkeypatch)
     first = {path: path.stat().st_mtime for path in Path("clips").glob("0*")}
+    manifest = Path("clips/manifest.jsonl").read_bytes()
     tiny.call("video_generator", "generate", "run.dir=run prompt=down repeats=2 out=clips")
+    assert Path("clips/replaced/manifest.jsonl").read_bytes() == manifest  # no ledger says that it is unedited
     assert first and all(path.stat().st_mtime == time for path, time in first.items())
     assert len(list(Path("clips").glob("0*"))) == 2 * len(first)

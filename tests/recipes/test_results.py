@@ -118,6 +118,25 @@ def test_a_clip_that_was_edited_stays_when_it_is_drawn_again_for_another_format(
     assert_refused("video_generator", "generate", "run.dir=run prompt=down out=clips output.formats=strip", "exists")
 
 
+def test_a_manifest_of_clips_grows_with_its_folder_unless_it_was_edited():
+    trained("video_generator")
+    words, manifest = "run.dir=run prompt=down out=clips output.formats=strip", Path("clips/manifest.jsonl")
+    for repeats in (1, 2):
+        tiny.call("video_generator", "generate", f"{words} repeats={repeats}")
+        assert len(manifest.read_text().splitlines()) == repeats
+    manifest.write_text(manifest.read_text().replace('"down"', '"down", "rating": 5'))
+    assert_refused("video_generator", "generate", f"{words} repeats=3", r"manifest\.jsonl has been changed")
+    assert not Path("clips/00002.png").exists()
+
+
+def test_commands_that_share_a_folder_know_each_others_results():
+    Results(Path(), "table").write_json(Path("table.json"), None)
+    first, second = (Results(Path(), "table") for _ in range(2))
+    for index, results in enumerate((first, second, first)):
+        results.write_json(Path("table.json"), index)
+    assert Path("table.json").read_text() == "2\n"
+
+
 def test_a_report_replaces_no_other_page():
     trained("template")
     Path("index.html").write_text("mine")

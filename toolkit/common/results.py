@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import json
 import os
+import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -62,7 +63,8 @@ class Results:
     def writing(self, path: Path) -> Iterator[Path]:
         """Yield a temporary path with the same suffix, which takes the place of `path` if the block succeeds."""
         self.check(path)
-        partial = path.with_name(f".{path.stem[:100]}.{os.getpid()}.partial{path.suffix}")
+        token = secrets.token_hex(4)  # containers that share a folder may have equal process numbers
+        partial = path.with_name(f".{path.stem[:100]}.{token}.partial{path.suffix}")
         with writing_to(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -105,6 +107,8 @@ class Results:
             raise InputError(f"{path} is a folder or a broken link, where a file would go. Set out to another place.")
         entries = self._listed.get(self._name(path), ())
         checksum = _checksum(path) if entries else None
+        if entries and (self._kind, checksum) not in entries:  # a command that shares the folder may have replaced it
+            entries = _read_ledger(self.folder)[self._name(path)]
         if (self._kind, checksum) in entries:
             return True
         if kinds := [kind for kind, listed in entries if listed == checksum]:

@@ -1,7 +1,6 @@
 """Clips as files, and a folder of numbered ones that can be filled in parts. A clip is (F, 3, H, W) from -1 to 1."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from toolkit.video.settings import OutputSettings
 
 _LABEL_HEIGHT, _MIN_SHEET_WIDTH = 16, 1024
 _ENDINGS = {"mp4": ".mp4", "gif": ".gif", "png": "", "strip": ".png"}
+_MANIFEST = "manifest.jsonl"
 
 
 def to_frames(clip: Tensor) -> np.ndarray:
@@ -79,6 +79,7 @@ class ClipFolder:
         with writing_to(folder):
             (folder / "records").mkdir(exist_ok=True)
         self._results = Results(folder, "clips")
+        self._manifest_guard().check(folder / _MANIFEST)
 
     def batches(self, count: int) -> Iterator[list[int]]:
         """The numbers of the clips that this process still has to sample."""
@@ -114,12 +115,14 @@ class ClipFolder:
         skipped_clips = sum(gather_parts(self._accelerator, [self._skipped]))
         if self._accelerator.is_main_process:
             records = sorted(self._records(), key=lambda record: record["number"])
-            partial = self.folder / f".manifest-{self._settings.share[0]}-{os.getpid()}"  # parts may end together
-            with writing_to(self.folder):
+            with self._manifest_guard().writing(self.folder / _MANIFEST) as partial:
                 partial.write_text("".join(json.dumps(record) + "\n" for record in records))
-                partial.replace(self.folder / "manifest.jsonl")
             skipped = " Finished ones were skipped." if skipped_clips else ""
             print(f"{len(records):,} clips and their manifest.jsonl are in {self.folder}.{skipped}")
+
+    def _manifest_guard(self) -> Results:
+        """A new one each time, as other parts write the manifest too."""
+        return Results(self.folder, "manifest", unlisted=(_MANIFEST,))
 
     def _save(self, name: str, kind: str, frames: np.ndarray, fps: float) -> None:
         parts = {f"{name}/{index:04d}.png": frame[None] for index, frame in enumerate(frames)}
