@@ -109,7 +109,7 @@ def measure(words: list[str], out: Path, device: torch.device, copies: int) -> M
         stack.enter_context(patch.object(surface.HashGrid, "forward", meter.counted_grid(surface.HashGrid.forward)))
         stack.enter_context(patch.object(toolkit.Run, "steps", meter.watched(toolkit.Run.steps)))
         stack.enter_context(patch.object(surface, "load_scene", lambda _: scene))
-        ndsdf.train(cfg)
+        ndsdf.train(cfg, ndsdf.compute_losses)  # the default argument is the unpatched function
     return meter
 
 
