@@ -24,6 +24,12 @@ def files():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
+def edit(path, pattern, replacement):
+    text, count = re.subn(pattern, replacement, path.read_text())
+    assert count == 1, pattern
+    path.write_text(text)
+
+
 def test_list_shows_every_recipe_and_preset():
     output = fork("toolkit/__main__.py", "list")
     assert re.findall(r"^(\w+)  ", output, re.MULTILINE) == tiny.RECIPES
@@ -35,11 +41,9 @@ def test_an_edited_copy_trains_resumes_and_exports_from_another_folder():
     assert "Next: accelerate launch 'mes pièces/my_room.py'" in output
     copy = Path("mes pièces/my_room.py").absolute()
     assert (copy.parent / "configs/my_room/quick.yaml").read_text() == (ROOT / "configs/ndsdf/quick.yaml").read_text()
-    text = copy.read_text().replace(
-        "class Config(RecipeConfig):\n", "class Config(RecipeConfig):\n    tints: int = 3\n"
-    )
-    text = text.replace("self.cfg = cfg\n", "self.cfg = cfg\n        self.tint = nn.Parameter(torch.ones(cfg.tints))\n")
-    copy.write_text(text.replace("expose(rgb,", "expose(rgb * self.tint,"))
+    edit(copy, r"class Config\(.*\n", r"\g<0>    tints: int = 3\n")
+    edit(copy, r" +self\.density = .*\n", r"\g<0>        self.tint = nn.Parameter(torch.ones(cfg.tints))\n")
+    edit(copy, r"expose\(rgb,", "expose(rgb * self.tint,")
     (copy.parent / "configs/my_room/mine.yaml").write_text("tints: 1\nsteps: 4\n")
 
     tiny.write_data("ndsdf")
