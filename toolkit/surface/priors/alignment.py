@@ -20,7 +20,7 @@ from toolkit.surface.cameras.views import Views
 
 _NEIGHBOURS, _LATTICE = 10, 16
 _IMAGES_PER_CHUNK = 128
-_AGREEING_WITHIN, _LEAST_AGREEMENT = 0.04, 0.4  # of the depth; of an image's points that a neighbour sees
+_AGREEING_WITHIN, _MIN_AGREEMENT = 0.04, 0.4  # of the depth; of an image's points that a neighbour sees
 
 
 class _Matches(NamedTuple):
@@ -70,7 +70,7 @@ def align_depth_priors(views: Views) -> Tensor:
     matches = match(fits, fits)
     witnesses = matches.seen & matches.apart
     agreeing = (witnesses & (matches.gap.abs() < _AGREEING_WITHIN)).sum((1, 2))
-    confirmed = (agreeing > _LEAST_AGREEMENT * witnesses.sum((1, 2))) & (agreeing > _LATTICE**2 / 4)
+    confirmed = (agreeing > _MIN_AGREEMENT * witnesses.sum((1, 2))) & (agreeing > _LATTICE**2 / 4)
     return torch.where((confirmed & (fits[:, 1] > 0))[:, None], fits, 0)
 
 
