@@ -254,9 +254,9 @@ def compute_losses(model: Model, render: Render, rays: Rays, coverage: Terms, no
 def paper_losses(model: Model, render: Render, rays: Rays, coverage: Terms, doubt: Doubt, noise: Noise) -> Terms:
     assert render.probes is not None
     cfg, probes, with_prior, terms = model.cfg, render.probes, rays.prior_mask & render.foreground, {}
+    difference = render.rgb - rays.rgb
 
     # Colour, with more weight where θ is large.
-    difference = render.rgb - rays.rgb
     error = difference.abs().mean(-1)
     if model.schedule.guided:
         error = error * (1 + cfg.deflection.color_gain * color_gate(render.angle, cfg.deflection) * render.foreground)
@@ -288,6 +288,7 @@ def paper_losses(model: Model, render: Render, rays: Rays, coverage: Terms, doub
         in_camera = surface.normal_error(render.deflected_normal @ rays.rotations, rays.prior_normal @ rays.rotations)
         terms["plain_normal"] = masked_mean(in_camera, with_prior, coverage["prior"])
     if cfg.loss.plain_depth and rays.prior_depth is not None:
+        depths = render.depth, rays.prior_depth, with_prior
         terms["plain_depth"] = surface.relative_depth_loss(*depths, 1.0, coverage["prior"])
     if cfg.loss.adaptive_smoothness:
         terms["adaptive_smoothness"] = masked_mean((1 - doubt) * roughness, rays.hit, coverage["hit"])

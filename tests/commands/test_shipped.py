@@ -61,6 +61,15 @@ def test_an_edited_copy_trains_resumes_and_exports_from_another_folder():
     assert len(trimesh.load_mesh("room.glb").faces) == len(trimesh.load_mesh("a/mesh.ply").faces)
 
 
+def test_a_copy_trains_without_the_paragraphs_of_the_colour_and_prior_losses():
+    copy_recipe("ndsdf", copy := Path("my_room.py").absolute())
+    edit(copy, r"    # Colour, with more weight.*\n(.+\n)+", "")
+    edit(copy, r"    # The adaptive priors.*\n(.+\n)+", "")
+    tiny.write_data("ndsdf")
+    fork(copy, *tiny.WORDS["ndsdf"].split(), "steps=2", "loss.plain_depth=1", "run.dir=a")
+    assert metric_rows("a")[-1].keys() & {"color", "depth", "color_mse", "plain_depth"} == {"color_mse", "plain_depth"}
+
+
 @pytest.mark.parametrize(
     ("name", "target", "message"),
     [
