@@ -1,8 +1,12 @@
 import copy
+import itertools
 import math
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
@@ -91,3 +95,28 @@ def test_scale_lr_keeps_the_groups_ratio_and_does_not_compound():
 def test_stepped_decay():
     factors = [stepped_decay(step, 100, 4, (0.6, 0.8)) for step in (0, 1, 4, 59, 60, 79, 80)]
     assert factors == pytest.approx([0, 0.25, 1, 1, 0.1, 0.1, 0.01])
+
+
+@st.composite
+def partitioned_batches(draw):
+    """Values and a mask of shape (processes, rows, columns), and the edges of each process's microbatches."""
+    processes, rows, _ = shape = draw(st.tuples(st.integers(1, 4), st.integers(1, 6), st.integers(1, 3)))
+    values = draw(arrays(float, shape, elements=st.floats(-100, 100)))
+    mask = draw(arrays(bool, shape, fill=st.nothing()) | arrays(bool, shape))  # evenly mixed, or mostly one value
+    edges = [sorted({0, rows} | draw(st.sets(st.integers(0, rows)))) for _ in range(processes)]
+    return torch.tensor(values), torch.tensor(mask), edges
+
+
+@given(batch=partitioned_batches(), masked_out=st.sampled_from([1e6, math.inf, math.nan]))
+def test_masked_mean_over_any_partition_has_the_global_means_value_and_gradient(batch, masked_out):
+    values, mask, edges = batch
+    values = values.masked_fill(~mask, masked_out).requires_grad_()
+    coverage = torch.stack([own.float().mean() for own in mask]).mean()  # the all-reduce
+    losses = [
+        sum(masked_mean(own[a:b], valid[a:b], coverage) * (b - a) / len(own) for a, b in itertools.pairwise(cuts))
+        for own, valid, cuts in zip(values, mask, edges, strict=True)
+    ]
+    loss, count = torch.stack(losses).mean(), max(int(mask.sum()), 1)  # DDP averages over processes
+    expected = pytest.approx(sum(values[mask].tolist()) / count, rel=1e-6, abs=1e-9)
+    assert loss.item() == expected and masked_mean(values, mask).item() == expected
+    torch.testing.assert_close(torch.autograd.grad(loss, values)[0], mask.double() / count, rtol=1e-6, atol=0)
