@@ -5,15 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from toolkit.common.files import written_atomically
 from toolkit.training.checkpoints.state_files import load_state, save_state
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.uint8]
-# Words that the file format uses itself are ordinary keys too. Keys that differ only in type, or that hold a slash,
-# can give two tensors one name.
+# Words that the file format uses itself are ordinary keys too.
 KEYS = st.integers(-2, 9) | st.sampled_from(["tensor", "dict", "list", "state"]) | st.text('ab. é"\\', max_size=3)
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5)
 NUMPY_SCALARS = st.floats(width=32).map(np.float32) | st.integers(-9, 9).map(np.int64) | st.booleans().map(np.bool_)
@@ -49,6 +48,8 @@ def described(value):
         KEYS, tensors() | st.recursive(tensors() | SCALARS | NUMPY_SCALARS, containers, max_leaves=6), max_size=4
     )
 )
+@example({1: torch.zeros(1), "1": torch.ones(1)})  # in these two, both tensors' keys spell the same path
+@example({"a/b": torch.zeros(1), "a": {"b": torch.ones(1)}})
 def test_any_state_comes_back_with_its_types_and_bits(state):
     save_state(Path(), state)
     assert described(load_state(Path())) == described(state)

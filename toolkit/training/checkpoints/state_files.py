@@ -36,6 +36,8 @@ def encode_state(state: Mapping[str, Any]) -> tuple[str, dict[str, Tensor]]:
 
     def encode(value: Any, name: str) -> Any:
         if isinstance(value, Tensor):
+            while name in tensors:  # the keys 1 and "1" spell the same path, and so do "a/b" and "b" within "a"
+                name += "'"
             tensors[name] = value
             return {"tensor": name}
         if isinstance(value, Mapping):  # as pairs, because JSON would turn integer keys into text
