@@ -2,6 +2,7 @@ import functools
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -53,7 +54,10 @@ def test_sensor_depth_reconstructs_a_sphere_in_the_inputs_coordinates():
 
 def test_the_built_in_room_scores_itself_and_writes_previews_and_meshes():
     train("steps=4", "eval_every=2", "mesh_every=3", "data.held_out=1", "run.dir=a")
-    assert 0 <= summary("a")["metrics"]["fscore"] < 0.5
+    truth = surface.load_scene(config().data).reference_points
+    for row, path in zip(metric_rows("a")[1:], ("a/previews/step-00000003.ply", "a/mesh.ply"), strict=True):
+        scores = surface.score_mesh(trimesh.load(path), truth)
+        assert scores["fscore"] > 0.02 and {name: row[name] for name in scores} == pytest.approx(scores, rel=1e-3)
     assert [(row["step"], "val_psnr" in row, "fscore" in row) for row in metric_rows("a")] == [
         (2, True, False),
         (3, False, True),
@@ -148,27 +152,99 @@ SCENES = {
     "points": ball.write_colmap,
     "masks": ball.write_sdfstudio,
 }
+# The changes that raise (+) or lower (-) a measure of `outcome`. Kinds, such as another activation, have no direction.
+DIRECTIONS = {
+    "+parameters": """
+        sdf.depth=2 sdf.octaves=2 radiance.depth=2 deflection.head.depth=2 deflection.head.code_size=4
+        background.code_size=2 optimizer.pose_lr_factor=1 optimizer.exposure_lr_factor=1""",
+    "-parameters": """
+        grid.levels=5 grid.levels=0 grid.coarsest=8 grid.log2_rows=9 sdf.width=32 sdf.features=4 radiance.width=8
+        radiance.code_size=0 deflection.enabled=false deflection.head.width=8""",
+    "+pixels": "data.held_out=0",
+    "-pixels": "data.frames=[1,2] data.every=2 data.downscale=2 data.max_megapixels=0.002",
+    "+distinct_pixels": "deflection.sampling_gain=0",
+    "+samples": "sampler.samples_per_ray=500",
+    "-samples": """
+        batch_size=2 rays_per_image=8 sampler.cached.samples=8 sampler.error_bounded.samples=4
+        sampler.error_bounded.extra=4 sampler.hierarchical.coarse=8 sampler.hierarchical.rounds=1
+        sampler.hierarchical.per_round=4""",
+    "+queries": "sampler.cached.refresh_every=1 sampler.occupancy.refresh_every=1 sampler.error_bounded.queries=9",
+    "-queries": """
+        sampler.cached.queries=8 sampler.cached.resolution=8 sampler.occupancy.resolution=8
+        sampler.error_bounded.rounds=1""",
+    "+lr": "optimizer.final_factor=0.5",
+    "-lr": "optimizer.lr=0.003 optimizer.cooldown_fraction=0.5 optimizer.drops=[0.2,0.4]",
+    "+table_norm": "optimizer.grid_lr_factor=3",
+    "-table_norm": "optimizer.lr=0.003",
+    "-weight_norm": "optimizer.weight_decay=1",
+    "-levels": "initial_levels=1 levels_end=1",
+    "+beta": "density.final_beta=0.01 density.schedule_power=2",
+    "-beta": "density.beta=0.05",
+    "+first_depth": "sdf.radius=1.5",
+    "-angle_degrees": "deflection.anneal_end=0.9",
+    "-color": "deflection.color_gain=0 deflection.color_midpoint_degrees=30",
+    "+first_loss": """
+        loss.color_mse=1 loss.s3im=1 loss.normal=1 loss.plain_normal=1 loss.plain_depth=1 loss.eikonal=1
+        loss.smoothness=1 loss.adaptive_smoothness=1 loss.curvature=0.1""",
+    "-first_loss": """
+        loss.color=[0,1,1,0] loss.depth=0 loss.enclosure=0 loss.sensor_depth=0 loss.free_space=0 loss.near_surface=0
+        loss.aligned_depth=0 loss.point_sdf=0 loss.point_normal=0 loss.mask=0 data.ignore=[prior_depth]""",
+    # A term falls with its weight. For the others, six steps are too few to show that.
+    "-eikonal": "loss.eikonal=1",
+    "+free_space": "loss.free_space=0",
+    "+near_surface": "loss.near_surface=0 sensor_band=0.2",
+    "+point_sdf": "loss.point_sdf=0",
+    "+point_normal": "loss.point_normal=0",
+    "+mask": "loss.mask=0",
+}
 
 
 @functools.cache
-def trained_weights(scene, *words):
-    with tempfile.TemporaryDirectory() as folder:
+def outcome(scene, *words):
+    """The SDF's last layer after six steps, and measures of the run: its logged means, and some more."""
+    renders, field = [], surface.SignedDistanceField
+
+    def compute_losses(model, render, *rest):
+        renders.append(render)
+        return ndsdf.compute_losses(model, render, *rest)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(field, "distance", autospec=True, side_effect=field.distance) as distance,
+    ):
         base = (f"data.path={SCENES[scene](Path(folder, 'scene'))}", "steps=6", "batch_size=8", "levels_end=0.5")
-        return train(*base, "rays_per_image=32", *words, f"run.dir={folder}/run").sdf.to_sdf.weight.detach()
+        cfg = config(*base, "rays_per_image=32", *words, "run.log_every=1", "run.threads=1", f"run.dir={folder}/run")
+        model = ndsdf.train(cfg, compute_losses)
+        rows, angles = metric_rows(cfg.run.dir), last_state(cfg.run.dir)["angle_map"]["angles"]
+    measures = {name: np.mean([row[name] for row in rows if name in row]) for name in rows[-1]}
+    return model.sdf.to_sdf.weight.detach(), measures | {
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "pixels": len(angles),
+        "distinct_pixels": angles.count_nonzero().item(),
+        "samples": sum((torch.ones_like(render.depth) * render.samples.counts).sum().item() for render in renders),
+        "queries": sum(call.args[1].numel() // 3 for call in distance.call_args_list),
+        "table_norm": model.sdf.grid.table.norm().item(),
+        "weight_norm": model.sdf.to_sdf.weight.norm().item(),
+        "first_depth": renders[0].depth.mean().item(),
+        "first_loss": rows[0]["loss"] + rows[1]["loss"],  # two steps, because a ramp has not moved in the first
+    }
 
 
 @pytest.mark.parametrize(("context", "change"), [(key, word) for key in CHANGES for word in CHANGES[key].split()])
 def test_each_setting_acts(context, change, monkeypatch):
     monkeypatch.setattr(ndsdf, "save_mesh", lambda *arguments: {})
     monkeypatch.setattr(surface.Previews, "report", lambda *arguments: None)
-    changed = trained_weights(*context.split(), change)
-    assert changed.isfinite().all() and not torch.equal(changed, trained_weights(*context.split()))
+    (plain, before), (changed, after) = outcome(*context.split()), outcome(*context.split(), change)
+    assert changed.isfinite().all() and not torch.equal(changed, plain)
+    for sign, name in ((key[0], key[1:]) for key, words in DIRECTIONS.items() if change in words.split()):
+        assert after[name] > before[name] if sign == "+" else after[name] < before[name], name
 
 
 def test_no_method_setting_is_left_out_of_that():
     keys = {key for key, _, marks in leaf_fields(ndsdf.Config) if "adjustable" not in marks}
     changed = {word.partition("=")[0] for words in CHANGES.values() for word in words.split()}
     assert keys - changed == {"steps", "data.crop", "data.object_masks", "data.reader_version", "run.seed"}
+    assert set(" ".join(DIRECTIONS.values()).split()) <= set(" ".join(CHANGES.values()).split())
 
 
 @pytest.mark.parametrize(

@@ -358,8 +358,11 @@ def test_on_a_gpu(architecture, words):
     model = both_stages(f"{words} {architecture} {ADVERSARIAL} vae=vae steps=30", f"{words} steps=30 ema_decay=0.9")
     assert next(model.parameters()).is_cuda and metric_rows("decoder")[-1]["skipped_updates"] < 0.5
     assert strips(verb(video_generator, "generate", "run.dir=a output.formats=strip decoding.video_scale=1"))
-    assert verb(video_decoder, "evaluate", "run.dir=decoder")["sampled"]["psnr"] > 0
-    assert verb(video_generator, "evaluate", "run.dir=a clips=4")["generated"]["change"] > 0
+    scores = verb(video_decoder, "evaluate", "run.dir=decoder")
+    assert scores["sampled"]["loss"] == pytest.approx(metric_rows("decoder")[-1]["val_loss"], rel=0.2)
+    scores = verb(video_generator, "evaluate", "run.dir=a clips=4")
+    assert scores["val"]["change"] == pytest.approx(scores["train"]["change"], rel=0.5)
+    assert np.isfinite(list(scores["generated"].values())).all()
 
 
 @pytest.mark.parametrize("name", ["video_decoder", "video_generator"])
