@@ -7,7 +7,15 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from toolkit.training.settings import AbsolutePath, Adjustable, ReaderVersion, Settings
 
 Ignorable = Literal[
-    "prior_depth", "prior_normal", "prior_mask", "sensor_depth", "object_mask", "pixel_mask", "points", "bounds"
+    "prior_depth",
+    "prior_normal",
+    "prior_mask",
+    "sensor_depth",
+    "depth_confidence",
+    "object_mask",
+    "pixel_mask",
+    "points",
+    "bounds",
 ]
 
 
@@ -27,8 +35,8 @@ class SceneSettings(Settings):
     max_megapixels: PositiveFloat = 128
     """Limit on the pixels of all frames together. One takes 7 bytes on the training device, or 18 with priors."""
     ignore: tuple[Ignorable, ...] = ()
-    """Inputs to do without: prior_depth, prior_normal, prior_mask, sensor_depth, object_mask, pixel_mask, points,
-    bounds."""
+    """Inputs to do without: prior_depth, prior_normal, prior_mask, sensor_depth, depth_confidence, object_mask,
+    pixel_mask, points, bounds."""
     object_masks: bool = False
     """COLMAP's and nerfstudio's masks outline the object. Otherwise they mark pixels to ignore."""
     mode: Literal["auto", "room", "object"] = "auto"

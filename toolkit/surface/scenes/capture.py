@@ -1,6 +1,6 @@
 """What a reader returns: cameras and the names of files, in the input's coordinates. No pixel is read yet."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -9,7 +9,9 @@ import numpy as np
 
 from toolkit.surface.scenes.lens import Lens, Size
 
-MapKind = Literal["prior_depth", "prior_normal", "prior_mask", "sensor_depth", "object_mask", "pixel_mask"]
+MapKind = Literal[
+    "prior_depth", "prior_normal", "prior_mask", "sensor_depth", "depth_confidence", "object_mask", "pixel_mask"
+]
 Split = Literal["train", "val", "test", "unlisted"]
 
 
@@ -56,3 +58,5 @@ class Capture:
     ignores_exif: bool = False  # whether the format's producer reads pixels as they are stored
     every: int = 1  # the format's usual step between frames
     warnings: tuple[str, ...] = ()
+    up: np.ndarray | None = None  # (3,) against gravity, in the poses' coordinates
+    depth_shots: Sequence[Shot] = ()  # measured depth that has no photo; a blank array of its size stands in for one

@@ -27,6 +27,7 @@ class Maps(NamedTuple):
     sensor_depth: np.ndarray | None = None  # (H, W) z-depth in the pose's units, 0 where unknown
     object_mask: np.ndarray | None = None  # (H, W): the share of the pixel that the object covers
     pixel_mask: np.ndarray | None = None  # (H, W) bool: where the photo may be used at all
+    depth_confidence: np.ndarray | None = None  # (H, W) from 0 to 1: the weight of the sensor's or the corrected depth
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def make_frame(shot: Shot, photo: Photo, downscale: float, ignore: Collection[st
                     f"{source.name} is {_spell(map_size)}, but its photo is {_spell(photo.size)}. "
                     "It looks transposed or turned. Save it the same way up as the photo."
                 )
-            maps[kind] = fit(values, exact=kind in ("sensor_depth", "prior_mask", "pixel_mask"))
+            maps[kind] = fit(values, exact=kind in ("sensor_depth", "depth_confidence", "prior_mask", "pixel_mask"))
         return _cleaned(np.ascontiguousarray(pixels[..., :3]), maps)
 
     used = replace(shot, maps={kind: source for kind, source in shot.maps.items() if kind not in ignore})
@@ -124,6 +125,8 @@ def _cleaned(rgb: np.ndarray, maps: dict[MapKind, np.ndarray]) -> Maps:
     usable = np.ones(rgb.shape[:2], dtype=bool)
     if "pixel_mask" in maps:
         maps["pixel_mask"] = maps["pixel_mask"] > 0.5
+    if "sensor_depth" in maps and "depth_confidence" in maps:
+        maps["sensor_depth"] = maps["sensor_depth"] * (maps["depth_confidence"] > 0)
     if "prior_mask" in maps:
         usable &= maps["prior_mask"] > 0.5
     if "prior_normal" in maps:

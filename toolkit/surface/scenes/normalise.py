@@ -14,7 +14,7 @@ from toolkit.common.errors import InputError
 from toolkit.surface.scenes.capture import Capture, SparsePoints
 from toolkit.surface.scenes.checks import suspicions
 from toolkit.surface.scenes.depth_maps import back_project, normals_from_depth
-from toolkit.surface.scenes.frames import Frame, Maps, evenly_spaced
+from toolkit.surface.scenes.frames import Frame, Maps, evenly_spaced, examine, make_frame
 from toolkit.surface.scenes.layout import Cameras, Layout, declared_layout, estimated_layout
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.scenes.sparse_points import select, usable_points
@@ -73,11 +73,22 @@ def make_scene(capture: Capture, settings: SceneSettings) -> Scene:
         near_far=(capture.near_far[0] / scale, capture.near_far[1] / scale) if declared and capture.near_far else None,
         points=points,
         normals_from_sensor=derive_normals,
+        up=None if capture.up is None else capture.up @ layout.from_cube[:3, :3] / scale,
+        depth_frames=tuple(map(normalise, _depth_frames(capture, settings))),
         notes=(f"Read as {capture.format}; the box comes from {layout.origin}", *notes),
     )
     if scene.sphere and scene.mode == "room" and np.linalg.norm(scene.camera_centres, axis=1).max() >= 1:
         raise InputError("data.collider=sphere leaves cameras outside the room. Raise data.bounds_scale, or use box.")
     return replace(scene, warnings=(*warnings, *suspicions(scene)))
+
+
+def _depth_frames(capture: Capture, settings: SceneSettings) -> list[Frame]:
+    if "sensor_depth" in settings.ignore or settings.frames:
+        return []
+    shots = [shot for shot in capture.depth_shots if shot.camera_to_world is not None]
+    return [
+        make_frame(shot, examine(shot, True), 1, settings.ignore) for shot in shots[:: settings.every or capture.every]
+    ]
 
 
 def _survey(frames: Sequence[Frame]) -> _Survey:

@@ -36,6 +36,8 @@ class Scene:
     reference_points: np.ndarray | None = None  # (N, 3) in the input's coordinates, for scoring only
     notes: tuple[str, ...] = ()  # how it was read
     warnings: tuple[str, ...] = ()
+    up: np.ndarray | None = None  # (3,) against gravity, in the cube's axes
+    depth_frames: tuple[Frame, ...] = ()  # sensor depth that has no photo, for fusion alone
 
     @property
     def camera_centres(self) -> np.ndarray:

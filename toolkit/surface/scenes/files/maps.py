@@ -18,6 +18,7 @@ def map_file(kind: MapKind, path: Path, unit: float = 1.0) -> MapSource:
     readers: dict[str, Callable[[Path], np.ndarray]] = {
         "prior_depth": _read_depth,
         "prior_normal": _read_normals,
+        "depth_confidence": lambda path: arkit_confidence(_read_depth(path)),
         "sensor_depth": partial(_read_measurements, unit=unit),
     }
 
@@ -28,6 +29,11 @@ def map_file(kind: MapKind, path: Path, unit: float = 1.0) -> MapSource:
             raise InputError(f"{error} To do without such maps, set data.ignore=[{kind}].") from None
 
     return MapSource(str(path), read)
+
+
+def arkit_confidence(levels: np.ndarray) -> np.ndarray:
+    """Weights for ARKit's levels 0, 1 and 2. The lower two are mostly the blend between a near and a far surface."""
+    return np.array([0, 0.1, 1], np.float32)[levels.astype(int).clip(0, 2)]
 
 
 def _is_image(path: Path) -> bool:

@@ -18,6 +18,7 @@ from toolkit.surface.scenes.readers.rgbd import (
     read_sequences,
     sequence_folders,
 )
+from toolkit.surface.scenes.readers.scanner_app import is_scanner_app, read_scanner_app
 from toolkit.surface.scenes.readers.transforms import read_transforms
 
 _CAMERA_FILES = (
@@ -44,6 +45,8 @@ def read_capture(path: Path, crop: str = "auto", images: Path | None = None, rea
             raise InputError(f"{path} is not fully prepared. Repeat the prepare command, which continues.")
         if name := next((name for name in _CAMERA_FILES[:-1] if (path / name).is_file()), None):
             return read_capture(path / name, crop, reader_version=reader_version)
+        if is_scanner_app(path):
+            return read_scanner_app(path)
         if pose_files(path):
             return read_rgbd(path)
         if is_scannet(path):
