@@ -18,7 +18,7 @@ def map_file(kind: MapKind, path: Path, unit: float = 1.0) -> MapSource:
     readers: dict[str, Callable[[Path], np.ndarray]] = {
         "prior_depth": _read_depth,
         "prior_normal": _read_normals,
-        "depth_confidence": lambda path: arkit_confidence(_read_depth(path)),
+        "depth_confidence": lambda path: arkit_confidence(read_rgb(path)[..., 0]),
         "sensor_depth": partial(_read_measurements, unit=unit),
     }
 
