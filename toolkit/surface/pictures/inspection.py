@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from toolkit.common.errors import InputError, printable
 from toolkit.common.results import writing_result
 from toolkit.images.figures import false_color
-from toolkit.surface.scenes.axes_check import better_convention
+from toolkit.surface.scenes.checking.axes_check import better_convention
 from toolkit.surface.scenes.depth_maps import back_project
 from toolkit.surface.scenes.frames import Frame, evenly_spaced
 from toolkit.surface.scenes.scene import Scene

@@ -12,7 +12,7 @@ import trimesh
 
 from toolkit.common.errors import InputError
 from toolkit.surface.scenes.capture import Capture, SparsePoints
-from toolkit.surface.scenes.checks import suspicions
+from toolkit.surface.scenes.checking.checks import suspicions
 from toolkit.surface.scenes.depth_maps import back_project, normals_from_depth
 from toolkit.surface.scenes.frames import Frame, Maps, evenly_spaced, examine, make_frame
 from toolkit.surface.scenes.layout import Cameras, Layout, declared_layout, estimated_layout
