@@ -118,7 +118,7 @@ CHANGES = {
         initial_levels=1 levels_end=1 sensor_band=0.2
         optimizer.pose_lr_factor=1 optimizer.exposure_lr_factor=1 optimizer.cooldown_fraction=0.5 data.held_out=0
         data.frames=[1,2] data.every=2 data.downscale=2 data.max_megapixels=0.002
-        data.ignore=[prior_depth] data.mode=object data.bounds_scale=2 data.collider=sphere
+        data.ignore=[prior_depth] data.mode=object data.bounds_scale=2 data.collider=sphere data.max_depth=2
         grid.levels=5 grid.levels=0 grid.coarsest=8 grid.finest=64 grid.log2_rows=9 grid.interpolation=smoothstep
         grid.kernels=plain sdf.width=32 sdf.depth=2 sdf.features=4 sdf.octaves=2 sdf.activation=softplus
         sdf.gradient=6-tap sdf.radius=1.5 sdf.share_grid=true radiance.width=8 radiance.depth=2 radiance.code_size=0
@@ -243,6 +243,7 @@ def test_each_setting_acts(context, change, monkeypatch):
 def test_no_method_setting_is_left_out_of_that():
     keys = {key for key, _, marks in leaf_fields(ndsdf.Config) if "adjustable" not in marks}
     changed = {word.partition("=")[0] for words in CHANGES.values() for word in words.split()}
+    changed.add("data.drop_outliers")  # these scenes have none; tests/surface/scenes/test_outliers.py has
     assert keys - changed == {"steps", "data.crop", "data.object_masks", "data.reader_version", "run.seed"}
     assert set(" ".join(DIRECTIONS.values()).split()) <= set(" ".join(CHANGES.values()).split())
 

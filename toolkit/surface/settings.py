@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from toolkit.training.settings import AbsolutePath, Adjustable, ReaderVersion, Settings
+from toolkit.training.settings import AbsolutePath, Adjustable, Formerly, ReaderVersion, Settings
 
 Ignorable = Literal[
     "prior_depth",
@@ -37,6 +37,10 @@ class SceneSettings(Settings):
     ignore: tuple[Ignorable, ...] = ()
     """Inputs to do without: prior_depth, prior_normal, prior_mask, sensor_depth, depth_confidence, object_mask,
     pixel_mask, points, bounds."""
+    drop_outliers: Annotated[bool, Formerly(False)] = True
+    """Leave out frames whose camera lies far from all others, and depth or sparse points far behind the rest."""
+    max_depth: Annotated[PositiveFloat | None, Formerly(None)] = None
+    """Leave out sensor depth beyond this, in the input's units; by default chosen from the data if drop_outliers."""
     object_masks: bool = False
     """COLMAP's and nerfstudio's masks outline the object. Otherwise they mark pixels to ignore."""
     mode: Literal["auto", "room", "object"] = "auto"

@@ -1,6 +1,7 @@
 """Whether a capture shows a room or an object, and the box that holds it.
 
-Estimates are made in the first camera's axes, so they turn and scale with the world.
+Estimates are made in the first camera's axes, so they turn and scale with the world. Where gravity is known, those
+axes are first levelled.
 """
 
 from collections.abc import Sequence
@@ -67,10 +68,20 @@ def declared_layout(cameras: Cameras, bounds: np.ndarray, mode: Mode | None, zoo
 
 
 def estimated_layout(
-    cameras: Cameras, points: np.ndarray | None, measured: bool, mode: Mode | None, zoom: float
+    cameras: Cameras,
+    points: np.ndarray | None,
+    measured: bool,
+    mode: Mode | None,
+    zoom: float,
+    up: np.ndarray | None = None,
 ) -> Layout:
-    """`points` are (N, 3) on the surfaces. If they are `measured` by a depth sensor, few are stray."""
-    focus, axes = cameras.focus(), cameras.rotations[0]
+    """`points` are (N, 3) on the surfaces. If they are `measured` by a depth sensor, few are stray.
+
+    With `up`, one axis of the box is vertical.
+    """
+    focus, axes, free = cameras.focus(), cameras.rotations[0], np.ones(3)
+    if up is not None:
+        axes, free = _levelled(axes, up)
     if points is not None:
         if focus is not None and mode != "room":
             nearby = np.linalg.norm(points - focus, axis=1) < cameras.distance_to(focus)
@@ -78,7 +89,7 @@ def estimated_layout(
             if mode == "object" and nearby.sum() >= 10:
                 points = points[nearby]
         stray = 0.001 if measured else 0.005
-        axes = axes @ _tightest_axes(points @ axes)
+        axes = axes @ _tightest_axes(points @ axes, free)
         bounds = np.quantile(points @ axes, [stray, 1 - stray], axis=0)
         if mode == "object":  # features are sparse at an object's rim
             bounds += 2 * _MARGIN * np.ptp(bounds, axis=0).max() / 2 * np.array([[-1], [1]])
@@ -122,18 +133,26 @@ def _fit(cameras: Cameras, mode: Mode, axes: np.ndarray, bounds: np.ndarray, zoo
     return Layout(mode, from_cube, half_sides / scale, origin)
 
 
-def _tightest_axes(points: np.ndarray) -> np.ndarray:
+def _levelled(axes: np.ndarray, up: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The axes after the least turn that makes one of them vertical, and (3,) with a 1 for that one."""
+    cosines = up @ axes
+    vertical = np.abs(cosines).argmax()
+    turn = Rotation.align_vectors(np.sign(cosines[vertical]) * up, axes[:, vertical])[0]
+    return turn.as_matrix() @ axes, np.eye(3)[vertical]
+
+
+def _tightest_axes(points: np.ndarray, free: np.ndarray) -> np.ndarray:
     """(3, 3) columns: the axes of a small box around the points, in the order nearest to x, y, z.
 
     A box around the convex hull would follow the few outermost points, so this one minimises the volume
-    between quantiles, by a search over ever smaller rotations.
+    between quantiles, by a search over ever smaller rotations. `free` is 1 for each axis that they may turn about.
     """
     points = points[:: len(points) // 2000 + 1]
     points = points - points.mean(0)
     slack = 0.02 * np.linalg.norm(points, axis=1).mean()  # a flat cloud has no volume in any axes that hold its plane
     best = np.eye(3)
     for spread in (1.0, 0.3, 0.1, 0.03):
-        turns = Rotation.from_rotvec(np.random.default_rng(0).normal(0, spread, (200, 3))).as_matrix()
+        turns = Rotation.from_rotvec(np.random.default_rng(0).normal(0, spread, (200, 3)) * free).as_matrix()
         candidates = np.concatenate([best[None], best @ turns])
         low, high = np.quantile(points @ candidates, [0.02, 0.98], axis=1)
         best = candidates[(high - low + slack).prod(1).argmin()]

@@ -13,7 +13,10 @@ import trimesh
 from toolkit.common.errors import InputError
 from toolkit.surface.scenes.capture import Capture, SparsePoints
 from toolkit.surface.scenes.checking.checks import suspicions
-from toolkit.surface.scenes.depth_maps import back_project, normals_from_depth
+from toolkit.surface.scenes.checking.depth_samples import DepthSample, sample_depth
+from toolkit.surface.scenes.checking.outliers import Inputs, drop_outliers
+from toolkit.surface.scenes.checking.scale_check import scale_warnings
+from toolkit.surface.scenes.depth_maps import normals_from_depth
 from toolkit.surface.scenes.frames import Frame, Maps, evenly_spaced, examine, make_frame
 from toolkit.surface.scenes.layout import Cameras, Layout, declared_layout, estimated_layout
 from toolkit.surface.scenes.scene import Scene
@@ -27,15 +30,20 @@ _SURVEYED_FRAMES = 100
 
 class _Survey(NamedTuple):
     maps: set[str]
-    measured_points: np.ndarray | None  # (N, 3) in the poses' coordinates
+    samples: list[DepthSample]  # of the frames that have a measurement
     prior_spread: float  # the depth prior's range in a typical frame
 
 
 def make_scene(capture: Capture, settings: SceneSettings) -> Scene:
-    shots, frames, notes, warnings = usable_frames(capture, settings)
+    _, frames, notes, warnings = usable_frames(capture, settings)
     survey = _survey(frames)
     points = None if "points" in settings.ignore else usable_points(capture.points)
-    layout = _find_layout(capture, frames, survey, points, settings, warnings)
+    bounds = None if "bounds" in settings.ignore else capture.bounds
+    inputs = Inputs(frames, _depth_frames(capture, settings), survey.samples, points, bounds, notes, warnings)
+    drop_outliers(inputs, capture, settings)
+    frames, points = inputs.frames, inputs.points
+    shots = [frame.shot for frame in frames if frame.shot]
+    layout = _find_layout(capture, inputs, settings)
     to_cube, scale = np.linalg.inv(layout.from_cube), float(np.linalg.norm(layout.from_cube[:3, 0]))
 
     maps = survey.maps | {kind for shot in shots for kind in shot.maps if kind not in settings.ignore}
@@ -74,12 +82,12 @@ def make_scene(capture: Capture, settings: SceneSettings) -> Scene:
         points=points,
         normals_from_sensor=derive_normals,
         up=None if capture.up is None else capture.up @ layout.from_cube[:3, :3] / scale,
-        depth_frames=tuple(map(normalise, _depth_frames(capture, settings))),
+        depth_frames=tuple(map(normalise, inputs.depth_frames)),
         notes=(f"Read as {capture.format}; the box comes from {layout.origin}", *notes),
     )
     if scene.sphere and scene.mode == "room" and np.linalg.norm(scene.camera_centres, axis=1).max() >= 1:
         raise InputError("data.collider=sphere leaves cameras outside the room. Raise data.bounds_scale, or use box.")
-    return replace(scene, warnings=(*warnings, *suspicions(scene)))
+    return replace(scene, warnings=(*warnings, *scale_warnings(scene, inputs.samples), *suspicions(scene)))
 
 
 def _depth_frames(capture: Capture, settings: SceneSettings) -> list[Frame]:
@@ -92,40 +100,32 @@ def _depth_frames(capture: Capture, settings: SceneSettings) -> list[Frame]:
 
 
 def _survey(frames: Sequence[Frame]) -> _Survey:
-    def measure(frame: Frame) -> tuple[set[str], np.ndarray, list[float]]:
-        maps, points, spreads = frame.load(), np.empty((0, 3)), []
-        if maps.sensor_depth is not None:
-            in_camera = back_project(maps.sensor_depth, frame.intrinsics, stride=max(1, frame.size[1] // 80))
-            points = in_camera @ frame.camera_to_world[:3, :3].T + frame.camera_to_world[:3, 3]
+    def measure(frame: Frame) -> tuple[set[str], DepthSample | None, list[float]]:
+        maps, spreads = frame.load(), []
+        sample = None if maps.sensor_depth is None else sample_depth(frame, maps.sensor_depth)
         if maps.prior_depth is not None and (values := maps.prior_depth[maps.prior_mask]).size:
             spreads = [float(np.ptp(np.quantile(values, [0.01, 0.99])))]
-        return {kind for kind, values in maps._asdict().items() if values is not None}, points, spreads
+        return {kind for kind, values in maps._asdict().items() if values is not None}, sample, spreads
 
     with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
-        kinds, points, spreads = zip(*pool.map(measure, evenly_spaced(frames, _SURVEYED_FRAMES)), strict=True)
-    maps, measured, all_spreads = set().union(*kinds) - {"rgb"}, np.concatenate(points), np.concatenate(spreads)
-    if "sensor_depth" in maps and not len(measured):
+        kinds, samples, spreads = zip(*pool.map(measure, evenly_spaced(frames, _SURVEYED_FRAMES)), strict=True)
+    maps, all_spreads = set().union(*kinds) - {"rgb"}, np.concatenate(spreads)
+    measured = [sample for sample in samples if sample is not None and (sample.depth > 0).any()]
+    if "sensor_depth" in maps and not measured:
         raise InputError(
             "The depth images hold no measurement. Export them again (images in millimetres), "
             "or set data.ignore=[sensor_depth]."
         )
     spread = float(np.median(all_spreads)) if len(all_spreads) else 0
-    return _Survey(maps, measured if len(measured) else None, spread or 1.0)
+    return _Survey(maps, measured, spread or 1.0)
 
 
-def _find_layout(
-    capture: Capture,
-    frames: Sequence[Frame],
-    survey: _Survey,
-    points: SparsePoints | None,
-    settings: SceneSettings,
-    warnings: list[str],
-) -> Layout:
-    cameras, zoom = Cameras(frames), settings.bounds_scale
+def _find_layout(capture: Capture, inputs: Inputs, settings: SceneSettings) -> Layout:
+    cameras, zoom, warnings = Cameras(inputs.frames), settings.bounds_scale, inputs.warnings
     mode = capture.mode if settings.mode == "auto" else settings.mode
-    measured = survey.measured_points is not None
-    if capture.bounds is not None and "bounds" not in settings.ignore:
-        layout = declared_layout(cameras, capture.bounds, mode, zoom)
+    measured = bool(inputs.samples)
+    if inputs.bounds is not None:
+        layout = declared_layout(cameras, inputs.bounds, mode, zoom)
         if layout is None:
             warnings.append("the declared bounds do not fit the cameras, and are not used. Are the poses normalised?")
         elif layout.mode == "object":
@@ -136,8 +136,11 @@ def _find_layout(
                 warnings.append(f"the declared {limits} not used, as the scene is read as a room (data.mode).")
             if not measured:
                 return layout
-    surface = survey.measured_points if measured else None if points is None else points.positions
-    layout = estimated_layout(cameras, surface, measured, mode, zoom)
+    surface = None if inputs.points is None else inputs.points.positions
+    if measured:
+        surface = np.concatenate([sample.points() for sample in inputs.samples])
+    up = capture.up if settings.reader_version > 1 else None
+    layout = estimated_layout(cameras, surface, measured, mode, zoom, up)
     if layout.origin == "the cameras' path alone":
         warnings.append("the room's size is a guess. If the mesh lacks walls, raise data.bounds_scale.")
     return layout
