@@ -1,6 +1,5 @@
 """Sensor depth at about 80 pixels across, which is enough to find the box and to check the data."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +12,10 @@ class DepthSample(NamedTuple):
     frame: Frame
     depth: np.ndarray  # (h, w): every `stride`th pixel, 0 where unknown
     stride: int
+
+    def measurements(self) -> np.ndarray:
+        """(N,) the known depths."""
+        return self.depth[self.depth > 0]
 
     def in_camera(self) -> np.ndarray:
         """(N, 3) measured points in camera axes."""
@@ -28,8 +31,3 @@ class DepthSample(NamedTuple):
 def sample_depth(frame: Frame, depth: np.ndarray) -> DepthSample:
     stride = max(1, frame.size[1] // 80)
     return DepthSample(frame, depth[::stride, ::stride].copy(), stride)
-
-
-def measurements(samples: Sequence[DepthSample]) -> np.ndarray:
-    """(N,) all known depths."""
-    return np.concatenate([np.empty(0), *(sample.depth[sample.depth > 0] for sample in samples)])

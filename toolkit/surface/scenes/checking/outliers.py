@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 
 from toolkit.common.errors import InputError
 from toolkit.surface.scenes.capture import Capture, SparsePoints
-from toolkit.surface.scenes.checking.depth_samples import DepthSample, measurements
+from toolkit.surface.scenes.checking.depth_samples import DepthSample
 from toolkit.surface.scenes.checking.far_depth import cut, depth_limit, with_depth_up_to
 from toolkit.surface.scenes.checking.stray_poses import isolated, sees_the_scene, within
 from toolkit.surface.scenes.files.unread import some
@@ -44,11 +44,12 @@ def drop_outliers(inputs: Inputs, capture: Capture, settings: SceneSettings) -> 
 
 def _drop_stray_poses(inputs: Inputs, capture: Capture, settings: SceneSettings, unit: float) -> None:
     frames = [*inputs.frames, *inputs.depth_frames]
-    centres = _centres(frames)
-    distances = measurements(inputs.samples)
-    if not len(distances) and inputs.points is not None:
-        distances = KDTree(centres).query(inputs.points.positions)[0]
-    suspects = isolated(centres, float(np.median(distances)) if len(distances) else None, inputs.bounds)
+    centres, viewing_distance = _centres(frames), None
+    if inputs.samples:
+        viewing_distance = float(np.median(np.concatenate([sample.measurements() for sample in inputs.samples])))
+    elif inputs.points is not None:
+        viewing_distance = float(np.median(KDTree(centres).query(inputs.points.positions)[0]))
+    suspects = isolated(centres, viewing_distance, inputs.bounds)
     others = _without(inputs.frames, [frames[index] for index in suspects])
     if not len(suspects) or not others:
         return
@@ -70,8 +71,8 @@ def _drop_stray_poses(inputs: Inputs, capture: Capture, settings: SceneSettings,
 
 
 def _drop_far_depth(inputs: Inputs, max_depth: float | None, unit: float) -> None:
-    depths = measurements(inputs.samples)
-    limit = max_depth / unit if max_depth else depth_limit(depths)
+    by_frame = [sample.measurements() for sample in inputs.samples]
+    depths, limit = np.concatenate(by_frame), max_depth / unit if max_depth else depth_limit(by_frame)
     if depths.min() > limit:
         raise InputError(
             f"data.max_depth={max_depth:g} leaves no sensor depth, as the nearest is {depths.min() * unit:.3g}. "
@@ -98,8 +99,8 @@ def _drop_far_depth(inputs: Inputs, max_depth: float | None, unit: float) -> Non
 def _drop_far_points(inputs: Inputs, capture: Capture, settings: SceneSettings, unit: float) -> None:
     if inputs.points is None:
         return
-    distances = KDTree(_centres(inputs.frames)).query(inputs.points.positions)[0]
-    limit = depth_limit(distances)
+    distances, nearest = KDTree(_centres(inputs.frames)).query(inputs.points.positions)
+    limit = depth_limit([distances[nearest == index] for index in np.unique(nearest)])
     far = distances > limit
     if far.mean() < 0.005:  # the box leaves out so many anyway
         return
