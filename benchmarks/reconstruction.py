@@ -36,12 +36,12 @@ def covered_by_reference(points: np.ndarray, truth: Path) -> np.ndarray:
     return covered
 
 
-def score(mesh_file: Path, truth: Path) -> dict[str, float]:
+def score(mesh_file: Path, truth: Path, threshold: float = THRESHOLD) -> dict[str, float]:
     def read_points(name: str) -> np.ndarray:
         return np.asarray(trimesh.load(truth / name).vertices)  # type: ignore[attr-defined]
 
     def share_near(queries: np.ndarray, targets: np.ndarray) -> float:
-        return float((KDTree(targets).query(queries, distance_upper_bound=THRESHOLD)[0] < THRESHOLD).mean())
+        return float((KDTree(targets).query(queries, distance_upper_bound=threshold)[0] < threshold).mean())
 
     mesh = trimesh.load_mesh(mesh_file)
     samples = trimesh.sample.sample_surface(mesh, int(mesh.area * SAMPLES_PER_SQUARE_METRE), seed=0)[0]
