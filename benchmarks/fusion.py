@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("--threshold", type=float, default=THRESHOLD, help="of the F-score (%(default)s)")
     parser.add_argument("--voxel", type=float, default=0.02, help="a voxel's side (%(default)s)")
     parser.add_argument("--max-depth", type=float, default=np.inf, help="depth beyond this is not fused")
-    parser.add_argument("--min-views", type=int, default=2, help="frames that must see a voxel (%(default)s)")
+    parser.add_argument("--min-views", type=int, help="frames that must see a voxel (1 for a sensor, 4 for priors)")
     parser.add_argument("--min-confidence", type=float, default=1, help="of sensor depth, from 0 to 1 (%(default)s)")
     arguments = parser.parse_args()
     if arguments.truth and not (arguments.truth / "reference_points.ply").is_file():
@@ -122,7 +122,7 @@ def main() -> None:
         scene = load_scene(SceneSettings(path=arguments.scene, held_out=0, ignore=("prior_normal",)))
         measured = "sensor_depth" in scene.maps
         depths = sensor_depths(scene, arguments.min_confidence) if measured else aligned_priors(scene)
-        mesh = fuse(scene, depths, arguments.voxel, arguments.max_depth, arguments.min_views)
+        mesh = fuse(scene, depths, arguments.voxel, arguments.max_depth, arguments.min_views or (1 if measured else 4))
     except InputError as error:
         parser.error(str(error))
     arguments.mesh.parent.mkdir(parents=True, exist_ok=True)
