@@ -1,4 +1,4 @@
-"""Cameras that lie far from all others. Every length is compared with another of the scene's, so units do not matter."""
+"""Cameras that lie far from all others. Lengths are compared with the scene's own, so units do not matter."""
 
 from collections.abc import Sequence
 
