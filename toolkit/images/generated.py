@@ -13,7 +13,7 @@ def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "plainloop")
 
 
-def generated_folder(folder: Path, write: Callable[[Path], None]) -> Path:
+def generated_folder(folder: Path, write: Callable[[Path], None], content: str = "the built-in data") -> Path:
     """`folder`, which `write` fills first if it does not exist. Several processes may ask at once."""
     if folder.is_dir():
         return folder
@@ -28,6 +28,6 @@ def generated_folder(folder: Path, write: Callable[[Path], None]) -> Path:
     except OSError as error:
         if not folder.is_dir():  # or else another process was first
             raise InputError(
-                f"Cannot write the built-in data to {folder}: {error.strerror}. Set XDG_CACHE_HOME to another place."
+                f"Cannot write {content} to {folder}: {error.strerror}. Set XDG_CACHE_HOME to another place."
             ) from None
     return folder

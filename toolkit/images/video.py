@@ -1,8 +1,9 @@
 """Video files as frames, through PyAV."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from fractions import Fraction
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from toolkit.images.video_colors import BT709, READABLE_MATRICES, SRGB, to_srgb,
 T = TypeVar("T")
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".3gp", ".mpg", ".mpeg", ".wmv")
 _CLOCK_ERROR_SECONDS = 0.0015  # Matroska and WebM round each timestamp to a millisecond
+_EVERY_FRAME = {"ignore_editlist": "1"}  # an MP4's edit list hides the frames whose time is before its start
 
 
 def read_video(
@@ -29,31 +31,48 @@ def read_video(
     With `fps` they are what is on the screen at evenly spaced times, whatever the file's own rate.
     `reader_version=1` takes untagged video for BT.601, and ignores HDR, wide gamuts and mirroring.
     """
+    with _opened(path) as (container, stream):
+        frames = container.decode(stream)
+        for frame in shown_at(_with_end_times(frames, stream.guessed_rate or 25), fps) if fps else frames:
+            if frame.colorspace not in READABLE_MATRICES:
+                raise InputError(
+                    f"Cannot read the video {path}: its colour matrix is number {frame.colorspace} of H.273. "
+                    "Convert it to BT.709."
+                )
+            width, height = frame.width * float(stream.sample_aspect_ratio or 1), frame.height
+            zoom = min((longest_side or np.inf) / max(width, height), (shortest_side or np.inf) / min(width, height), 1)
+            size = {"width": round(width * zoom), "height": round(height * zoom)}
+            if reader_version == 1:
+                pixels = frame.to_ndarray(format="rgb24", interpolation="AREA", **size)
+            else:
+                pixels = to_srgb(frame, **size)[:: -1 if _is_mirrored(frame) else 1]
+            yield np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
+
+
+def read_stored_frames(path: Path, numbers: Collection[int]) -> Iterator[tuple[int, np.ndarray]]:
+    """Those frames in sRGB, with their numbers. Unlike a player, it turns none and counts every one."""
+    with _opened(path, _EVERY_FRAME) as (container, stream):
+        for number, frame in enumerate(islice(container.decode(stream), max(numbers) + 1)):
+            if number in numbers:
+                yield number, to_srgb(frame, frame.width, frame.height)
+
+
+def count_stored_frames(path: Path) -> int:
+    with _opened(path, _EVERY_FRAME) as (container, stream):
+        return stream.frames or sum(packet.size > 0 for packet in container.demux(stream))  # Matroska states no count
+
+
+@contextmanager
+def _opened(path: Path, options: dict[str, str] | None = None) -> Iterator[tuple[Any, Any]]:
     av = import_extra("av", "capture")
     try:
         # FFmpeg would take a name with a colon for a URL.
-        with path.open("rb") as file, av.open(file, metadata_errors="ignore") as container:
+        with path.open("rb") as file, av.open(file, container_options=options, metadata_errors="ignore") as container:
             if not container.streams.video:
                 raise InputError(f"{path} holds no video stream. Name a video.")
             stream = container.streams.video[0]
             stream.thread_type = "AUTO"
-            frames = container.decode(stream)
-            for frame in shown_at(_with_end_times(frames, stream.guessed_rate or 25), fps) if fps else frames:
-                if frame.colorspace not in READABLE_MATRICES:
-                    raise InputError(
-                        f"Cannot read the video {path}: its colour matrix is number {frame.colorspace} of H.273. "
-                        "Convert it to BT.709."
-                    )
-                width, height = frame.width * float(stream.sample_aspect_ratio or 1), frame.height
-                zoom = min(
-                    (longest_side or np.inf) / max(width, height), (shortest_side or np.inf) / min(width, height), 1
-                )
-                size = {"width": round(width * zoom), "height": round(height * zoom)}
-                if reader_version == 1:
-                    pixels = frame.to_ndarray(format="rgb24", interpolation="AREA", **size)
-                else:
-                    pixels = to_srgb(frame, **size)[:: -1 if _is_mirrored(frame) else 1]
-                yield np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
+            yield container, stream
     except (av.FFmpegError, OSError) as error:
         raise InputError(f"Cannot read the video {path}: {error.strerror}. Copy or convert it again.") from None
 

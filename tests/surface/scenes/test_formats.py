@@ -323,7 +323,7 @@ def test_colmap_text_as_an_editor_saves_it():
         ("idr-npz/cameras.npz", "49 cameras, but there are no images"),
         ("nerfstudio/transforms.json", "111 camera.*none of its images exists"),
         ("per-frame-intrinsics/transforms.json", "42 camera.*none of its images exists"),
-        ("record3d/metadata.json", "Record3D export, which is not read"),
+        ("record3d/metadata.json", "457 camera.*Record3D.*none of its images exists"),
         ("sdfstudio/example.json", "not valid JSON.*double quotes"),
         ("sdfstudio/transforms.json", "as SDFStudio.*none of its images exists"),
     ],

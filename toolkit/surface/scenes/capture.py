@@ -60,3 +60,4 @@ class Capture:
     warnings: tuple[str, ...] = ()
     up: np.ndarray | None = None  # (3,) against gravity, in the poses' coordinates
     depth_shots: Sequence[Shot] = ()  # measured depth that has no photo; a blank array of its size stands in for one
+    decode: Callable[[Sequence[Shot]], list[Shot]] | None = None  # gives shots that lie in a video their own files

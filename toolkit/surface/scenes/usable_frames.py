@@ -38,6 +38,8 @@ def usable_frames(capture: Capture, settings: SceneSettings) -> tuple[list[Shot]
     every = settings.every or capture.every
     posed = [shot for shot in present if shot.camera_to_world is not None]
     shots, notes = choose_shots(posed, every, settings.held_out, capture.source)
+    if capture.decode:
+        shots = capture.decode(shots)
     if settings.object_masks:
         renamed: dict[MapKind, MapKind] = {"pixel_mask": "object_mask"}
         shots = [replace(shot, maps={renamed.get(kind, kind): m for kind, m in shot.maps.items()}) for shot in shots]

@@ -45,7 +45,12 @@ def _read_depth(path: Path) -> np.ndarray:
 
 
 def _read_measurements(path: Path, unit: float) -> np.ndarray:
-    depth = _read_depth(path)
+    return as_measurements(_read_depth(path), unit)
+
+
+def as_measurements(depth: np.ndarray, unit: float = 1.0) -> np.ndarray:
+    """float32 in the poses' units, and 0 for whatever sensors write where they measured nothing."""
+    depth = depth.astype(np.float32)
     known = np.isfinite(depth) & (depth > 0) & (depth != 65535)
     return np.where(known, depth * np.float64(unit), 0).astype(np.float32)
 

@@ -64,7 +64,7 @@ def read_rgbd(folder: Path) -> Capture:
         pose_file = depth_file.with_name(depth_file.name.removesuffix(".depth.png") + _POSE_SUFFIX)
         if not pose_file.exists():
             raise InputError(f"{pose_file} does not exist. Restore it, or remove {depth_file.name}.")
-    cameras = _intrinsics(color_camera if color_camera.is_file() else depth_camera), _intrinsics(depth_camera)
+    cameras = read_intrinsics(color_camera if color_camera.is_file() else depth_camera), read_intrinsics(depth_camera)
     shots = []
     for pose_file in pose_files(folder):
         name = pose_file.name.removesuffix(_POSE_SUFFIX)
@@ -87,13 +87,13 @@ def read_scannet(folder: Path) -> Capture:
     def calibration(name: str) -> Path:
         return folder / name if (folder / name).is_file() else folder / "intrinsic" / name
 
-    color_camera = _intrinsics(calibration("intrinsic_color.txt"))
+    color_camera = read_intrinsics(calibration("intrinsic_color.txt"))
     shots = [
         _shot(path.stem, locate_photo(folder / "color", f"{path.stem}.jpg"), path, color_camera)
         for path in pose_files(folder / "pose", "[!.]*.txt")
     ]
     if (folder / "depth").is_dir():
-        depth_camera = _intrinsics(calibration("intrinsic_depth.txt"))
+        depth_camera = read_intrinsics(calibration("intrinsic_depth.txt"))
         shots = [_with_depth(shot, folder / "depth" / f"{shot.name}.png", depth_camera) for shot in shots]
     whole_video = len(shots) > 500 and shots[1].name == "1"
     extrinsics = [
@@ -123,7 +123,7 @@ def _with_depth(shot: Shot, depth_file: Path, camera: Intrinsics) -> Shot:
     return replace(shot, maps={"sensor_depth": map_file("sensor_depth", depth_file, 0.001)._replace(intrinsics=camera)})
 
 
-def _intrinsics(path: Path) -> Intrinsics:
+def read_intrinsics(path: Path) -> Intrinsics:
     rows = read_matrix(path)
 
     @functools.cache
