@@ -1,9 +1,12 @@
 """Monocular depth and normal networks from transformers."""
 
 import inspect
+import os
+import re
 from pathlib import Path
 from typing import Any, Literal
 
+import huggingface_hub
 import numpy as np
 import torch
 from PIL import Image
@@ -21,16 +24,19 @@ class Network:
         loader = getattr(transformers, f"AutoModelFor{task.title()}Estimation", None)
         if loader is None:
             raise InputError(f"transformers {transformers.__version__} has no {task} models. Upgrade it.")
+        source = os.path.expanduser(name)  # noqa: PTH111 (Path would tidy a name that is no path)
         try:
-            source = str(Path(name).expanduser()) if name.startswith("~") else name
             self._processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
             model, report = loader.from_pretrained(source, trust_remote_code=False, output_loading_info=True)
         except Exception as error:  # the hub's client, the config and the weights' readers share no base class
-            cause = " ".join(str(error).split()).partition(". ")[0]
+            cause, advice = _why_not_found(source, task) or (
+                _first_sentence(error),
+                f"Name a transformers {task} model.",
+            )
+            without = "only textured surfaces and sensor depth count" if task == "depth" else "they come from the depth"
             raise InputError(
-                f"Cannot load prepare.{task}_model={name}: {cause}.\n"
-                f"Name a {task} model in a folder or on the Hugging Face hub, which must be reachable, "
-                f"or set prepare.{task}_model=null."
+                f"Cannot load prepare.{task}_model={name}: {cause}.\n{advice}\n"
+                f"prepare.{task}_model=null predicts no {task} priors, and then {without}."
             ) from None
         if len(report["missing_keys"]) > 0.05 * len(model.state_dict()):
             raise InputError(f"prepare.{task}_model={name} lacks weights for {task} estimation. Name another model.")
@@ -53,3 +59,46 @@ class Network:
         result = finish(self._model(**inputs), **sizes)[0]
         values = result["predicted_depth"] if self._task == "depth" else result["normals"].permute(1, 2, 0)
         return values.float().cpu().numpy()
+
+
+def _why_not_found(name: str, task: str) -> tuple[str, str] | None:
+    """The cause and the way out. transformers words most of these alike, so the hub is asked once more."""
+    if os.path.isdir(name):  # noqa: PTH112 (Path raises for a name that is too long)
+        needed = [file for file in ("config.json", "preprocessor_config.json") if not Path(name, file).is_file()]
+        return (
+            (f"the folder has no {needed[0]}", "Name a folder that holds a whole transformers model.")
+            if needed
+            else None
+        )
+    hub = huggingface_hub.constants.ENDPOINT
+    elsewhere = (
+        f"run `hf download {name} --local-dir MODEL` elsewhere, copy that folder and set prepare.{task}_model to it."
+    )
+    try:
+        huggingface_hub.utils.validate_repo_id(name)
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"))
+    except huggingface_hub.errors.HFValidationError:
+        return "there is no such folder", "Check the path. On the hub, a model is named OWNER/NAME."
+    except huggingface_hub.errors.OfflineModeIsEnabled:
+        return "it is not downloaded, and HF_HUB_OFFLINE is set", f"Unset that, or {elsewhere}"
+    except huggingface_hub.errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status in (401, 404):  # the hub does not tell a private model from an absent one
+            return (
+                f"{hub} has no such model, or it is private (HTTP {status})",
+                "Check the name, or run `hf auth login`.",
+            )
+        if status == 403:
+            advice = f"If the model is gated, accept its terms and run `hf auth login`. Behind a firewall, {elsewhere}"
+            return f"{hub} refuses the download (HTTP 403)", advice
+        return f"{hub} answers with HTTP {status}", f"Try again later, or {elsewhere}"
+    except Exception as error:  # of whichever HTTP library the hub's client uses
+        return f"{hub} cannot be reached ({_first_sentence(error)})", f"Check the network and any proxy, or {elsewhere}"
+    return None
+
+
+def _first_sentence(error: BaseException) -> str:
+    """Of the error that began it, such as a full disk."""
+    while error.__cause__:
+        error = error.__cause__
+    return re.split(r"\.(?: |$)", " ".join(str(error).split()))[0] or type(error).__name__
