@@ -18,7 +18,7 @@ def map_file(kind: MapKind, path: Path, unit: float = 1.0) -> MapSource:
     readers: dict[str, Callable[[Path], np.ndarray]] = {
         "prior_depth": _read_depth,
         "prior_normal": _read_normals,
-        "depth_confidence": lambda path: arkit_confidence(read_rgb(path)[..., 0]),
+        "depth_confidence": _read_confidence,
         "sensor_depth": partial(_read_measurements, unit=unit),
     }
 
@@ -34,6 +34,11 @@ def map_file(kind: MapKind, path: Path, unit: float = 1.0) -> MapSource:
 def arkit_confidence(levels: np.ndarray) -> np.ndarray:
     """Weights for ARKit's levels 0, 1 and 2. The lower two are mostly the blend between a near and a far surface."""
     return np.array([0, 0.1, 1], np.float32)[levels.astype(int).clip(0, 2)]
+
+
+def _read_confidence(path: Path) -> np.ndarray:
+    """An image holds ARKit's levels, and an array the weights themselves."""
+    return arkit_confidence(read_rgb(path)[..., 0]) if _is_image(path) else _read_mask(path)
 
 
 def _is_image(path: Path) -> bool:

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 import trimesh
+from PIL import Image
 
 from toolkit.common.progress_bars import progress_bar
 from toolkit.common.results import Results
 from toolkit.images import write_image
 from toolkit.images.figures import to_bytes
+from toolkit.surface.scenes.capture import MapKind
 from toolkit.surface.scenes.depth_maps import back_project, find_anchors
 from toolkit.surface.scenes.frames import Frame, Maps, evenly_spaced
 from toolkit.surface.scenes.layout import without_margin
@@ -22,7 +24,9 @@ from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.scenes.sparse_points import oriented_normals
 
 PRIORS_FOLDER = "priors"
-FRAME_FOLDERS = ["rgb", PRIORS_FOLDER, *(kind for kind in MAP_KEYS if not kind.startswith("prior"))]
+_DEPTH_FOLDER = "depth_frames"
+FRAME_FOLDERS = ["rgb", PRIORS_FOLDER, _DEPTH_FOLDER, *(kind for kind in MAP_KEYS if not kind.startswith("prior"))]
+_MEASURED: tuple[MapKind, ...] = ("sensor_depth", "depth_confidence")
 _PRIOR_SIDE = 768  # the networks see about 500 pixels, so larger maps would only fill the disk
 
 
@@ -84,12 +88,12 @@ def write_scene(scene: Scene, folder: Path, make_priors: Callable[[Frame, Maps],
         names = {kind: _file_name(kind, index) for kind in ["rgb", *kinds]}
         if missing := [kind for kind, name in names.items() if not (folder / name).is_file()]:
             maps = frame.load()
-            values = maps._asdict() | (make_priors(frame, maps) if make_priors else {})
+            values = maps._asdict() | _as_measured(frame, maps) | (make_priors(frame, maps) if make_priors else {})
             for kind in missing:
                 with results.writing(folder / names[kind]) as partial:
                     _write_map(partial, kind, values[kind], frame.size)
         entry = {"rgb_path": names["rgb"]} | {MAP_KEYS[kind][1]: names[kind] for kind in kinds}
-        entries.append(entry | {"camtoworld": frame.camera_to_world.tolist(), "intrinsics": frame.intrinsics.tolist()})
+        entries.append(entry | _camera(frame))
 
     box = without_margin(scene.box) if scene.mode == "room" else scene.box
     scene_box: dict[str, Any] = {"radius": 1.0, "aabb": box.tolist(), "collider_type": "box"}
@@ -111,7 +115,40 @@ def write_scene(scene: Scene, folder: Path, make_priors: Callable[[Frame, Maps],
         with results.writing(folder / "points.ply") as partial:
             _write_points(partial, np.column_stack([scene.points.positions, normals, scene.points.confidences]))
         description["pts_path"] = "points.ply"
+    if scene.up is not None:
+        description["up"] = scene.up.tolist()
+    if scene.depth_frames:
+        description["depth_frames"] = [_write_depth(*numbered, results) for numbered in enumerate(scene.depth_frames)]
     results.write_json(folder / "meta_data.json", description | {"frames": entries})
+
+
+def _camera(frame: Frame) -> dict[str, Any]:
+    return {"camtoworld": frame.camera_to_world.tolist(), "intrinsics": frame.intrinsics.tolist()}
+
+
+def _as_measured(frame: Frame, maps: Maps) -> dict[str, np.ndarray]:
+    """The sensor's maps at its own size again. A phone's photo has over 50 pixels for each that it measures."""
+    source = frame.shot and frame.shot.maps.get("sensor_depth")
+    if frame.shot is None or source is None or source.intrinsics or frame.shot.lens.distorts:
+        return {}
+    height, width = np.minimum(source.read().shape, frame.size).tolist()
+    return {
+        kind: np.asarray(Image.fromarray(values).resize((width, height), Image.Resampling.NEAREST))
+        for kind in _MEASURED
+        if (values := getattr(maps, kind)) is not None
+    }
+
+
+def _write_depth(index: int, frame: Frame, results: Results) -> dict[str, Any]:
+    """A frame that has no photo. Returns its entry."""
+    entry, maps = _camera(frame) | {"height": frame.size[0], "width": frame.size[1]}, frame.load()
+    for kind in _MEASURED:
+        if (values := getattr(maps, kind)) is not None:
+            name = entry[MAP_KEYS[kind][1]] = f"{_DEPTH_FOLDER}/{index:06d}_{kind}.npy"
+            if not (results.folder / name).is_file():
+                with results.writing(results.folder / name) as partial:
+                    _write_map(partial, kind, values, frame.size)
+    return entry
 
 
 def _file_name(kind: str, index: int) -> str:
@@ -125,7 +162,8 @@ def _file_name(kind: str, index: int) -> str:
 
 def _write_map(path: Path, kind: str, values: np.ndarray | None, size: Size) -> None:
     if values is None:  # other frames have this map
-        values = np.full((*size, 3) if kind == "prior_normal" else size, kind.endswith("mask"), dtype=np.float32)
+        usable = kind.endswith(("mask", "confidence"))
+        values = np.full((*size, 3) if kind == "prior_normal" else size, usable, dtype=np.float32)
     if path.suffix == ".png":
         write_image(path, values if kind == "rgb" else to_bytes(values.astype(np.float32)))
     else:

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -14,13 +14,16 @@ from toolkit.surface.scenes.files.maps import map_file
 from toolkit.surface.scenes.files.matrices import as_intrinsics, as_matrix, as_pose, as_similarity, read_matrix
 from toolkit.surface.scenes.files.unread import not_used, unread_keys
 from toolkit.surface.scenes.sparse_points import read_points
+from toolkit.training.settings import MAX_IMAGE_SIDE
 
-# Each map's flag and its key in a frame.
+# Each map's flag and its key in a frame.from toolkit.training.settings import MAX_IMAGE_SIDE
+
 MAP_KEYS: dict[MapKind, tuple[str, str]] = {
     "prior_depth": ("has_mono_depth", "mono_depth_path"),
     "prior_normal": ("has_mono_normal", "mono_normal_path"),
     "prior_mask": ("has_mask", "mask_path"),
     "sensor_depth": ("has_sensor_depth", "sensor_depth_path"),
+    "depth_confidence": ("has_depth_confidence", "depth_confidence_path"),
     "object_mask": ("has_foreground_mask", "foreground_mask"),
     "pixel_mask": ("has_pixel_mask", "pixel_mask_path"),
 }
@@ -36,9 +39,19 @@ class _Entry(BaseModel, extra="allow"):
     mono_normal_path: str | None = None
     mask_path: str | None = None
     sensor_depth_path: str | None = None
+    depth_confidence_path: str | None = None
     foreground_mask: str | None = None
     pixel_mask_path: str | None = None
     sfm_sparse_points_view: str | None = None
+
+
+class _DepthEntry(BaseModel):
+    sensor_depth_path: str
+    depth_confidence_path: str | None = None
+    camtoworld: Any
+    intrinsics: Any
+    height: Annotated[int, Field(gt=0, le=MAX_IMAGE_SIDE)]
+    width: Annotated[int, Field(gt=0, le=MAX_IMAGE_SIDE)]
 
 
 class _SceneBox(BaseModel, allow_inf_nan=False, extra="allow"):
@@ -60,11 +73,14 @@ class _Description(BaseModel, extra="allow"):
     scene_box: _SceneBox = _SceneBox()
     mode: Literal["room", "object"] | None = None
     pts_path: str | None = None
+    up: Any = None
+    depth_frames: list[_DepthEntry] = []
     has_mono_prior: bool | None = None
     has_mono_depth: bool | None = None
     has_mono_normal: bool | None = None
     has_mask: bool = False
     has_sensor_depth: bool = False
+    has_depth_confidence: bool = False
     has_foreground_mask: bool = False
     has_pixel_mask: bool = False
     has_sparse_sfm_points: bool = False
@@ -98,6 +114,32 @@ def read_meta_data(path: Path, content: Any) -> Capture:
         mode=description.mode,
         points=points,
         warnings=(*warnings, *not_used(path, unread)),
+        up=_up(path, description),
+        depth_shots=[_depth_shot(path, entry, index) for index, entry in enumerate(description.depth_frames)],
+    )
+
+
+def _up(path: Path, description: _Description) -> np.ndarray | None:
+    """Other tools may use the key in their own way, so it counts only beside `mode`, which is ours too."""
+    if description.up is None or description.mode is None:
+        return None
+    if not (up := as_matrix([description.up], [(1, 3)], f"{path}: up")[0]).any():
+        raise InputError(f"{path}: up is zero. Give the direction against gravity, or leave it out.")
+    return up / np.linalg.norm(up)
+
+
+def _depth_shot(path: Path, entry: _DepthEntry, index: int) -> Shot:
+    source = f"{path}: depth_frames.{index}"
+    names: dict[MapKind, str | None] = {
+        "sensor_depth": entry.sensor_depth_path,
+        "depth_confidence": entry.depth_confidence_path,
+    }
+    return Shot(
+        f"depth_{index:06d}",
+        np.broadcast_to(np.uint8(0), (entry.height, entry.width, 3)),
+        as_pose(entry.camtoworld, f"{source}.camtoworld"),
+        partial(as_intrinsics, entry.intrinsics, f"{source}.intrinsics"),
+        maps={kind: map_file(kind, locate(path.parent, name)) for kind, name in names.items() if name},
     )
 
 
