@@ -30,6 +30,7 @@ class ImageHeader(NamedTuple):
     upright_size: tuple[int, int]
     turned: bool  # whether EXIF asks for a rotation or a flip
     has_alpha: bool
+    one_wide_channel: bool = False  # of over 8 bits, as depth is stored
 
 
 @contextmanager
@@ -94,7 +95,9 @@ def read_header(path: Path) -> ImageHeader:
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
         size = image.height, image.width
         upright = size[::-1] if orientation in (5, 6, 7, 8) else size
-        return ImageHeader(size, upright, orientation in range(2, 9), image.has_transparency_data)
+        return ImageHeader(
+            size, upright, orientation in range(2, 9), image.has_transparency_data, image.mode[0] in "IF"
+        )
 
 
 def read_rgb(path: Path, upright: bool = True, alpha: bool = False) -> np.ndarray:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import trimesh
 from scipy.spatial import KDTree
 
@@ -14,7 +15,7 @@ from tests.surface import ball, recordings
 from tests.surface.recordings import record
 from toolkit import InputError
 from toolkit.images.generated import user_cache
-from toolkit.surface import SceneSettings, load_scene
+from toolkit.surface import PrepareSettings, SceneSettings, load_scene, prepare_scene
 from toolkit.surface.scenes.depth_maps import back_project
 from toolkit.surface.scenes.readers import read_capture
 from toolkit.surface.scenes.readers.recordings import streams
@@ -126,6 +127,34 @@ def test_a_folder_that_the_first_release_read_is_read_the_same():
     assert "3D Scanner App" in load("capture/frame_00000.json").notes[0]
     record("scannetpp_with_colmap", "other")
     assert "COLMAP text" in read_capture(Path("other/iphone"), reader_version=1).format
+
+
+def prepare(path):
+    settings = PrepareSettings(depth_model=None)
+    return prepare_scene(SceneSettings(path=path), Path("out").absolute(), settings, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("name", ["scanner_app", "scannetpp", "tum"])
+def test_prepare_keeps_depth_scale_confidence_and_gravity(name):
+    before, after = load(record(name)), prepare(shutil.make_archive("packed", "zip", "capture"))
+    assert_shows_the_ball(after)
+    assert after.maps == before.maps and not after.warnings
+    assert after.up is None if before.up is None else np.allclose(after.up, before.up)
+    for old, new in zip((*before.frames, *before.depth_frames), (*after.frames, *after.depth_frames), strict=True):
+        np.testing.assert_allclose(new.load().sensor_depth * after.scale, old.load().sensor_depth * before.scale, 1e-5)
+        np.testing.assert_array_equal(new.load().depth_confidence, old.load().depth_confidence)
+    assert np.load("out/sensor_depth/000000.npy").shape == {"scanner_app": (48, 64)}.get(name, after.frames[0].size)
+
+
+def test_prepare_takes_no_depth_images_for_photos(capsys):
+    (record("redwood") / "ball.log").unlink()
+    with pytest.raises(InputError, match="holds 8 depth images"):
+        prepare("capture")
+    assert not Path("out").exists()
+    recordings.save_video(video := record("stray", "other") / "rgb.mp4", [np.zeros((96, 128, 3), np.uint8)] * 2)
+    with pytest.raises(InputError, match="at least 3 pictures"):
+        prepare(video)
+    assert "is a part of the capture" in capsys.readouterr().out
 
 
 def replace_text(path, old, new):

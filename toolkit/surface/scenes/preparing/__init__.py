@@ -13,10 +13,10 @@ from toolkit.common.locks import LOCK_FILES, FolderBusyError, FolderLock
 from toolkit.common.results import start_ledger
 from toolkit.common.text import read_json
 from toolkit.images.files import matching_images
-from toolkit.images.video import VIDEO_SUFFIXES
 from toolkit.surface.scenes import load_scene
 from toolkit.surface.scenes.normalise import make_scene
 from toolkit.surface.scenes.preparing.networks import Network
+from toolkit.surface.scenes.preparing.pictures import find_pictures
 from toolkit.surface.scenes.preparing.poses import estimate_poses
 from toolkit.surface.scenes.preparing.selection import write_frames
 from toolkit.surface.scenes.preparing.writing import FRAME_FOLDERS, PRIORS_FOLDER, PriorMaker, scene_files, write_scene
@@ -28,7 +28,15 @@ from toolkit.surface.verb_settings import PrepareSettings
 
 _RECORD = "prepare.json"
 _NETWORK_KEYS = {"depth_model", "depth_output", "normal_model"}
-_UNREAD_PHOTOS = (".dng", ".cr2", ".cr3", ".nef", ".arw")
+_PICTURES = "the pictures in data.path"
+
+
+class OtherContentError(InputError):
+    """The folder for the scene holds something else."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}. Name a new or empty folder as out.")
+        self.cause = cause
 
 
 def prepare_scene(
@@ -42,7 +50,7 @@ def prepare_scene(
         and not (out / _RECORD).is_file()
         and (out.is_file() or {p.name for p in out.iterdir()} - {*LOCK_FILES})
     ):
-        raise InputError(f"out: {out} exists, and prepare did not make it. Name a new or empty folder.")
+        raise OtherContentError(f"{out} exists, and prepare did not make it")
     if out.resolve() in (data.path.resolve(), *data.path.resolve().parents):
         raise InputError("data.path lies within out. To change a prepared scene's priors, repeat its first command.")
     if settings.normal_model and not settings.depth_model:
@@ -82,6 +90,21 @@ def prepare_scene(
     return load_scene(SceneSettings(path=out, held_out=0))
 
 
+def is_prepared(folder: Path) -> bool:
+    return (folder / _RECORD).is_file() and (folder / "meta_data.json").is_file()
+
+
+def is_prepared_from(folder: Path, pictures: Path) -> bool:
+    """Whether `folder` is a whole scene that was made from this video or these photos, as they are now."""
+    record = read_json(folder / _RECORD) if is_prepared(folder) else None
+    inputs = record.get("inputs") if isinstance(record, dict) else None
+    return isinstance(inputs, dict) and inputs.get(_PICTURES) == _fingerprint(find_pictures(pictures, _RECORD).source)
+
+
+def _fingerprint(source: Path | list[Path]) -> str:
+    return fingerprint_files([source] if isinstance(source, Path) else source)
+
+
 def _read_source(data: SceneSettings) -> Scene | Path | list[Path]:
     """A posed scene, a video, or photos."""
     assert data.path is not None
@@ -89,23 +112,10 @@ def _read_source(data: SceneSettings) -> Scene | Path | list[Path]:
         return load_scene(data)
     except NoCamerasError:
         import_extra("pycolmap", "capture")
-    if data.path.is_file():
-        return data.path
-    prepared = [record.parent for record in data.path.glob(f"**/{_RECORD}")]
-    photos = [path for path in matching_images(data.path, "**/*") if not any(map(path.is_relative_to, prepared))]
-    videos = [path for path in data.path.glob("[!.]*") if path.suffix.lower() in VIDEO_SUFFIXES]
-    unread = [path for path in data.path.glob("**/[!.]*") if path.suffix.lower() in _UNREAD_PHOTOS]
-    if len(photos) < 3 and len(videos) == 1:
-        return videos[0]
-    if not photos:
-        raise InputError(
-            f"data.path: {data.path} holds no JPEG, HEIC, PNG, WebP, TIFF or BMP photos, and {len(videos)} videos. "
-            "Name one video, or convert the photos."
-        )
-    print(f"Found {len(photos)} photos")
-    if left_out := videos + unread:
-        print(f"warning: {len(left_out)} videos or raw photos are not used, such as {left_out[0].name}")
-    return photos
+    source, remarks = find_pictures(data.path, _RECORD)
+    for remark in remarks:
+        print(remark)
+    return source
 
 
 def _claim(
@@ -120,13 +130,13 @@ def _claim(
     inputs |= {f"data.{key}": value for key, value in data.model_dump(mode="json", exclude={"path"}).items()}
     inputs["the content of data.path"] = _digest(content)
     if not isinstance(source, Scene):
-        inputs["the pictures in data.path"] = fingerprint_files([source] if isinstance(source, Path) else source)
+        inputs[_PICTURES] = _fingerprint(source)
     is_new = not (out / _RECORD).is_file()
     record = {"inputs": inputs} if is_new else read_json(out / _RECORD)
     if not (isinstance(record, dict) and isinstance(record.get("inputs"), dict)):
-        raise InputError(f"{out / _RECORD} is not as prepare wrote it. Name a new folder as out.")
+        raise OtherContentError(f"{out / _RECORD} is not as prepare wrote it")
     if changed := [key for key, value in inputs.items() if record["inputs"].get(key, value) != value]:
-        raise InputError(f"{out} was begun with other inputs: {', '.join(changed)}. Name a new folder as out.")
+        raise OtherContentError(f"{out} was begun with other inputs: {', '.join(changed)}")
     write_json(out / _RECORD, record)
     if is_new:
         start_ledger(out)
