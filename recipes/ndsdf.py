@@ -329,6 +329,7 @@ def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) ->
     A notebook can try other `compute_losses` without a copy of this file. Each term needs its weight in `cfg.loss`.
     """
     accelerator = toolkit.make_accelerator(cfg.run)
+    cfg = surface.with_prepared_scene(cfg, accelerator)  # a video or bare photos get their poses and priors first
     scene, device = surface.load_scene(cfg.data), accelerator.device
     model = build_model(cfg, scene).to(device)
     aligned = bool(cfg.loss.aligned_depth)
@@ -432,6 +433,7 @@ def load_model(cfg: Config, device: torch.device) -> tuple[Model, Scene]:
     """The newest model of the run in run.dir, and its scene."""
     if cfg.run.dir is None or not cfg.run.dir.is_dir():
         raise InputError("This needs a trained run. Set run.dir to its folder.")
+    cfg = surface.with_prepared_scene(cfg)
     model = build_model(cfg, scene := surface.load_scene(cfg.data)).to(device)
     model.set_step(toolkit.load_trained(model, cfg, scene.facts))
     return model, scene

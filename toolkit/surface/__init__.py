@@ -45,6 +45,7 @@ from toolkit.surface.rendering.samplers.base import RaySamples, Sampler
 from toolkit.surface.rendering.samplers.occupancy import RayBudget
 from toolkit.surface.scenes import load_scene
 from toolkit.surface.scenes.preparing import prepare_scene
+from toolkit.surface.scenes.preparing.in_run import with_prepared_scene
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.settings import (
     BackgroundSettings,
@@ -134,4 +135,5 @@ __all__ = [
     "sensor_errors",
     "training_views",
     "unbias",
+    "with_prepared_scene",
 ]
