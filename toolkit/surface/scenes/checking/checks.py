@@ -26,7 +26,8 @@ def suspicions(scene: Scene) -> Iterator[str]:
         yield "the masks leave no pixel at which a prior may be used."
     if scene.mode == "room" and not scene.maps & {"prior_depth", "prior_normal", "sensor_depth"}:
         yield (
-            "without depth or normals, a room's bare walls cannot be placed. The prepare verb adds priors. "
+            "without depth or normals, a room's bare walls cannot be placed. Priors need a depth network: give the "
+            "prepare verb one as prepare.depth_model, which may be a folder if the hub is out of reach. "
             "If the scene has sensor depth, check that data.ignore does not list it."
         )
     elif "prior_depth" in scene.maps and "prior_normal" not in scene.maps:
