@@ -193,6 +193,7 @@ def cut(path):
         ("replica", "ball0", lambda path: shutil.copytree(path, path.with_name("ball1")), "2 captures: ball0, ball1"),
         ("redwood", "depth/7.png", Path.unlink, "8 poses, for 8 photos and 7 depth images"),
         ("redwood", "ball.log", ("1\t1\t2\n", ""), "pose 2 is not a line of three"),
+        ("redwood", "intrinsic.json", lambda path: path.write_text(""), "not valid JSON"),
         ("redwood", "other.log", Path.touch, "Name one of them"),
     ],
 )

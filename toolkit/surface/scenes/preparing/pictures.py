@@ -44,7 +44,7 @@ def find_pictures(given: Path, record: str) -> Pictures:
     if depth and (len(depth) < len(photos) or videos):
         raise InputError(
             f"data.path: {given} holds {len(depth)} depth images, such as {depth[0].relative_to(path)}, but no poses "
-            "in a format of docs/captures.md. Add those, or name the photos alone, which loses the depth and scale."
+            "in a format of docs/scenes.md. Add those, or name the photos alone, which loses the depth and scale."
         )
     remarks.append(f"Found {len(photos)} photos")
     if left_out := videos + unread:

@@ -90,10 +90,10 @@ def _folder_reader(path: Path, crop: str, images: Path | None, reader_version: i
         return instead_of_the_recording(partial(read_colmap, model, images, reader_version, others))
     if sequence_folders(path):
         return partial(read_sequences, path)
+    if (path / "metadata.json").is_file() and (not recording or reader_version == 1) and not matching_images(path):
+        return partial(_read_json_capture, path / "metadata.json", reader_version)
     if recording:
         return recording.read
-    if (path / "metadata.json").is_file() and not matching_images(path):
-        return partial(_read_json_capture, path / "metadata.json", reader_version)
     if len(below := recordings_below(path)) > 1:
         names = some([str(recording.folder.relative_to(path)) for recording in below], 5)
         raise InputError(f"data.path: {path} holds {len(below)} captures: {names}. Name one of them.")

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
 from toolkit.common.errors import InputError
-from toolkit.common.text import read_json, read_text
+from toolkit.common.text import read_json
 from toolkit.images.files import matching_images
 from toolkit.surface.scenes.capture import Capture, Shot
 from toolkit.surface.scenes.files.listings import checked
@@ -74,10 +74,10 @@ def _read_log(path: Path) -> list[np.ndarray | None]:
 
 
 def _camera(folder: Path) -> tuple[_Camera, Path, list[str]]:
-    """The file has no fixed name. One with `extrinsic` is a saved viewpoint or trajectory."""
-    texts = {path: read_text(path) for path in sorted(folder.glob("[!.]*.json"))}
-    files = [path for path, text in texts.items() if "intrinsic_matrix" in text and '"extrinsic"' not in text]
-    cameras = [checked(_Camera, read_json(path), path) for path in files]
+    """The file has no fixed name."""
+    contents = {path: read_json(path) for path in sorted(folder.glob("[!.]*.json"))}
+    files = [path for path, content in contents.items() if isinstance(content, dict) and "intrinsic_matrix" in content]
+    cameras = [checked(_Camera, contents[path], path) for path in files]
     if any(camera != cameras[0] for camera in cameras):
         raise InputError(f"{folder} holds different cameras in {some([path.name for path in files])}. Keep one there.")
     if cameras:

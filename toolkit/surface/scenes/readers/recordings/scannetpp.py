@@ -44,7 +44,8 @@ def read(folder: Path) -> Capture:
     video, depth, masks = _video(folder), folder / "depth.bin", folder / "rgb_mask.mkv"
     by_colmap = (folder / "colmap/images.txt").is_file()  # its poses were fitted to the laser scan, and do not drift
     model = read_colmap(folder / "colmap", folder / "rgb") if by_colmap else None
-    shots, warnings = [], []
+    shots: list[Shot] = []
+    warnings: list[str] = []
     for shot in model.shots if model else _arkit_shots(folder / _POSES):
         name = Path(shot.name).name
         if not re.fullmatch(r"frame_\d{1,9}", name):

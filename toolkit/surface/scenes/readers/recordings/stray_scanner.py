@@ -37,7 +37,8 @@ def read(folder: Path) -> Capture:
             depth = locate(folder / "depth", name, (".png", ".npy"))
             maps = depth_files(depth, folder / f"confidence/{name}.png")
             pose = quaternion_pose(values[:3], values[3:], f"{odometry}: frame {number}")  # already in OpenCV's axes
-            shots.append(Shot(name, video, pose, pinhole(*(row[key] for key in _CAMERA), source=folder), maps=maps))
+            intrinsics = pinhole(row["fx"], row["fy"], row["cx"], row["cy"], f"{folder}: frame {number}")
+            shots.append(Shot(name, video, pose, intrinsics, maps=maps))
 
     def decode(chosen: Sequence[Shot]) -> list[Shot]:
         photos = decoded(video, [int(shot.name) for shot in chosen], ".jpg")
