@@ -21,7 +21,7 @@ Ignorable = Literal[
 
 class SceneSettings(Settings):
     path: Adjustable[AbsolutePath | None] = None
-    """A scene's folder or camera file, in a format of docs/scenes.md; by default the built-in room."""
+    """A folder, zip or camera file in a format of docs/scenes.md, or a video; by default the built-in room."""
     images: Adjustable[AbsolutePath | None] = None
     """The folder of a COLMAP model's photos; by default its project's images/."""
     held_out: NonNegativeInt = 2
@@ -29,7 +29,7 @@ class SceneSettings(Settings):
     frames: tuple[NonNegativeInt, ...] = ()
     """Train on these frames alone, counted from 0 among the training split's, as in [0, 4, 9]."""
     every: PositiveInt | None = None
-    """Use one frame in so many; by default all, or one in 10 of a whole ScanNet video."""
+    """Use one frame in so many; by default all, one in 10 of a whole ScanNet video, or up to 300 of a recording."""
     downscale: Annotated[float, Field(ge=1)] | None = None
     """Divide the photos' sides by this; by default by the smallest whole number that meets max_megapixels."""
     max_megapixels: PositiveFloat = 128
