@@ -15,6 +15,7 @@ from tests.surface import ball, recordings
 from tests.surface.recordings import record
 from toolkit import InputError
 from toolkit.images.generated import user_cache
+from toolkit.images.video import read_video
 from toolkit.surface import PrepareSettings, SceneSettings, load_scene, prepare_scene
 from toolkit.surface.scenes.depth_maps import back_project
 from toolkit.surface.scenes.readers import read_capture
@@ -94,6 +95,23 @@ def test_a_long_stream_is_thinned_and_only_those_frames_are_decoded(monkeypatch)
     assert len(cached := files_in(user_cache())) == 2 + 3
     assert load("capture").fingerprints == scene.fingerprints and files_in(user_cache()) == cached
     assert len(load("capture", every=1).frames) == 8
+
+
+def test_a_frame_that_a_player_skips_still_counts():
+    assert len(list(read_video(record("stray") / "rgb.mp4"))) == 7 and len(load("capture").frames) == 8
+
+
+def test_scannetpp_is_also_read_as_its_toolkit_extracts_it():
+    folder = record("scannetpp") / "iphone"
+    for name in ("rgb.mkv", "rgb_mask.mkv", "depth.bin"):
+        (folder / name).unlink()
+    for index, pose in enumerate(recordings.POSES):
+        photo, depth = recordings.view(pose, recordings.camera(index))
+        recordings.save(folder / f"rgb/frame_{index:06d}.jpg", photo)
+        recordings.save(folder / f"depth/frame_{index:06d}.png", depth, 0.001)
+        recordings.save(folder / f"rgb_masks/frame_{index:06d}.png", np.uint8(255 * (depth > 0)))
+    assert_shows_the_ball(scene := load(folder))
+    assert len(scene.frames) == 8 and "pixel_mask" in scene.maps and not user_cache().exists()
 
 
 def test_what_a_producer_blanked_is_masked():
