@@ -62,11 +62,14 @@ class Kernel:
         self._client.wait_for_ready(60)
 
     def start(self, code):
-        self._client.execute(code, stop_on_error=False)
+        self._request = self._client.execute(code, stop_on_error=False)
 
     def result(self):
         """The name of the exception that the cell ended with, if any."""
-        self.reply = self._client.get_shell_msg(timeout=200)["content"]
+        # A kernel that was slow to start has several of `wait_for_ready`'s requests to answer first.
+        while (message := self._client.get_shell_msg(timeout=200))["parent_header"]["msg_id"] != self._request:
+            pass
+        self.reply = message["content"]
         return self.reply.get("ename")
 
     def run(self, code):

@@ -121,7 +121,7 @@ def test_verbs(monkeypatch, capsys):
 def test_help_gives_defaults_and_docstrings(monkeypatch, capsys):
     call(monkeypatch, "--help")
     text = " ".join(capsys.readouterr().out.split())
-    for part in ("train Train it.", "lr=0.1 Peak learning rate.", "steps=7 Optimizer updates", "run.log_every=3 Steps"):
+    for part in ("train Train it.", "lr=0.1 Peak learning rate.", "steps=7 The run's length", "run.log_every=3 Steps"):
         assert part in text
 
 
