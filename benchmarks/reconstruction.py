@@ -1,6 +1,6 @@
-"""Time ND-SDF from launch to mesh, and score the mesh at 5 cm.
+"""Time ND-SDF from launch to mesh, and score the mesh.
 
-python benchmarks/reconstruction.py SCENE TRUTH OUT [FILE.yaml ...] [key=value ...]
+python benchmarks/reconstruction.py SCENE TRUTH OUT [FILE.yaml ...] [key=value ...] [--threshold 0.05]
 
 TRUTH holds reference_points.ply, optionally thin_points.ply, and the depth frames that the reference came
 from: camera-intrinsics.txt, NAME.depth.png and NAME.pose.txt. OUT is a new run folder.
@@ -58,12 +58,13 @@ def main() -> None:
     for name in ("scene", "truth", "out"):
         parser.add_argument(name, type=Path)
     parser.add_argument("settings", nargs="*")
+    parser.add_argument("--threshold", type=float, default=THRESHOLD, help="of the F-score (%(default)s)")
     arguments = parser.parse_args()
     if not (arguments.truth / "reference_points.ply").is_file():
         parser.error(f"{arguments.truth} holds no reference_points.ply")
 
     figures = timed_training(arguments.scene, arguments.out, arguments.settings)
-    figures |= score(arguments.out / "mesh.ply", arguments.truth)
+    figures |= score(arguments.out / "mesh.ply", arguments.truth, arguments.threshold)
     print(json.dumps({name: round(value, 3) for name, value in figures.items()}))
 
 

@@ -7,6 +7,7 @@ prior that is wrong, usually at a thin part, and shifts the effort there from th
 # After the settings come the angle gates, the schedules, the model, the losses and the loop.
 # Shapes: B images, R rays per image, S samples per ray. Distances are in scene units, in which the scene spans 2.
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -78,6 +79,8 @@ class LossSettings(Settings):
     """Weight of the binary cross-entropy between rendered opacity and the object masks."""
     enclosure: Weight = 0.2
     """Weight of the hinge that makes a room's ray end in solid if it crosses no surface, where no prior acts."""
+    thin_parts: Weight = 2.0
+    """Weight of the hinge that keeps the thin parts of a fused start solid."""
     sensor_depth: Weight = 1.0
     """Weight of the L1 error between rendered and measured depth."""
     free_space: Weight = 1.0
@@ -187,6 +190,7 @@ class Model(nn.Module):
         cfg, progress = self.cfg, step / self.cfg.steps
         grid, anneal_end, steps_per_level = self.sdf.grid, cfg.deflection.anneal_end, cfg.steps_per_level
         grid.set_progress(step, steps_per_level, cfg.initial_levels)
+        self.density.limit(*(cells * self.sdf.cell for cells in cfg.density.beta_cells))
         if self.background is not None and self.background.grid is not None:
             self.background.grid.set_progress(step, steps_per_level, initial_levels=4)
         guided = self.deflection is not None and progress > anneal_end
@@ -227,13 +231,14 @@ class Model(nn.Module):
             beyond: Any = self.backdrop if self.background is None else self.background(rays, noise)
             rgb = rgb + (1 - opacity[..., None]) * beyond
         deflected = normal = F.normalize(composite(weights, normals), dim=-1, eps=1e-6)  # (B, R, 3)
-        quaternion = probes = point_errors = None
+        quaternion = probes = point_errors = erosion = None
         if self.deflection is not None:
             quaternion = composite(weights, self.deflection(*head_inputs))
             deflected = surface.deflect(normal, quaternion, schedule.annealing)
 
         if noise is not None:  # the losses' further SDF queries, which DDP needs inside `forward`
             probes = surface.probe(self.sdf, points.detach(), samples.valid, noise, bool(self.cfg.loss.curvature))
+            erosion = surface.erosion(self.sdf, points.shape[1], noise)
             if landmarks is not None:
                 drawn = landmarks.draw(points.shape[1], noise)
                 point_errors = drawn.errors(*self.sdf(drawn.positions)[:2])
@@ -241,14 +246,17 @@ class Model(nn.Module):
         depth = (weights * samples.distances).sum(-1) * rays.depth_per_distance
         angle, foreground = surface.angle_between(normal, deflected), rays.hit & samples.cross_surface(sdf)
         per_ray = rgb, opacity, depth, normal, deflected, quaternion, angle, foreground
-        return Render(*per_ray, samples, sdf, gradients, probes, point_errors)
+        return Render(*per_ray, samples, sdf, gradients, probes, point_errors, erosion)
 
 
 def compute_losses(model: Model, render: Render, rays: Rays, coverage: Terms, noise: Noise) -> Terms:
     """The terms, named like their weights; any may be deleted. `coverage` is `masked_mean`'s, for each kind of mask."""
-    doubt = 0.0 if model.deflection is None else prior_gate(render.angle)
-    terms = paper_losses(model, render, rays, coverage, doubt, noise)
-    return terms | added_losses(model, render, rays, coverage, doubt)
+    doubt = depth_doubt = 0.0 if model.deflection is None else prior_gate(render.angle)
+    if model.sdf.cell < math.inf or rays.depth_confidence is not None:  # other views can cast doubt on a depth too
+        depth_doubt = 1 - (1 - doubt) * surface.depth_trust(render.depth, rays, model.sdf.cell)
+    independent = rays.sensor_distance is not None and rays.prior_depth is not None  # priors that no sensor gave
+    terms = paper_losses(model, render, rays, coverage, doubt if independent else depth_doubt, noise)
+    return terms | added_losses(model, render, rays, coverage, depth_doubt)
 
 
 def paper_losses(model: Model, render: Render, rays: Rays, coverage: Terms, doubt: Doubt, noise: Noise) -> Terms:
@@ -306,16 +314,20 @@ def added_losses(model: Model, render: Render, rays: Rays, coverage: Terms, doub
     if model.closed:  # a ray that crosses no surface gets no prior, so a wall that left the bounds would never return
         escaping = rays.prior_mask & ~render.foreground
         terms["enclosure"] = masked_mean(render.sdf[..., -1].relu(), escaping, coverage["prior"])
+    if render.erosion is not None:  # the depth that missed a thin part would wear it away again
+        terms["thin_parts"] = render.erosion
     if (expected := rays.expected_distance) is not None:  # from the sensor, or from the aligned depth priors
         known, within_bounds = expected > 0, (expected > rays.near) & (expected < rays.far)
         depth = (render.depth - expected * rays.depth_per_distance).abs() * within_bounds
-        free, near = surface.sensor_errors(render.sdf, render.samples.distances, expected, model.cfg.sensor_band)
+        band = min(model.cfg.sensor_band, 2 * model.sdf.cell)
+        free, near = surface.sensor_errors(render.sdf, render.samples.distances, expected, band)
         if rays.sensor_distance is None:
             terms["aligned_depth"] = masked_mean((1 - doubt) * (depth + free + near), known, coverage["prior"])
         else:
-            terms["sensor_depth"] = masked_mean(depth, known, coverage["sensor"])
-            terms["free_space"] = masked_mean(free, known, coverage["sensor"])
-            terms["near_surface"] = masked_mean(near, known, coverage["sensor"])
+            trust = 1 - doubt if model.sdf.cell < math.inf else surface.depth_trust(render.depth, rays, math.inf)
+            terms["sensor_depth"] = masked_mean(trust * depth, known, coverage["sensor"])
+            terms["free_space"] = masked_mean(trust * free, known, coverage["sensor"])
+            terms["near_surface"] = masked_mean(trust * near, known, coverage["sensor"])
     return terms
 
 
@@ -329,10 +341,11 @@ def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) ->
     A notebook can try other `compute_losses` without a copy of this file. Each term needs its weight in `cfg.loss`.
     """
     accelerator = toolkit.make_accelerator(cfg.run)
-    cfg = surface.with_prepared_scene(cfg, accelerator)  # a video or bare photos get their poses and priors first
-    scene, device = surface.load_scene(cfg.data), accelerator.device
+    cfg = surface.with_prepared_scene(toolkit.as_stored(cfg), accelerator)  # a video gets its poses and priors first
+    scene, device = surface.fitted_to_weights(surface.load_scene(cfg.data), cfg), accelerator.device
+    surface.mesh_resolution(scene, cfg.mesh.resolution, cfg.mesh.cell_size)  # refuses a mesh that is too fine, in time
     model = build_model(cfg, scene).to(device)
-    aligned = bool(cfg.loss.aligned_depth)
+    scene, aligned = surface.start_from_depth(model.sdf, scene, cfg.data, accelerator), bool(cfg.loss.aligned_depth)
     views = surface.training_views(scene, device, model.backdrop, cfg.stream, cfg.rays_per_image, aligned)
     previews = surface.Previews(scene, model.backdrop, cfg.preview_downscale, accelerator)
     landmarks = Landmarks.of(scene, device) if cfg.loss.point_sdf or cfg.loss.point_normal else None
@@ -347,7 +360,7 @@ def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) ->
     losses_of = torch.compile(compute_losses) if cfg.run.compile else compute_losses
 
     state: dict[str, Any] = {"angle_map": angle_map, "sampler": sampler, "budget": budget}
-    facts, scoring = scene.facts | scene.fingerprints, {"downscale": cfg.preview_downscale}
+    facts, scoring = scene.run_facts, {"downscale": cfg.preview_downscale}
     with Run(cfg, accelerator, model, state=state, facts=facts, maximize=previews.score, scoring=scoring) as run:
         run.say(surface.describe_start(scene, views, model.sdf.grid, model.buried_cameras, cfg.run.compile))
         for step in run.steps():
@@ -424,7 +437,7 @@ def build_model(
     scene = scene or surface.load_scene(cfg.data)
     if facts and not scene.facts.items() <= facts.items() and not cfg.run.allow_changes:
         raise InputError("This is not the scene that the run was trained on. Check data.path.")
-    model = Model(cfg, scene)
+    model = Model(cfg, surface.with_trained_cell(scene, facts) if facts else scene)
     model.set_step(cfg.steps if step is None else step)
     return model
 
@@ -434,9 +447,10 @@ def load_model(cfg: Config, device: torch.device) -> tuple[Model, Scene]:
     if cfg.run.dir is None or not cfg.run.dir.is_dir():
         raise InputError("This needs a trained run. Set run.dir to its folder.")
     cfg = surface.with_prepared_scene(cfg)
-    model = build_model(cfg, scene := surface.load_scene(cfg.data)).to(device)
+    scene = surface.fitted_to_weights(surface.load_scene(cfg.data), cfg, trained=True)
+    model = build_model(cfg, scene).to(device)
     model.set_step(toolkit.load_trained(model, cfg, scene.facts))
-    return model, scene
+    return model, surface.with_fused_poses(scene, model.sdf)
 
 
 def mesh(cfg: Config) -> None:

@@ -1,6 +1,11 @@
 # A room within about 10 minutes on two CPU cores.
-steps: 7000
+steps: 5000
 optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}
 eval_every: 2500
+data:
+  fusion: {max_cells: 600000}
+loss: {point_sdf: 2}
 mesh:
-  resolution: 384
+  cell_size: auto
+  resolution: 384  # without depth to fuse
+formerly: {steps: 7000, loss: {point_sdf: 0.5}}  # a run that was stored with these keeps them

@@ -4,8 +4,14 @@ batch_size: 16
 rays_per_image: 512
 optimizer: {cooldown_fraction: 0.1}
 eval_every: 2500
+data:
+  fusion: {max_cells: 3000000}
 grid: {levels: 12, finest: 1024, log2_rows: 19}
 density: {final_beta: 0.002}
 sampler:
   cached: {queries: 64, samples: 32, resolution: 128}
-mesh: {resolution: 512}
+loss: {point_sdf: 2}
+mesh:
+  cell_size: auto
+  resolution: 512  # without depth to fuse
+formerly: {loss: {point_sdf: 0.5}}  # a run that was stored with this keeps it

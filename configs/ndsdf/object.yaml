@@ -5,4 +5,6 @@ eval_every: 3000
 data: {mode: object}
 # Without priors, the photos count in full throughout and the regularisers alone keep surfaces smooth.
 loss: {color: 1, eikonal: 0.03, smoothness: 0.01}
-mesh: {resolution: 384}
+mesh:
+  cell_size: auto
+  resolution: 384  # without depth to fuse

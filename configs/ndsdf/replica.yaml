@@ -5,7 +5,11 @@ rays_per_image: 1024
 optimizer: {lr: 1.0e-3, grid_lr_factor: 20, code_lr_factor: 1, density_lr_factor: 1}
 levels_end: 0.4  # 1500 steps per level
 eval_every: 10000
-data: {downscale: 1, ignore: [sensor_depth]}
+data:
+  downscale: 1
+  ignore: [sensor_depth]
+  priors: {correct: false}
+  fusion: {enabled: false}
 grid: {levels: 16, finest: 2048, log2_rows: 19, interpolation: smoothstep}
 sdf: {width: 256, depth: 2, features: 256, octaves: 6, activation: softplus, gradient: 4-tap}
 radiance: {width: 256, depth: 2, code_size: 32}

@@ -6,7 +6,11 @@ optimizer: {lr: 2.5e-4, grid_lr_factor: 20, code_lr_factor: 1, density_lr_factor
 initial_levels: 8
 levels_end: 0.25  # 3125 steps per level
 eval_every: 10000
-data: {downscale: 1, ignore: [sensor_depth, prior_mask]}
+data:
+  downscale: 1
+  ignore: [sensor_depth, prior_mask]
+  priors: {correct: false}
+  fusion: {enabled: false}
 grid: {levels: 16, finest: 2048, log2_rows: 19, interpolation: smoothstep}
 sdf: {width: 256, depth: 2, features: 256, octaves: 6, activation: softplus, gradient: 4-tap}
 radiance: {width: 256, depth: 2, code_size: 32}

@@ -5,11 +5,14 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import yaml
 
+from recipes import ndsdf
 from tests import tiny
 from tests.formats.interface import interface
 from tests.helpers import ROOT, assert_identical, metric_rows, summary, weights
 from toolkit.training.checkpoints.store import FORMAT_VERSION
+from toolkit.training.config import layers
 
 FOLDER = ROOT / "tests/formats"
 VERSIONS = range(1, FORMAT_VERSION + 1)
@@ -67,3 +70,18 @@ def test_a_stored_folder_of_clips_is_continued(version, monkeypatch):
     assert Path("clips/replaced/manifest.jsonl").read_bytes() == manifest  # no ledger says that it is unedited
     assert first and all(path.stat().st_mtime == time for path, time in first.items())
     assert len(list(Path("clips").glob("0*"))) == 2 * len(first)
+
+
+def test_a_stored_room_resumes_by_its_preset_or_from_python_as_it_was_trained(monkeypatch):
+    unpack(1, "ndsdf", monkeypatch)
+    (saved,) = Path("run").glob("checkpoints/*/config.yaml")
+    settings = yaml.safe_load(saved.read_text())
+    settings["data"]["path"], settings["run"]["dir"], settings["run"]["stop_at_step"] = "data", "run", None
+    ndsdf.train(ndsdf.Config(**settings))
+    expected = pytest.approx(json.loads(Path("losses.json").read_text()), rel=1e-3)
+    assert [row["loss"] for row in metric_rows("run")] == expected
+
+    monkeypatch.setattr(layers, "_saved_settings", lambda *_: {"steps": "7000", "loss.point_sdf": "0.5"})
+    cfg = layers.load_config(ndsdf.Config, ["cpu.yaml", "run.dir=run"])
+    assert (cfg.steps, cfg.loss.point_sdf, cfg.data.fusion.max_cells, cfg.mesh.cell_size) == (7000, 0.5, 300_000, None)
+    assert layers.load_config(ndsdf.Config, ["quick.yaml", "run.dir=run"]).steps == 1000, "that is another preset"

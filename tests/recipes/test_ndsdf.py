@@ -12,7 +12,7 @@ from PIL import Image
 
 from recipes import ndsdf
 from tests.helpers import ROOT, assert_identical, fork, forked, has_logged, metric_rows, summary, wait_until, weights
-from tests.surface import ball
+from tests.surface import ball, papered_room
 from tests.surface.scenes_on_disk import SPHERE_CENTRE, SPHERE_RADIUS, write_meta_data, write_rgbd
 from toolkit import InputError, make_accelerator, surface
 from toolkit.training.checkpoints.state_files import load_state
@@ -132,6 +132,10 @@ CHANGES = {
         loss.plain_depth=1 loss.eikonal=1 loss.smoothness=1 loss.adaptive_smoothness=1 loss.curvature=0.1
         loss.enclosure=0 loss.sensor_depth=0 loss.free_space=0 loss.near_surface=0 run.precision=bf16""",
     "priors": "loss.aligned_depth=0",
+    "fused": """
+        data.fusion.enabled=false data.fusion.thin_parts=false data.fusion.cell_size=0.05 data.fusion.max_cells=1000
+        data.priors.adjust_poses=false density.beta_cells=[0.5,0.2] loss.thin_parts=0""",
+    "bent": "data.priors.correct=false",
     "room density.final_beta=null": "optimizer.density_lr_factor=3",
     "room optimizer.schedule=steps": "optimizer.drops=[0.2,0.4]",
     "room sdf.depth=2": "sdf.skip=1",
@@ -151,6 +155,8 @@ SCENES = {
     "priors": write_meta_data,
     "points": ball.write_colmap,
     "masks": ball.write_sdfstudio,
+    "fused": functools.partial(papered_room.write, sensor_factor=1.04),
+    "bent": papered_room.write,
 }
 # The changes that raise (+) or lower (-) a measure of `outcome`. Kinds, such as another activation, have no direction.
 DIRECTIONS = {
@@ -179,7 +185,7 @@ DIRECTIONS = {
     "-weight_norm": "optimizer.weight_decay=1",
     "-levels": "initial_levels=1 levels_end=1",
     "+beta": "density.final_beta=0.01 density.schedule_power=2",
-    "-beta": "density.beta=0.05",
+    "-beta": "density.beta=0.05 density.beta_cells=[0.5,0.2]",
     "+first_depth": "sdf.radius=1.5",
     "-angle_degrees": "deflection.anneal_end=0.9",
     "-color": "deflection.color_gain=0 deflection.color_midpoint_degrees=30",
@@ -213,6 +219,7 @@ def outcome(scene, *words):
         mock.patch.object(field, "distance", autospec=True, side_effect=field.distance) as distance,
     ):
         base = (f"data.path={SCENES[scene](Path(folder, 'scene'))}", "steps=6", "batch_size=8", "levels_end=0.5")
+        base += ("data.fusion.max_cells=5000" if scene == "fused" else "data.fusion.enabled=false",)
         cfg = config(*base, "rays_per_image=32", *words, "run.log_every=1", "run.threads=1", f"run.dir={folder}/run")
         model = ndsdf.train(cfg, compute_losses)
         rows, angles = metric_rows(cfg.run.dir), last_state(cfg.run.dir)["angle_map"]["angles"]
@@ -377,7 +384,8 @@ PRESETS = sorted((ROOT / "configs/ndsdf").glob("*.yaml"))
 @pytest.mark.parametrize("preset", PRESETS, ids=lambda path: path.stem)
 def test_a_preset_holds_only_what_differs_from_the_defaults_and_takes_steps(preset):
     values, defaults = (flatten(load_config(ndsdf.Config, words).model_dump()) for words in ([str(preset)], []))
-    assert {key for key in values if values[key] != defaults[key]} == read_settings_file(preset).keys() != set()
+    stated = read_settings_file(preset).keys() - {"mesh.cell_size"}  # which mesh.resolution clears
+    assert {key for key in values if values[key] != defaults[key]} - {"mesh.cell_size"} == stated != set()
     words = (
         f"data.path={write_meta_data('scene')}",
         "steps=3",

@@ -7,8 +7,9 @@ from toolkit.surface.fields.hash_grid import HashGrid
 from toolkit.surface.fields.heads import DeflectionField, RadianceField
 from toolkit.surface.fields.sdf import SignedDistanceField
 from toolkit.surface.fitting.angle_map import AngleMap
-from toolkit.surface.fitting.landmarks import Landmarks
+from toolkit.surface.fitting.landmarks import Landmarks, erosion
 from toolkit.surface.fitting.losses import (
+    depth_trust,
     eikonal_error,
     mask_error,
     normal_change,
@@ -19,11 +20,19 @@ from toolkit.surface.fitting.losses import (
     sensor_errors,
 )
 from toolkit.surface.fitting.optimizer import OptimizerSettings, build_optimizer
-from toolkit.surface.fitting.start import describe_start, make_sdf, training_views
+from toolkit.surface.fitting.start import (
+    describe_start,
+    fitted_to_weights,
+    make_sdf,
+    start_from_depth,
+    training_views,
+    with_fused_poses,
+    with_trained_cell,
+)
 from toolkit.surface.fitting.table_gradients import LazyAdamW, TableExchange
 from toolkit.surface.meshes.evaluation import evaluate_mesh
 from toolkit.surface.meshes.evaluation.scores import score_mesh
-from toolkit.surface.meshes.export import NoSurfaceError, export_mesh
+from toolkit.surface.meshes.export import NoSurfaceError, export_mesh, mesh_resolution
 from toolkit.surface.pictures.inspection import inspect_scene
 from toolkit.surface.pictures.new_views import save_renders
 from toolkit.surface.pictures.previews import Previews, preview_views
@@ -105,12 +114,15 @@ __all__ = [
     "composite",
     "compositing_weights",
     "deflect",
+    "depth_trust",
     "describe_start",
     "eikonal_error",
+    "erosion",
     "evaluate_mesh",
     "evaluate_verb",
     "export_and_score",
     "export_mesh",
+    "fitted_to_weights",
     "inspect_scene",
     "inspect_verb",
     "load_scene",
@@ -119,6 +131,7 @@ __all__ = [
     "make_sampler",
     "make_sdf",
     "mask_error",
+    "mesh_resolution",
     "mesh_verb",
     "normal_change",
     "normal_error",
@@ -133,7 +146,10 @@ __all__ = [
     "save_renders",
     "score_mesh",
     "sensor_errors",
+    "start_from_depth",
     "training_views",
     "unbias",
+    "with_fused_poses",
     "with_prepared_scene",
+    "with_trained_cell",
 ]

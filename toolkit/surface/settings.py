@@ -1,11 +1,12 @@
 """Config sections whose keys are the arguments of this package's classes. The defaults are the fast path."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from toolkit.training.settings import AbsolutePath, Adjustable, Formerly, ReaderVersion, Settings
+from toolkit.training.settings import AbsolutePath, Adjustable, ClearedBy, Formerly, ReaderVersion, Settings
 
+MAX_RESOLUTION = 8192
 Ignorable = Literal[
     "prior_depth",
     "prior_normal",
@@ -17,6 +18,24 @@ Ignorable = Literal[
     "points",
     "bounds",
 ]
+
+
+class PriorSettings(Settings):
+    correct: Annotated[bool, Formerly(False)] = True
+    """Give depth priors their scale from triangulated points, and bend them until the views agree."""
+    adjust_poses: Annotated[bool, Formerly(False)] = True
+    """Refine the poses by bundle adjustment, if that makes the corrected priors or the fused sensor agree better."""
+
+
+class FusionSettings(Settings):
+    enabled: Annotated[bool, Formerly(False)] = True
+    """Start the SDF from the fused sensor depth or corrected priors. false starts from a sphere, as the paper does."""
+    thin_parts: Annotated[bool, Formerly(False)] = True
+    """Add legs and poles that the photos show and the depth lacks to the fused start."""
+    cell_size: Annotated[PositiveFloat | None, Formerly(None)] = None
+    """The side of a cell in the input's units; by default about 1% of the viewing distance, within max_cells."""
+    max_cells: Annotated[int, Field(ge=1000, le=20_000_000), Formerly(300_000)] = 300_000
+    """About how many cells may cover the surface. Memory, meshing time and the mesh's faces grow with them."""
 
 
 class SceneSettings(Settings):
@@ -53,6 +72,8 @@ class SceneSettings(Settings):
     """How MonoSDF cropped the images of a cameras.npz: none, replica, tnt, dtu, dtu-padded, or auto."""
     reader_version: ReaderVersion = 2
     """1 reads the data as the first release did, and is kept by the runs that it stored (docs/formats.md)."""
+    priors: PriorSettings = PriorSettings()
+    fusion: FusionSettings = FusionSettings()
 
 
 class GridSettings(Settings):
@@ -197,14 +218,25 @@ class DensitySettings(Settings):
     """The density's scale β follows a fixed schedule to this value; null learns it."""
     schedule_power: PositiveFloat = 1.2
     """1/β grows with the run's progress to this power. Free-standing furniture can form only while β is large."""
+    beta_cells: Annotated[tuple[PositiveFloat, PositiveFloat], Formerly((1.0, 0.4))] = (1.0, 0.4)
+    """Limits on beta and final_beta, in cells, where the SDF starts from fusion and needs no blur to find surfaces."""
 
 
 class MeshSettings(Settings):
-    resolution: Annotated[int, Field(ge=8, le=8192)] = 256
-    """Marching cubes' resolution: cells along the scene's longest side."""
+    resolution: Annotated[int, Field(ge=8, le=MAX_RESOLUTION)] = 256
+    """Marching cubes' resolution, as cells along the scene's longest side. Setting it clears cell_size."""
+    cell_size: Annotated[PositiveFloat | Literal["auto"] | None, Formerly(None), ClearedBy("resolution")] = "auto"
+    """The side of those cells in the input's units. auto is fusion's cell; without one, or if null, resolution acts."""
     cull: bool = True
-    """Drop the mesh's faces that no camera saw."""
+    """Drop the mesh's faces that no camera saw, and those that fusion only guessed across a large hole."""
+    min_views: Annotated[PositiveInt | None, Formerly(None)] = None
+    """How many cameras must see a face, with cull; by default 2 where depth priors were fused, and else 1."""
     components: PositiveInt | None = None
     """Keep only so many connected components of the mesh, the largest by area."""
     bounds_scale: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Mesh only this fraction of each side of the box, around its centre."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _resolution_alone_acts(cls, values: Any) -> Any:
+        return {"cell_size": None} | values if isinstance(values, dict) and "resolution" in values else values

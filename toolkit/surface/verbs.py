@@ -79,7 +79,9 @@ def evaluate_verb(settings: EvaluateSettings, data: SceneSettings, run: RunSetti
 
 def inspect_verb(data: SceneSettings, run: RunSettings, out: Path | None) -> None:
     if make_accelerator(run).is_main_process:
-        print(inspect_scene(load_scene(data), out or Path("scene.png")))
+        print(inspect_scene(scene := load_scene(data), out or Path("scene.png")))
+        if scene.cell:
+            print(f"Training would fuse its depth in cells of {scene.cell * scene.scale:.2g} (data.fusion.cell_size).")
 
 
 def prepare_verb(settings: PrepareSettings, data: SceneSettings, run: RunSettings, out: Path | None) -> None:

@@ -61,6 +61,13 @@ class Formerly:
     value: Any
 
 
+@dataclass(frozen=True)
+class ClearedBy:
+    """Marks a setting that becomes null when a later file or override sets this `rival` in the same section."""
+
+    rival: str
+
+
 ReaderVersion = Annotated[int, Field(ge=1, le=2), Formerly(1)]
 """Selects a release's reading of data files, so that a corrected reader does not change a stored run's data."""
 
@@ -211,6 +218,12 @@ def marked_keys(settings: type[Settings], mark: str) -> set[str]:
 
 def former_values(settings: type[Settings]) -> dict[str, Any]:
     return {key: mark.value for key, _, marks in leaf_fields(settings) for mark in marks if isinstance(mark, Formerly)}
+
+
+def cleared_keys(settings: type[Settings]) -> dict[str, str]:
+    """For each key that clears another, that other key."""
+    marked = ((key, mark) for key, _, marks in leaf_fields(settings) for mark in marks if isinstance(mark, ClearedBy))
+    return {key[: key.rfind(".") + 1] + mark.rival: key for key, mark in marked}
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -20,8 +20,8 @@ from toolkit.images.video import write_video
 from toolkit.surface import PrepareSettings, SceneSettings, load_scene, prepare_scene
 from toolkit.surface.scenes import preparing
 from toolkit.surface.scenes.depth_maps import back_project, find_anchors
+from toolkit.surface.scenes.files.predictions import depth_from_disparity
 from toolkit.surface.scenes.preparing.networks import Network
-from toolkit.surface.scenes.preparing.priors import depth_from_disparity
 from toolkit.surface.scenes.preparing.selection import choose_frames, write_frames
 
 CPU = torch.device("cpu")

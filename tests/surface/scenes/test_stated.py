@@ -198,8 +198,8 @@ def test_colmaps_lists_and_what_lies_beside_its_model():
     (folder / "images").rename("photos")
     for name in ("depths", "masks"):
         (folder / name).mkdir()
-    (warning,) = read_capture(folder, images=Path("photos")).warnings
-    assert all(f"scene/{name}," in warning for name in ("sparse/1", "depths", "masks"))
+    warning = read_capture(folder, images=Path("photos")).warnings[-1]
+    assert all(f"scene/{name}," in warning for name in ("sparse/1", "masks"))
     assert "sparse/1" not in read_capture(folder / "sparse/0").warnings[-1]
 
 

@@ -26,6 +26,7 @@ class Rays(NamedTuple):
     sensor_distance: Tensor | None  # (B, R): measured distance along the ray, 0 where unknown
     object_mask: Tensor | None  # (B, R): the share of the pixel that the object covers
     aligned_distance: Tensor | None = None  # (B, R): like the sensor's, from depth priors aligned across views
+    depth_confidence: Tensor | None = None  # (B, R) from 0 to 1, in either distance
 
     @property
     def expected_distance(self) -> Tensor | None:

@@ -20,6 +20,7 @@ _STORAGE = {
     "prior_normal": (torch.float16, (3,), 0),
     "prior_mask": (torch.bool, (), False),
     "sensor_depth": (torch.float32, (), 0),
+    "depth_confidence": (torch.float16, (), 1),
     "object_mask": (torch.float16, (), 1),
     "pixel_mask": (torch.bool, (), True),
 }
@@ -127,6 +128,7 @@ class Views:
             sensor_distance=None if sensor is None else sensor / depth_per_distance * (usable & hit),
             object_mask=covered,
             aligned_distance=aligned,
+            depth_confidence=maps["depth_confidence"].float() if "depth_confidence" in maps else None,
         )
 
     def project(self, images: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:

@@ -31,6 +31,8 @@ class SignedDistanceField(nn.Module):
     It computes in float32 under autocast too: distances are differenced over fractions of a millimetre.
     """
 
+    cell = math.inf  # the side of the cells of the fused depth that it started from, if it did
+
     def __init__(
         self,
         grid: HashGrid,

@@ -1,4 +1,4 @@
-"""A scene's sparse points on the training device, and the SDF's error at them. B images, R points per image."""
+"""Points that are known before training, and the SDF's error at them. B images, R points per image."""
 
 from typing import NamedTuple
 
@@ -7,12 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from toolkit.common.randomness import Noise
+from toolkit.surface.fields.fused_start import FusedField
+from toolkit.surface.fields.sdf import SignedDistanceField
 from toolkit.surface.fitting.losses import normal_error
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.scenes.sparse_points import oriented_normals
 
+_CORE_CELLS = 0.8
+
 
 class Landmarks(NamedTuple):
+    """A scene's sparse points on the training device."""
+
     positions: Tensor  # (..., 3)
     normals: Tensor  # (..., 3), towards a camera
     confidences: Tensor  # (...)
@@ -36,3 +42,12 @@ class Landmarks(NamedTuple):
         shares = self.confidences / self.confidences.sum(-1, keepdim=True)
         turned = normal_error(F.normalize(gradients, dim=-1), self.normals)
         return (shares * sdf.abs()).sum(-1).mean(), (shares * turned).sum(-1).mean()
+
+
+def erosion(sdf: SignedDistanceField, count: int, noise: Noise) -> Tensor | None:
+    """The mean of max(0, f − max(f₀, −0.8 cells)) at (B, count) points in the thin parts of a fused start f₀."""
+    if not isinstance(sdf, FusedField) or not (total := len(sdf.start.thin)):
+        return None
+    chosen = (noise.rand("thin parts", count) * total).long().clamp(max=total - 1)
+    points = sdf.start.thin[chosen.flatten()]
+    return (sdf.distance(points) - sdf.start(points)[0].clamp(min=-_CORE_CELLS * sdf.cell)).relu().mean()

@@ -13,6 +13,8 @@ from toolkit.common.randomness import Noise
 from toolkit.surface.cameras.rays import Rays
 from toolkit.training.step.update import masked_mean
 
+_TRUSTED_CELLS = 3
+
 
 @torch.no_grad()
 def ray_psnr(rgb: Tensor, rays: Rays, coverage: Tensor | None = None) -> Tensor:
@@ -78,6 +80,20 @@ def sensor_errors(sdf: Tensor, distances: Tensor, measured: Tensor, band: float)
     outside_bounds = (sdf - sdf.detach().clamp(gaps.clamp(max=0), gaps.clamp(min=0))).abs()
     near_surface = outside_bounds * (gaps.abs() <= band)
     return free_space.sum(-1), near_surface.sum(-1)
+
+
+@torch.no_grad()
+def depth_trust(depth: Tensor, rays: Rays, cell: float) -> Tensor | float:
+    """(B, R): the confidence in each ray's expected depth, times 1 / (1 + (its miss of the rendered `depth` / w)²).
+
+    A fused start already holds what the views agree on, so a single view that is several cells off is wrong, or
+    has missed a thin part. Without such a start, `cell` and w are infinite.
+    """
+    trust = 1.0 if rays.depth_confidence is None else rays.depth_confidence
+    if (expected := rays.expected_distance) is None or cell == math.inf:
+        return trust
+    miss = (depth / rays.depth_per_distance - expected) * (expected > 0)
+    return trust / (1 + (miss / (_TRUSTED_CELLS * cell)).square())
 
 
 def eikonal_error(gradients: Tensor, valid: Tensor | None = None) -> Tensor:

@@ -1,47 +1,103 @@
 """What a fit starts from, as chosen for its scene, and what the user should know of that."""
 
+import math
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
+from accelerate import Accelerator
 
 from toolkit.common.errors import InputError
+from toolkit.common.sharing import on_main_process
 from toolkit.surface.cameras.views import Views
+from toolkit.surface.fields.fused_start import FusedField
 from toolkit.surface.fields.hash_grid import HashGrid
 from toolkit.surface.fields.sdf import SignedDistanceField
+from toolkit.surface.fusion.tsdf import Lattice
+from toolkit.surface.fusion.whole_scene import fuse_scene
 from toolkit.surface.priors.alignment import align_depth_priors
+from toolkit.surface.priors.corrected_scene import with_poses
 from toolkit.surface.scenes.scene import Scene
-from toolkit.surface.settings import GridSettings, SdfSettings
+from toolkit.surface.settings import GridSettings, SceneSettings, SdfSettings
+from toolkit.training.checkpoints.sources import resumed_checkpoint
+from toolkit.training.checkpoints.weights import read_weights
+from toolkit.training.config.recipe_files import recipe_name
+from toolkit.training.settings import RecipeConfig
+
+
+def with_trained_cell(scene: Scene, facts: Mapping[str, Any]) -> Scene:
+    """The scene with the cell of the run that saved these `facts`, or without fusion if that had none."""
+    if scene.cell is None or "cell" not in facts:
+        return replace(scene, cell=None)
+    same_scene = math.isclose(facts["scale"], scene.scale, rel_tol=0.1)
+    return replace(scene, cell=facts["cell"] / scene.scale) if same_scene else scene
+
+
+def fitted_to_weights(scene: Scene, cfg: RecipeConfig, trained: bool = False) -> Scene:
+    """`with_trained_cell` for the weights that `cfg` would resume or start from, or for its `trained` run's."""
+    source = cfg.run.dir if trained else resumed_checkpoint(cfg.run, recipe_name(type(cfg))) or cfg.run.init_from
+    return with_trained_cell(scene, read_weights(source)[1].get("facts", {})) if source and scene.cell else scene
 
 
 def make_sdf(settings: SdfSettings, grid: GridSettings, scene: Scene) -> tuple[SignedDistanceField, int]:
-    """A hollow sphere for a room or a solid one for an object, and how many cameras it had to be moved clear of."""
+    """A hollow sphere for a room or a solid one for an object, and how many cameras it had to be moved clear of.
+
+    Where the scene has depth to fuse, `start_from_depth` replaces the sphere, and the grid follows fusion's cells.
+    """
     indoors = scene.mode == "room"
     automatic = {"radius": scene.initial_radius, "share_grid": not indoors, "hollow": indoors}
     options: dict[str, Any] = automatic | settings.model_dump(exclude_none=True)
-    sdf = SignedDistanceField(HashGrid(**dict(grid)), **options)
+    if scene.cell is None:
+        sdf = SignedDistanceField(HashGrid(**dict(grid)), **options)
+    else:
+        finer: dict[str, Any] = {"finest": int(np.clip(round(2 / scene.cell), grid.finest, 2**16))}
+        sdf = FusedField(Lattice.over(scene.box, scene.cell), HashGrid(**dict(grid) | finer), **options)
     return sdf, sdf.clear_space_around(torch.tensor(scene.camera_centres, dtype=torch.float32))
+
+
+def start_from_depth(
+    sdf: SignedDistanceField, scene: Scene, settings: SceneSettings, accelerator: Accelerator | None = None
+) -> Scene:
+    """Fuse the scene's depth into `sdf`. Returns the scene to train on, with its priors and poses corrected."""
+    fusion = on_main_process(accelerator, lambda: fuse_scene(scene, settings))
+    if fusion.volume and isinstance(sdf, FusedField):
+        sdf.start_from(fusion.volume, fusion.poses)
+    return fusion.applied(scene)
+
+
+def with_fused_poses(scene: Scene, sdf: SignedDistanceField) -> Scene:
+    """The scene with the poses that a trained `sdf` was fused with, and which its surface fits."""
+    if isinstance(sdf, FusedField) and len(sdf.start.poses) == len(scene.training_frames):
+        return with_poses(scene, sdf.start.poses.cpu().double().numpy())
+    return scene
 
 
 def training_views(
     scene: Scene, device: torch.device, backdrop: float | None, stream: bool | None, rays_per_image: int, align: bool
 ) -> Views:
     """The training frames as `Views`. With `align`, depth priors are aligned across views unless there is a sensor."""
+    if scene.priors_corrected:  # the training frames alone have gained these
+        scene = replace(scene, maps=scene.maps | {"depth_confidence", "prior_normal"})
     views = Views(scene, scene.training_frames, device, backdrop, stream)
     if rays_per_image > views.fewest_pixels:
         raise InputError(f"rays_per_image exceeds an image's pixels. Set it to at most {views.fewest_pixels}.")
-    if align and {"prior_depth", "prior_normal"} <= scene.maps and "sensor_depth" not in scene.maps:
+    if align and scene.priors_corrected:
+        views.depth_fits = torch.tensor([0.0, 1.0], device=device).repeat(len(views), 1)
+    elif align and {"prior_depth", "prior_normal"} <= scene.maps and "sensor_depth" not in scene.maps:
         views.depth_fits = align_depth_priors(views)
     return views
 
 
 def describe_start(scene: Scene, views: Views, grid: HashGrid, buried_cameras: int, compiles: bool) -> str:
     lines = [scene.describe(), f"Grid kernels: {grid.describe_backend()}"]
-    if views.depth_fits is not None:
+    if views.depth_fits is not None and not scene.priors_corrected:
         lines.append(f"The depth priors of {int(views.depth_fits.any(1).sum())} of {len(views)} views were aligned.")
     if views.storage.type != views.device.type:
         lines.append("The pixels stream from the host's memory, so each step waits for the device.")
     if compiles:
         lines.append("Compiling can take minutes: in the first step, and again when the guidance starts.")
-    if buried_cameras:
+    if buried_cameras and not scene.fused:
         lines.append(f"{buried_cameras} cameras would start in solid space, so the first surface is moved.")
     return "\n".join(lines)

@@ -8,6 +8,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from toolkit.common.private_names import exclude_from_ddp
+from toolkit.surface.fields.fused_start import DistanceLattice
 from toolkit.surface.fields.hash_grid import HashGrid
 from toolkit.surface.kernels import adam_numba
 from toolkit.surface.kernels.threads import numba_can_take
@@ -27,7 +28,9 @@ class TableExchange:
         grids, self._processes = _grids(model), accelerator.num_processes
         self._grids = list(grids.values())
         tables = [f"{name}.table" for name in grids]
-        exclude_from_ddp(model, tables)
+        # DDP would also broadcast a fused start before each step, though it never changes.
+        starts = [(name, part) for name, part in model.named_modules() if isinstance(part, DistanceLattice)]
+        exclude_from_ddp(model, tables + [key for name, start in starts for key, _ in start.named_buffers(name)])
 
     def __call__(self) -> None:
         for grid in self._grids if self._processes > 1 else ():

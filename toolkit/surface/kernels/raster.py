@@ -8,7 +8,7 @@ from toolkit.surface.kernels.caching import cached_njit
 NEAR = 1e-4
 
 
-@cached_njit(error_model="numpy")
+@cached_njit(nogil=True, error_model="numpy")
 def rasterize(
     projected: np.ndarray, faces: np.ndarray, height: int, width: int, back_faces: bool
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -39,6 +39,7 @@ def _usual_right_and_down(scene: Scene) -> tuple[np.ndarray, np.ndarray]:
     rotations = np.stack([frame.camera_to_world[:3, :3] for frame in scene.frames])
     # The first photo's small extra vote settles the direction when the others cancel, as on a full turn.
     _, down, ahead = (rotations.mean(0) + 0.05 * (rotations[0] + 0.5 * rotations[0][:, [2, 1, 0]])).T
+    down = down if scene.up is None else -scene.up
     return trimesh.unitize(np.cross(down, ahead)), trimesh.unitize(down)
 
 

@@ -1,6 +1,9 @@
 """From a trained field to a mesh file in the input's coordinates."""
 
+import math
+from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -11,19 +14,35 @@ from accelerate import Accelerator
 from toolkit.common.errors import InputError
 from toolkit.common.results import Results, writing_result
 from toolkit.common.sharing import on_main_process, share_work
+from toolkit.surface.fields.fused_start import FusedField
 from toolkit.surface.fields.heads import RadianceField
 from toolkit.surface.fields.sdf import SignedDistanceField
 from toolkit.surface.meshes.drawing import save_mesh_views
 from toolkit.surface.meshes.extraction import extract_surface, in_largest_components, keep_faces
 from toolkit.surface.meshes.files import FORMATS, write_mesh
+from toolkit.surface.meshes.guesses import guessed_faces
 from toolkit.surface.meshes.visibility import seen_faces
 from toolkit.surface.scenes.scene import Scene
+from toolkit.surface.settings import MAX_RESOLUTION
 
 _VERTICES_PER_CHUNK = 2**15
 
 
 class NoSurfaceError(InputError):
     """The field has no surface to mesh, which early in a run is no reason to stop."""
+
+
+def mesh_resolution(scene: Scene, resolution: int, cell_size: float | Literal["auto"] | None) -> int:
+    """The cells along the box's longest side that these `MeshSettings` give."""
+    side = np.ptp(scene.box, axis=0).max()
+    if cell_size is None or cell_size == "auto":
+        return min(round(side / scene.cell), MAX_RESOLUTION) if cell_size and scene.cell else resolution
+    if (cells := max(round(side * scene.scale / cell_size), 8)) > MAX_RESOLUTION:
+        raise InputError(
+            f"mesh.cell_size gives {cells} cells along the scene, and the limit is {MAX_RESOLUTION}. "
+            "It is in the input's units. Raise it."
+        )
+    return cells
 
 
 @torch.no_grad()
@@ -38,6 +57,8 @@ def export_mesh(
     bounds_scale: float = 1.0,
     views_path: Path | None = None,
     accelerator: Accelerator | None = None,
+    cell_size: float | Literal["auto"] | None = None,
+    min_views: int | None = None,
 ) -> trimesh.Trimesh:
     """Write the surface with vertex colours and normals as PLY, OBJ or GLB, and return it.
 
@@ -47,12 +68,17 @@ def export_mesh(
     if path.suffix.lower() not in FORMATS or path.is_dir():
         raise InputError(f"Cannot write a mesh as {path}. Name a file that ends in {', '.join(FORMATS)}.")
     on_main_process(accelerator, lambda: Results(path.parent, "mesh").check(path))
-    device = sdf.grid.table.device
-    mesh = extract_surface(sdf.distance, bounds_scale * scene.box, resolution, device, accelerator)
+    device, box = sdf.grid.table.device, bounds_scale * scene.box
+    fused, measured = sdf.cell < math.inf, "sensor_depth" in scene.maps
+    resolution = mesh_resolution(replace(scene, box=box, cell=sdf.cell if fused else None), resolution, cell_size)
+    mesh = extract_surface(sdf.distance, box, resolution, device, accelerator)
     if scene.sphere and len(mesh.faces):  # no ray has been outside it
         mesh = keep_faces(mesh, (np.linalg.norm(mesh.vertices, axis=1) < 1)[mesh.faces].all(1))
+    if cull and len(mesh.faces) and isinstance(sdf, FusedField) and fused and "prior_depth" not in scene.maps:
+        mesh = keep_faces(mesh, ~guessed_faces(mesh, sdf.start))
     if cull and len(mesh.faces):
-        mesh = keep_faces(mesh, seen_faces(mesh, scene.frames, 2 / resolution, accelerator))
+        views = min_views or (2 if fused and not measured else 1)  # nothing checks what one prior alone shows
+        mesh = keep_faces(mesh, seen_faces(mesh, scene.frames, 2 / resolution, accelerator, views))
     if components and len(mesh.faces):
         mesh = keep_faces(mesh, in_largest_components(mesh, components))
     if not len(mesh.faces):

@@ -8,6 +8,8 @@ from accelerate import Accelerator
 from scipy import ndimage
 
 from toolkit.common.sharing import gather_parts, place_among_processes
+from toolkit.images.threads import read_ahead
+from toolkit.surface.kernels.caching import cached_njit
 from toolkit.surface.kernels.raster import NEAR, rasterize
 from toolkit.surface.scenes.depth_maps import pixel_directions
 from toolkit.surface.scenes.frames import Frame
@@ -16,24 +18,34 @@ _LONGEST_SIDE = 640
 
 
 def seen_faces(
-    mesh: trimesh.Trimesh, frames: Sequence[Frame], tolerance: float, accelerator: Accelerator | None = None
+    mesh: trimesh.Trimesh,
+    frames: Sequence[Frame],
+    tolerance: float,
+    accelerator: Accelerator | None = None,
+    views: int = 1,
 ) -> np.ndarray:
-    """(F,) bool: faces with a vertex that is in some frame, and at most `tolerance` behind what that shows."""
+    """(F,) bool: faces with a vertex that is in so many frames, and at most `tolerance` behind what they show."""
     vertices, faces = np.asarray(mesh.vertices), np.asarray(mesh.faces)
-    seen = np.zeros(len(vertices), dtype=bool)
+    seen = np.zeros(len(vertices), dtype=np.int32)
     rank, processes = place_among_processes(accelerator)
-    for frame in frames[rank::processes]:
+
+    def look(frame: Frame) -> np.ndarray:
         intrinsics, (height, width) = _resized_camera(frame)
         projected = project(vertices, intrinsics, frame.camera_to_world)
         depth, _ = rasterize(projected, faces, height, width, True)
         # A slanted surface changes depth within a pixel, so the farthest depth nearby is what hides a vertex.
         depth = ndimage.maximum_filter(depth, size=3)
         x, y, z = projected.T
-        candidates = np.flatnonzero(~seen & (z > NEAR) & (x >= 0) & (x < width * z) & (y >= 0) & (y < height * z))
+        candidates = np.flatnonzero(
+            (seen < views) & (z > NEAR) & (x >= 0) & (x < width * z) & (y >= 0) & (y < height * z)
+        )
         x, y, z = projected[candidates].T
         rows, columns = (y / z).astype(int).clip(max=height - 1), (x / z).astype(int).clip(max=width - 1)
-        seen[candidates] = z <= depth[rows, columns] + tolerance
-    return np.any(gather_parts(accelerator, [seen]), axis=0)[faces].any(1)
+        return candidates[z <= depth[rows, columns] + tolerance]
+
+    for found in read_ahead(look, frames[rank::processes]):
+        seen[found] += 1
+    return (np.sum(gather_parts(accelerator, [seen]), axis=0) >= views)[faces].any(1)
 
 
 def shaded_view(
@@ -66,6 +78,15 @@ def _resized_camera(frame: Frame) -> tuple[np.ndarray, tuple[int, int]]:
 
 def project(vertices: np.ndarray, intrinsics: np.ndarray, camera_to_world: np.ndarray) -> np.ndarray:
     projection = intrinsics @ np.linalg.inv(camera_to_world)[:3]
-    projected = vertices @ projection[:, :3].T
-    projected += projection[:, 3]
-    return projected
+    return _transform(vertices, projection)
+
+
+@cached_njit(nogil=True)
+def _transform(points: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """BLAS is slow for so narrow a product."""
+    moved = np.empty((len(points), 3))
+    for index in range(len(points)):
+        x, y, z = points[index, 0], points[index, 1], points[index, 2]
+        for row in range(3):
+            moved[index, row] = matrix[row, 0] * x + matrix[row, 1] * y + matrix[row, 2] * z + matrix[row, 3]
+    return moved

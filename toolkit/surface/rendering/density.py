@@ -58,14 +58,21 @@ class _Density(nn.Module):
         super().__init__()
         self._closed = closed
         self._first, self._final, self._power = beta, final_beta, schedule_power
+        self._limits = math.inf, math.inf
         self.learned_blur = nn.Parameter(torch.tensor(self._to_parameter(beta))) if final_beta is None else None
+
+    def limit(self, first: float, final: float) -> None:
+        """Cap β₀ and β₁. A learned β is scaled as β₀ is."""
+        self._limits = first, final
 
     def width(self, progress: Tensor | float) -> Tensor:
         """β: the distance over which free space turns solid."""
+        first = min(self._first, self._limits[0])
         if self._final is None:
             assert self.learned_blur is not None
-            return self._to_width(self.learned_blur)
-        return self._first / (1 + (self._first - self._final) / self._final * torch.as_tensor(progress) ** self._power)
+            return self._to_width(self.learned_blur) * (first / self._first)
+        final = min(self._final, self._limits[1])
+        return first / (1 + (first - final) / final * torch.as_tensor(progress) ** self._power)
 
     def _to_parameter(self, beta: float) -> float:
         return beta

@@ -79,7 +79,7 @@ def make_frame(shot: Shot, photo: Photo, downscale: float, ignore: Collection[st
     intrinsics, pinhole = resized(given, declared, size), resized(undistorted, declared, size)
 
     def fit(values: np.ndarray, exact: bool = False) -> np.ndarray:
-        values = _resize(values, size, exact)
+        values = resize_map(values, size, exact)
         if not shot.lens.distorts:
             return values
         return _resample(values, _grid(shot.lens, intrinsics.tobytes(), pinhole.tobytes(), size), exact)
@@ -140,7 +140,7 @@ def _cleaned(rgb: np.ndarray, maps: dict[MapKind, np.ndarray]) -> Maps:
     return Maps(rgb, **maps)  # type: ignore[misc]
 
 
-def _resize(values: np.ndarray, size: Size, exact: bool) -> np.ndarray:
+def resize_map(values: np.ndarray, size: Size, exact: bool) -> np.ndarray:
     """Photos are averaged over areas, and other maps blended. `exact` takes the nearest value, as across an edge."""
     if values.shape[:2] == size:
         return values

@@ -19,6 +19,7 @@ from toolkit.surface.scenes.checking.scale_check import scale_warnings
 from toolkit.surface.scenes.depth_maps import normals_from_depth
 from toolkit.surface.scenes.frames import Frame, Maps, evenly_spaced, examine, make_frame
 from toolkit.surface.scenes.layout import Cameras, Layout, declared_layout, estimated_layout
+from toolkit.surface.scenes.resolution import choose_cell
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.scenes.sparse_points import select, usable_points
 from toolkit.surface.scenes.splits import split_frames
@@ -37,6 +38,8 @@ class _Survey(NamedTuple):
 def make_scene(capture: Capture, settings: SceneSettings) -> Scene:
     _, frames, notes, warnings = usable_frames(capture, settings)
     survey = _survey(frames)
+    if "sensor_depth" in settings.ignore:  # the confidence is the sensor's
+        settings = settings.model_copy(update={"ignore": (*settings.ignore, "depth_confidence")})
     points = None if "points" in settings.ignore else usable_points(capture.points)
     bounds = None if "bounds" in settings.ignore else capture.bounds
     inputs = Inputs(frames, _depth_frames(capture, settings), survey.samples, points, bounds, notes, warnings)
@@ -87,7 +90,8 @@ def make_scene(capture: Capture, settings: SceneSettings) -> Scene:
     )
     if scene.sphere and scene.mode == "room" and np.linalg.norm(scene.camera_centres, axis=1).max() >= 1:
         raise InputError("data.collider=sphere leaves cameras outside the room. Raise data.bounds_scale, or use box.")
-    return replace(scene, warnings=(*warnings, *scale_warnings(scene, inputs.samples), *suspicions(scene)))
+    warnings = [*warnings, *scale_warnings(scene, inputs.samples), *suspicions(scene)]
+    return replace(scene, warnings=tuple(warnings), cell=choose_cell(scene, inputs.samples, scale, settings.fusion))
 
 
 def _depth_frames(capture: Capture, settings: SceneSettings) -> list[Frame]:

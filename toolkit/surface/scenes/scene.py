@@ -38,6 +38,9 @@ class Scene:
     warnings: tuple[str, ...] = ()
     up: np.ndarray | None = None  # (3,) against gravity, in the cube's axes
     depth_frames: tuple[Frame, ...] = ()  # sensor depth that has no photo, for fusion alone
+    cell: float | None = None  # the side of the cells in which its depth is to be fused, in the cube's units
+    fused: bool = False  # whether that has been done
+    priors_corrected: bool = False  # whether the training frames' depth priors are true z-depths
 
     @property
     def camera_centres(self) -> np.ndarray:
@@ -65,6 +68,11 @@ class Scene:
             "scale": float(f"{self.scale:.4g}"),
             "placement": (self.to_world[:3] / self.scale).round(3).tolist(),
         }
+
+    @property
+    def run_facts(self) -> dict[str, Any]:
+        """For `Run`. The cell is in the input's units, and tells later commands how the SDF was built."""
+        return self.facts | self.fingerprints | ({"cell": float(f"{self.cell * self.scale:.10g}")} if self.cell else {})
 
     @property
     def fingerprints(self) -> dict[str, str]:

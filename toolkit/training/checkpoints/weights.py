@@ -97,8 +97,14 @@ def load_matching(
     skip: Sequence[str] = (),
     strict: bool = True,
 ) -> str:
-    """Load the tensors that fit and are not skipped. Returns a report of those that were left out."""
+    """Load the tensors that fit and are not skipped. Returns a report of those that were left out.
+
+    A module that resizes buffers as it loads them lists their names in `variable_length`.
+    """
     own = model.state_dict()
+    resized = {
+        f"{path}.{name}" for path, part in model.named_modules() for name in getattr(part, "variable_length", ())
+    }
     names = own.keys() | tensors.keys()
     for pattern in skip:
         if not any(fnmatchcase(name, pattern) for name in names):
@@ -108,7 +114,7 @@ def load_matching(
     faults = {
         "missing": own.keys() - tensors.keys() - skipped,
         "unexpected": tensors.keys() - own.keys() - skipped,
-        "of another shape": {name for name in shared if own[name].shape != tensors[name].shape},
+        "of another shape": {name for name in shared - resized if own[name].shape != tensors[name].shape},
     }
     left_out = {**faults, "skipped": skipped}
     report = "".join(f"\n  {kind}: {', '.join(sorted(found))}" for kind, found in left_out.items() if found)

@@ -20,6 +20,7 @@ from toolkit.training.settings import (
     EpochConfig,
     RecipeConfig,
     RunSettings,
+    cleared_keys,
     explain_unknown_key,
     flatten,
     former_values,
@@ -30,6 +31,8 @@ from toolkit.training.settings import (
 
 ConfigT = TypeVar("ConfigT", bound=RecipeConfig)
 _OVERRIDE = re.compile(r"([\w.\-]+)=(.*)", re.DOTALL)
+_FORMERLY = "formerly."  # the section in which a preset lists the values that a release gave it
+_SAVED = "In the run's saved settings: "
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -56,6 +59,10 @@ def _parse(text: str, source: Path | str) -> Any:
 
 def read_settings_file(path: Path) -> dict[str, Any]:
     """The file's settings under dotted keys."""
+    return {key: value for key, value in _read_file(path).items() if not key.startswith(_FORMERLY)}
+
+
+def _read_file(path: Path) -> dict[str, Any]:
     try:
         content = _parse(read_text(path, MAX_SETTINGS_BYTES), path)
         if not isinstance(content, dict | None):
@@ -114,6 +121,7 @@ def load_config(config: type[ConfigT], words: Sequence[str], trained: bool = Fal
     fields = {key: field for key, field, _ in leaf_fields(config)}
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
+    cleared = cleared_keys(config)
 
     def add(key: str, value: Any, origin: str) -> None:
         if key not in fields:
@@ -124,8 +132,11 @@ def load_config(config: type[ConfigT], words: Sequence[str], trained: bool = Fal
         rival = {"steps": "epochs", "epochs": "steps"}.get(key)
         if rival and value is not None and issubclass(config, EpochConfig) and origins.get(rival) != origin:
             values[rival] = None  # the later layer decides how the run's length is measured
+        if key in cleared and origin != _SAVED and origins.get(cleared[key]) != origin:
+            values[cleared[key]] = None
 
-    for path in (_find_file(word, config) for word in words if not is_override(word)):
+    files = [_find_file(word, config) for word in words if not is_override(word)]
+    for path in files:
         for key, value in read_settings_file(path).items():
             add(key, value, f"{path}: ")
     for word in filter(is_override, words):
@@ -138,10 +149,14 @@ def load_config(config: type[ConfigT], words: Sequence[str], trained: bool = Fal
     run = validate(RecipeConfig, location, origins).run
     not_inherited = marked_keys(config, "per command")
     saved = _saved_settings(run, recipe_name(config), trained)
+    for path in files if saved else ():
+        for key in _newer_than(saved, path, config):
+            if origins.get(key) == f"{path}: ":
+                del values[key]
     for key, value in (former_values(config) | saved if saved else {}).items():
         # A saved key that the recipe has lost is reported when the run compares its settings.
         if key in fields and key not in values and key not in not_inherited:
-            add(key, value, "In the run's saved settings: ")
+            add(key, value, _SAVED)
     if out := validate(RecipeConfig, {"out": values.get("out")}, origins).out:
         refuse_as_out(out)
     if trained and run.dir is None and any(field.is_required() for key, field in fields.items() if key not in values):
@@ -152,6 +167,28 @@ def load_config(config: type[ConfigT], words: Sequence[str], trained: bool = Fal
                 f"Set run.dir to a trained run, whose settings then apply. Without one:\n{error}"
             ) from None
     return validate(config, values, origins)
+
+
+def _newer_than(saved: dict[str, Any], preset: Path, config: type[RecipeConfig]) -> set[str]:
+    """Keys that a later release added or changed in a preset. They must not keep a repeated command from resuming."""
+    earlier = {
+        key.removeprefix(_FORMERLY): text for key, text in _read_file(preset).items() if key.startswith(_FORMERLY)
+    }
+    added = (
+        former_values(config).keys() - saved.keys()
+        if preset.name in (each.name for each in presets_of(config))
+        else set()
+    )
+    return added | {key for key, text in earlier.items() if str(saved.get(key)) == text}
+
+
+def as_stored(cfg: ConfigT) -> ConfigT:
+    """`cfg`, where unset keys that the run it resumes does not know have their former values, as in `load_config`."""
+    if not (saved := _saved_settings(cfg.run, recipe_name(type(cfg)), trained=False)):
+        return cfg
+    given = flatten(cfg.model_dump(exclude_unset=True))
+    former = {key: value for key, value in former_values(type(cfg)).items() if key not in saved and key not in given}
+    return validate(type(cfg), given | former, {}) if former else cfg
 
 
 def _saved_settings(run: RunSettings, recipe: str, trained: bool) -> dict[str, Any]:

@@ -14,11 +14,12 @@ from toolkit.images import write_image
 from toolkit.images.figures import to_bytes
 from toolkit.surface.scenes.capture import MapKind
 from toolkit.surface.scenes.depth_maps import back_project, find_anchors
+from toolkit.surface.scenes.files.predictions import depth_from_disparity
 from toolkit.surface.scenes.frames import Frame, Maps, evenly_spaced
 from toolkit.surface.scenes.layout import without_margin
 from toolkit.surface.scenes.lens import Size, resized
 from toolkit.surface.scenes.preparing.networks import Network
-from toolkit.surface.scenes.preparing.priors import axis_votes, depth_from_disparity, derived_normals
+from toolkit.surface.scenes.preparing.priors import axis_votes, derived_normals
 from toolkit.surface.scenes.readers.meta_data import MAP_KEYS
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.scenes.sparse_points import oriented_normals

@@ -16,6 +16,7 @@ from toolkit.surface.scenes.capture import Capture, MapKind, MapSource, Shot, Sp
 from toolkit.surface.scenes.files.listings import locate, locate_photo, read_names
 from toolkit.surface.scenes.files.maps import map_file
 from toolkit.surface.scenes.files.matrices import as_intrinsics
+from toolkit.surface.scenes.files.predictions import with_predictions
 from toolkit.surface.scenes.files.unread import not_used
 from toolkit.surface.scenes.lens import Lens
 from toolkit.surface.scenes.sparse_points import confidence_from_error
@@ -114,7 +115,12 @@ def read_colmap(
     shots, warnings = assign_splits(shots, [str(shot.photo) for shot in shots], lists, model)
     if masks_folder.is_dir() and not any(shot.maps for shot in shots):
         warnings.append(f"no file in {masks_folder} is named like a photo, so no masks are used.")
-    unread = [project / "depths"] + [project / "masks"] * (not masks_folder.is_dir())
+    unread = [project / "masks"] * (not masks_folder.is_dir())
+    if reader_version > 1 and (project / "depths").is_dir():
+        shots, doubts = with_predictions(shots, project / "depths", points)
+        warnings += doubts
+    else:
+        unread.insert(0, project / "depths")
     warnings += not_used(model, [str(path) for path in (*passed_over, *unread) if path.exists()])
     kind = f"a COLMAP {'binary' if binary else 'text'} model"
     return Capture(kind, model, shots, points=points, ignores_exif=True, warnings=tuple(warnings))

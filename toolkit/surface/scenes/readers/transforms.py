@@ -13,6 +13,7 @@ from toolkit.surface.scenes.capture import Capture, MapKind, MapSource, Shot, Sp
 from toolkit.surface.scenes.files.listings import locate, locate_photo
 from toolkit.surface.scenes.files.maps import map_file
 from toolkit.surface.scenes.files.matrices import as_intrinsics, as_pose, as_similarity
+from toolkit.surface.scenes.files.predictions import with_predictions
 from toolkit.surface.scenes.files.unread import not_used, unread_keys
 from toolkit.surface.scenes.lens import Lens, Size
 from toolkit.surface.scenes.readers.ngp_masks import ngp_masks
@@ -47,6 +48,10 @@ def read_transforms(path: Path, content: Any, reader_version: int = 2) -> Captur
             points = read_points(file)
         else:
             warnings.append(f"the sparse points {file} are missing.")
+    depths, named = path.parent / "depths", any(e.depth_file_path or e.depth_path for e in description.frames)
+    if reader_version > 1 and depths.is_dir() and not named:
+        shots, doubts = with_predictions(shots, depths, points)
+        warnings += doubts
     return Capture("transforms.json", path, shots, np.linalg.inv(applied), points=points, warnings=tuple(warnings))
 
 

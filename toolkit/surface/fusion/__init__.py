@@ -1,0 +1,1 @@
+"""From depth maps to the signed distances that training starts from."""

@@ -1,0 +1,31 @@
+"""The parts of a mesh that fusion made up to close the surface where no view measured it."""
+
+import numpy as np
+import torch
+import trimesh
+from scipy import sparse
+from scipy.spatial import KDTree
+
+from toolkit.surface.fields.fused_start import DistanceLattice
+
+_REACH = 3.0  # in cells; the measured points lie about 4 apart
+_MAX_HOLE = 20  # the side of the largest hole that stays closed, in cells
+
+
+def guessed_faces(mesh: trimesh.Trimesh, start: DistanceLattice) -> np.ndarray:
+    """(F,) bool: large patches that are far from all that was measured, and that training did not grow."""
+    vertices, faces, reach = np.asarray(mesh.vertices), np.asarray(mesh.faces), _REACH * start.cell
+    far = np.isinf(
+        KDTree(torch.cat([start.surface, start.thin]).cpu().numpy()).query(vertices, distance_upper_bound=reach)[0]
+    )
+    at_start = start(torch.tensor(vertices[far], dtype=torch.float32, device=start.surface.device))[0]
+    far[far] = (at_start.abs() < reach).cpu()
+    guessed = far[faces].any(1)
+    patches = faces[guessed]
+    edges = patches[:, :2].ravel(), patches[:, 1:].ravel()
+    graph = sparse.coo_array((np.ones(len(edges[0]), bool), edges), shape=(len(vertices),) * 2)
+    labels = sparse.csgraph.connected_components(graph, directed=False)[1][patches[:, 0]]
+    guessed[guessed] = (
+        np.bincount(labels, trimesh.triangles.area(vertices[patches]))[labels] > (_MAX_HOLE * start.cell) ** 2
+    )
+    return guessed
