@@ -4,8 +4,7 @@ optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}
 eval_every: 2500
 data:
   fusion: {max_cells: 600000}
-loss: {point_sdf: 2}
 mesh:
   cell_size: auto
   resolution: 384  # without depth to fuse
-formerly: {steps: 7000, loss: {point_sdf: 0.5}}  # a run that was stored with these keeps them
+formerly: {steps: 7000}  # a stored run of that length keeps it

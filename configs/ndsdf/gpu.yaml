@@ -10,8 +10,6 @@ grid: {levels: 12, finest: 1024, log2_rows: 19}
 density: {final_beta: 0.002}
 sampler:
   cached: {queries: 64, samples: 32, resolution: 128}
-loss: {point_sdf: 2}
 mesh:
   cell_size: auto
   resolution: 512  # without depth to fuse
-formerly: {loss: {point_sdf: 0.5}}  # a run that was stored with this keeps it

@@ -81,7 +81,7 @@ def test_a_stored_room_resumes_by_its_preset_or_from_python_as_it_was_trained(mo
     expected = pytest.approx(json.loads(Path("losses.json").read_text()), rel=1e-3)
     assert [row["loss"] for row in metric_rows("run")] == expected
 
-    monkeypatch.setattr(layers, "_saved_settings", lambda *_: {"steps": "7000", "loss.point_sdf": "0.5"})
+    monkeypatch.setattr(layers, "_saved_settings", lambda *_: {"steps": "7000"})
     cfg = layers.load_config(ndsdf.Config, ["cpu.yaml", "run.dir=run"])
-    assert (cfg.steps, cfg.loss.point_sdf, cfg.data.fusion.max_cells, cfg.mesh.cell_size) == (7000, 0.5, 300_000, None)
+    assert (cfg.steps, cfg.data.fusion.max_cells, cfg.mesh.cell_size) == (7000, 300_000, None)
     assert layers.load_config(ndsdf.Config, ["quick.yaml", "run.dir=run"]).steps == 1000, "that is another preset"

@@ -14,7 +14,7 @@ from toolkit.surface.cameras.thumbnails import Thumbnails
 from toolkit.surface.priors.correction import Correction, correct_priors
 from toolkit.surface.priors.warps import Warps
 
-_METHOD = b"2"  # raise it when `correct_priors` changes its results
+_METHOD = b"1"  # raise it when `correct_priors` changes its results
 _FILE = "correction.npz"
 
 
@@ -27,7 +27,7 @@ def cached_correction(priors: Thumbnails, points: np.ndarray | None, adjust_pose
     folder = user_cache() / "priors" / digest.hexdigest()[:24]
     with suppress(OSError, EOFError, ValueError, zipfile.BadZipFile), np.load(folder / _FILE) as stored:
         arrays = list(stored.values())
-        return Correction(Warps(*arrays[:3]), *arrays[3:6], *(array.item() for array in arrays[6:]))
+        return Correction(Warps(*arrays[:3]), *arrays[3:5], *(array.item() for array in arrays[5:]))
     if correction := correct_priors(priors, points, adjust_poses):
         with suppress(InputError):  # a read-only home costs only time
             generated_folder(folder, partial(_save, correction))

@@ -8,13 +8,9 @@ import numpy as np
 from toolkit.surface.cameras.thumbnails import Thumbnails
 from toolkit.surface.priors.bundle_adjustment import carried_over
 from toolkit.surface.priors.correction import Correction
-from toolkit.surface.scenes.capture import SparsePoints
 from toolkit.surface.scenes.depth_maps import normals_from_depth
 from toolkit.surface.scenes.frames import Frame, Maps, resize_map
 from toolkit.surface.scenes.scene import Scene
-from toolkit.surface.scenes.sparse_points import nearest_cameras, select, usable_points
-
-_SURE_SPREAD = 0.005  # of the log depth; such a point counts half
 
 
 def poses_of(frames: list[Frame]) -> np.ndarray:
@@ -56,20 +52,7 @@ def with_corrected_priors(scene: Scene, correction: Correction) -> Scene:
 
     sizes = (Thumbnails.sizes_of(scene.training_frames) + 1) // 2
     frames = [replace(f, load=partial(load, image, f, sizes[image])) for image, f in enumerate(scene.training_frames)]
-    return replace(scene, training_frames=frames, points=_points(scene, correction), priors_corrected=True)
-
-
-def _points(scene: Scene, correction: Correction) -> SparsePoints | None:
-    """The triangulated points in the box, and the scene's own as long as they fit the poses."""
-    positions, (images, spreads) = correction.points[:, :3], correction.points[:, 3:].T
-    confidences = 0.5 / (1 + (spreads / _SURE_SPREAD) ** 2)
-    parts = [(positions, confidences, correction.poses[images.astype(int), :3, 3])]
-    if (own := scene.points) is not None:
-        observers = nearest_cameras(own.positions, scene.camera_centres) if own.observers is None else own.observers
-        parts.append((own.positions, own.confidences, observers))
-    positions, confidences, observers = map(np.concatenate, zip(*parts, strict=True))
-    inside = ((positions > scene.box[0]) & (positions < scene.box[1])).all(1)
-    return usable_points(select(SparsePoints(positions, confidences, observers=observers), inside))
+    return replace(scene, training_frames=frames, priors_corrected=True)
 
 
 def with_scaled_sensor(scene: Scene, factor: float) -> Scene:

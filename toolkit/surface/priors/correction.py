@@ -22,8 +22,8 @@ class Correction(NamedTuple):
     warps: Warps
     poses: np.ndarray  # (I, 4, 4)
     confidences: np.ndarray  # (I, H / 2, W / 2) uint8
-    points: np.ndarray  # (N, 5) triangulated positions, their image, and the standard deviation of their log depth
     noise: float  # what is left of the gaps between views, as a share of the depth
+    points: int
     moved_poses: bool
     given_error: float  # the median reprojection error in pixels, with the given poses
     error: float  # and with `poses`
@@ -36,7 +36,7 @@ class Correction(NamedTuple):
     def describe(self) -> str:
         text = (
             f"The depth priors of {self.warps.lines.any(1).sum()} of {len(self.poses)} views were corrected by "
-            f"{len(self.points)} triangulated points, and now agree within {self.noise:.1%}."
+            f"{self.points} triangulated points, and now agree within {self.noise:.1%}."
         )
         if self.moved_poses:
             text += (
@@ -86,9 +86,8 @@ def correct_priors(priors: Thumbnails, points: np.ndarray | None, adjust_poses: 
         return None
     warps, noise = warps._replace(lines=warps.lines * confirmed[:, None]), typical_size(gaps.sizes)
     confidences = _confidences(warps.applied(priors), neighbours, noise)
-    table = np.column_stack([first_fits.positions(priors, found.anchors), found.anchors.images, found.anchors.spreads])
     moved = not np.array_equal(priors.poses, given)
-    return Correction(warps, priors.poses, confidences, table, noise, moved, errors[0], found.error)
+    return Correction(warps, priors.poses, confidences, noise, len(found.anchors.images), moved, errors[0], found.error)
 
 
 def _spread(priors: Thumbnails, lines: np.ndarray) -> Warps:

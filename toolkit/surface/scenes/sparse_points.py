@@ -41,10 +41,6 @@ def select(points: SparsePoints, kept: np.ndarray) -> SparsePoints:
     return SparsePoints(*(None if values is None else values[kept] for values in points))  # type: ignore[arg-type]
 
 
-def nearest_cameras(positions: np.ndarray, camera_centres: np.ndarray) -> np.ndarray:
-    return camera_centres[KDTree(camera_centres).query(positions)[1]]
-
-
 def oriented_normals(points: SparsePoints, camera_centres: np.ndarray) -> np.ndarray:
     """(N, 3), given or fitted to neighbours, and turned to a camera that saw the point, or else to the nearest."""
     normals, positions = points.normals, points.positions
@@ -54,5 +50,5 @@ def oriented_normals(points: SparsePoints, camera_centres: np.ndarray) -> np.nda
         normals = np.linalg.eigh(patches.transpose(0, 2, 1) @ patches)[1][..., 0]
     observers = points.observers
     if observers is None:
-        observers = nearest_cameras(positions, camera_centres)
+        observers = camera_centres[KDTree(camera_centres).query(positions)[1]]
     return trimesh.unitize(normals) * np.where(((observers - positions) * normals).sum(1, keepdims=True) < 0, -1, 1)
