@@ -37,7 +37,9 @@ def test_every_shipped_recipe_passes(name):
     rows = check(ROOT / f"recipes/{name}.py", *tiny.WORDS[name].split(), "steps=4")
     assert len(rows) == 7
     causes = {(each, MICROBATCHES): "BatchNorm" for each in ("segment", "byol", "classify")}
-    causes["video_generator", PARAMETERS] = "single token"
+    # The gradient of its queries and keys is zero in theory. Some processors' attention kernels leave rounding in it.
+    if name == "video_generator" and rows[PARAMETERS][0] != "ok":
+        causes[name, PARAMETERS] = "single token"
     for title, (verdict, detail) in rows.items():
         cause = causes.get((name, title), "")
         assert verdict == ("explained" if cause else "ok") and cause in detail, (title, detail)

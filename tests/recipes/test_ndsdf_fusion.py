@@ -73,8 +73,9 @@ def test_adjusted_poses_are_stored_and_the_mesh_verb_repeats_the_mesh():
     assert radii == pytest.approx([0.7 * 1.04] * 2, abs=0.01)
 
 
-def test_two_processes_resume_a_fused_start_exactly_without_its_cache(monkeypatch):
-    room.write("scene")
+@pytest.mark.parametrize("sensor_factor", [1.04, pytest.param(None, marks=pytest.mark.slow)])
+def test_two_processes_resume_a_fused_start_exactly_without_a_cache(sensor_factor):
+    room.write("scene", sensor_factor)
     words = "recipes/ndsdf.py", *SMALL.split(), "steps=6"
     fork(*words, "run.dir=straight", processes=2)
     fork(*words, "run.dir=a", "run.stop_at_step=3", processes=2)

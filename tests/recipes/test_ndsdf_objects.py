@@ -38,9 +38,9 @@ def assert_is_the_ball(mesh, tolerance=0.03):
     ("sampler", "density"),
     [
         ("cached", "volsdf"),
-        ("error_bounded", "volsdf"),
         ("hierarchical", "neus"),
         ("occupancy", "neus"),
+        pytest.param("error_bounded", "volsdf", marks=pytest.mark.slow),  # the published presets' tests run it too
         pytest.param("cached", "neus", marks=pytest.mark.slow),
         pytest.param("hierarchical", "volsdf", marks=pytest.mark.slow),
         pytest.param("occupancy", "volsdf", marks=pytest.mark.slow),

@@ -45,7 +45,7 @@ def test_matches_lie_where_the_true_surface_projects_though_the_depth_is_off():
     assert len(errors) > 1000 and np.median(errors) < 0.2 and np.mean(errors > 1) < 0.1
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_bent_priors_become_true_depth_which_no_scale_and_shift_gives(seed):
     views, truth = priors(seed), room.views().depth
     best_lines = [np.polyval(np.polyfit(a.ravel(), b.ravel(), 1), a) for a, b in zip(views.depth, truth, strict=True)]
