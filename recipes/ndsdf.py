@@ -81,6 +81,8 @@ class LossSettings(Settings):
     """Weight of the hinge that makes a room's ray end in solid if it crosses no surface, where no prior acts."""
     thin_parts: Weight = 2.0
     """Weight of the hinge that keeps the thin parts of a fused start solid."""
+    drift: Weight = 10.0
+    """Weight of the hinge that keeps the surface within a third of a cell of the sensor's fused depth."""
     sensor_depth: Weight = 1.0
     """Weight of the L1 error between rendered and measured depth."""
     free_space: Weight = 1.0
@@ -231,14 +233,14 @@ class Model(nn.Module):
             beyond: Any = self.backdrop if self.background is None else self.background(rays, noise)
             rgb = rgb + (1 - opacity[..., None]) * beyond
         deflected = normal = F.normalize(composite(weights, normals), dim=-1, eps=1e-6)  # (B, R, 3)
-        quaternion = probes = point_errors = erosion = None
+        quaternion = probes = point_errors = start_errors = None
         if self.deflection is not None:
             quaternion = composite(weights, self.deflection(*head_inputs))
             deflected = surface.deflect(normal, quaternion, schedule.annealing)
 
         if noise is not None:  # the losses' further SDF queries, which DDP needs inside `forward`
             probes = surface.probe(self.sdf, points.detach(), samples.valid, noise, bool(self.cfg.loss.curvature))
-            erosion = surface.erosion(self.sdf, points.shape[1], noise)
+            start_errors = surface.start_errors(self.sdf, points.shape[1], noise)
             if landmarks is not None:
                 drawn = landmarks.draw(points.shape[1], noise)
                 point_errors = drawn.errors(*self.sdf(drawn.positions)[:2])
@@ -246,7 +248,7 @@ class Model(nn.Module):
         depth = (weights * samples.distances).sum(-1) * rays.depth_per_distance
         angle, foreground = surface.angle_between(normal, deflected), rays.hit & samples.cross_surface(sdf)
         per_ray = rgb, opacity, depth, normal, deflected, quaternion, angle, foreground
-        return Render(*per_ray, samples, sdf, gradients, probes, point_errors, erosion)
+        return Render(*per_ray, samples, sdf, gradients, probes, point_errors, start_errors)
 
 
 def compute_losses(model: Model, render: Render, rays: Rays, coverage: Terms, noise: Noise) -> Terms:
@@ -307,15 +309,15 @@ def paper_losses(model: Model, render: Render, rays: Rays, coverage: Terms, doub
 
 def added_losses(model: Model, render: Render, rays: Rays, coverage: Terms, doubt: Doubt) -> Terms:
     """Terms that ND-SDF lacks."""
-    terms = {}
+    terms = dict(render.start_errors or {})  # the depth that missed a thin part would wear it away again
+    if rays.sensor_distance is None:  # photos improve on fused priors, but rarely on what a sensor measured
+        terms.pop("drift", None)
     if rays.object_mask is not None:
         error = surface.mask_error(render.opacity, rays.object_mask)
         terms["mask"] = masked_mean(error, rays.usable, coverage["usable"])
     if model.closed:  # a ray that crosses no surface gets no prior, so a wall that left the bounds would never return
         escaping = rays.prior_mask & ~render.foreground
         terms["enclosure"] = masked_mean(render.sdf[..., -1].relu(), escaping, coverage["prior"])
-    if render.erosion is not None:  # the depth that missed a thin part would wear it away again
-        terms["thin_parts"] = render.erosion
     if (expected := rays.expected_distance) is not None:  # from the sensor, or from the aligned depth priors
         known, within_bounds = expected > 0, (expected > rays.near) & (expected < rays.far)
         depth = (render.depth - expected * rays.depth_per_distance).abs() * within_bounds

@@ -59,6 +59,15 @@ def test_the_hinge_holds_a_pole_against_the_depth():
     assert held < min(worn - 0.005, 0)
 
 
+def test_photos_that_do_not_fit_the_sensor_leave_its_surface_in_place():
+    for photo in room.write("scene", sensor_factor=1).glob("*.png"):
+        Image.open(photo).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(photo)
+    words = "steps=60 loss.color=10 data.fusion.thin_parts=false mesh.resolution=16"
+    fields = (train(f"{words} loss.drift={weight}").sdf for weight in (10, 0))
+    held, free = (sdf.distance(sdf.start.surface).abs().quantile(0.9) for sdf in fields)
+    assert held < 0.7 * free
+
+
 def test_adjusted_poses_are_stored_and_the_mesh_verb_repeats_the_mesh():
     room.write("scene", sensor_factor=1.04)
     train("steps=2 optimizer.lr=1e-9 run.dir=a")

@@ -7,7 +7,7 @@ from toolkit.surface.fields.hash_grid import HashGrid
 from toolkit.surface.fields.heads import DeflectionField, RadianceField
 from toolkit.surface.fields.sdf import SignedDistanceField
 from toolkit.surface.fitting.angle_map import AngleMap
-from toolkit.surface.fitting.landmarks import Landmarks, erosion
+from toolkit.surface.fitting.landmarks import Landmarks, start_errors
 from toolkit.surface.fitting.losses import (
     depth_trust,
     eikonal_error,
@@ -117,7 +117,6 @@ __all__ = [
     "depth_trust",
     "describe_start",
     "eikonal_error",
-    "erosion",
     "evaluate_mesh",
     "evaluate_verb",
     "export_and_score",
@@ -146,6 +145,7 @@ __all__ = [
     "save_renders",
     "score_mesh",
     "sensor_errors",
+    "start_errors",
     "start_from_depth",
     "training_views",
     "unbias",

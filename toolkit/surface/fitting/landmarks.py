@@ -13,7 +13,7 @@ from toolkit.surface.fitting.losses import normal_error
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.scenes.sparse_points import oriented_normals
 
-_CORE_CELLS = 0.8
+_SLACK_CELLS, _CORE_CELLS = 0.3, 0.8
 
 
 class Landmarks(NamedTuple):
@@ -33,8 +33,7 @@ class Landmarks(NamedTuple):
 
     def draw(self, count: int, noise: Noise) -> "Landmarks":
         """(B, count) of them, with replacement."""
-        total = len(self.confidences)
-        chosen = (noise.rand("landmarks", count) * total).long().clamp(max=total - 1)
+        chosen = _draw("landmarks", len(self.confidences), count, noise)
         return Landmarks(*(values[chosen] for values in self))
 
     def errors(self, sdf: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,10 +43,23 @@ class Landmarks(NamedTuple):
         return (shares * sdf.abs()).sum(-1).mean(), (shares * turned).sum(-1).mean()
 
 
-def erosion(sdf: SignedDistanceField, count: int, noise: Noise) -> Tensor | None:
-    """The mean of max(0, f − max(f₀, −0.8 cells)) at (B, count) points in the thin parts of a fused start f₀."""
-    if not isinstance(sdf, FusedField) or not (total := len(sdf.start.thin)):
-        return None
-    chosen = (noise.rand("thin parts", count) * total).long().clamp(max=total - 1)
-    points = sdf.start.thin[chosen.flatten()]
-    return (sdf.distance(points) - sdf.start(points)[0].clamp(min=-_CORE_CELLS * sdf.cell)).relu().mean()
+def start_errors(sdf: SignedDistanceField, count: int, noise: Noise) -> dict[str, Tensor]:
+    """How far f has left a fused start f₀, each as a mean over (B, count) points. A start may lack either kind.
+
+    drift       max(0, |f − f₀| − 0.3 cells), on the measured surface
+    thin_parts  max(0, f − max(f₀, −0.8 cells)), within thin parts
+    """
+    if not isinstance(sdf, FusedField) or not len(sdf.start.surface):
+        return {}
+    known = {"drift": sdf.start.surface, "thin_parts": sdf.start.thin}
+    drawn = {name: points[_draw(name, len(points), count, noise)] for name, points in known.items() if len(points)}
+    points = torch.stack(list(drawn.values())).flatten(1, 2)
+    now, before = sdf.distance(points), sdf.start(points.flatten(0, 1))[0].view(points.shape[:2])
+    errors = {"drift": ((now[0] - before[0]).abs() - _SLACK_CELLS * sdf.cell).relu().mean()}
+    if "thin_parts" in drawn:
+        errors["thin_parts"] = (now[1] - before[1].clamp(min=-_CORE_CELLS * sdf.cell)).relu().mean()
+    return errors
+
+
+def _draw(name: str, total: int, count: int, noise: Noise) -> Tensor:
+    return (noise.rand(name.replace("_", " "), count) * total).long().clamp(max=total - 1)

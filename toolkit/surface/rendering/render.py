@@ -32,7 +32,7 @@ class Render(NamedTuple):
     sdf_gradients: Tensor  # (B, R, S, 3)
     probes: Probes | None  # in training only
     point_errors: tuple[Tensor, Tensor] | None  # distance and normal at sparse points, in training only
-    erosion: Tensor | None = None  # of the thin parts that the SDF started with
+    start_errors: dict[str, Tensor] | None = None  # how far the SDF has left a fused start, in training only
 
 
 Renderer = Callable[[Rays], Render]
