@@ -27,6 +27,13 @@ def measured_points(scene, rays):
     return points @ scene.to_world[:3, :3].T + scene.to_world[:3, 3]
 
 
+@pytest.mark.parametrize("separator", [" ", "\n"])
+def test_an_rgbd_scenes_gravity_is_read_from_a_row_or_a_column(separator):
+    (write_rgbd("scene", frames=4) / "gravity-direction.txt").write_text(separator.join(["0", "3", "4"]))
+    scene = load_scene("scene")
+    np.testing.assert_allclose(scene.to_world[:3, :3] @ scene.up / scene.scale, [0, -0.6, -0.8], atol=1e-9)
+
+
 def test_rgbd_rays_end_on_the_true_surface_with_its_normals():
     scene = load_scene(write_rgbd("scene"))
     rays = all_rays(scene)
@@ -109,6 +116,8 @@ def test_faults_in_meta_data_scenes_are_named(damage, message):
         (lambda f: (f / "camera-intrinsics.txt").unlink(), r"camera-intrinsics\.txt does not exist"),
         (lambda f: (f / "frame-01.pose.txt").unlink(), r"frame-01\.pose\.txt does not exist"),
         (lambda f: (f / "color-intrinsics.txt").unlink(), "differ in size"),
+        (lambda f: (f / "gravity-direction.txt").write_text("0 0 0"), "direction of no length"),
+        (lambda f: (f / "gravity-direction.txt").write_text("0 1"), r"gravity-direction\.txt.*1x3"),
         (lambda f: np.savetxt(f / "color-intrinsics.txt", [[500, 0, 320], [0, 500, 240], [0, 0, 1]]), "image is 64x48"),
         (lambda f: Image.new("L", (40, 30)).save(f / "frame-01.depth.png"), "16-bit"),
         (lambda f: (f / "frame-01.pose.txt").write_text("1,5 0 0 0"), "line 1, is not a row of numbers"),

@@ -80,7 +80,7 @@ def _folder_reader(path: Path, crop: str, images: Path | None, reader_version: i
         reader = _file_reader(path / name, crop, None, reader_version)
         return reader and instead_of_the_recording(reader)
     if pose_files(path):
-        return partial(read_rgbd, path)
+        return partial(read_rgbd, path, reader_version)
     if is_scannet(path):
         return partial(read_scannet, path)
     # The model in ScanNet++'s folder is a part of the recording. One that has photos of its own is the user's.

@@ -53,7 +53,7 @@ def _listed_sequences(path: Path) -> list[str]:
     return folders
 
 
-def read_rgbd(folder: Path) -> Capture:
+def read_rgbd(folder: Path, reader_version: int = 1) -> Capture:
     depth_camera, color_camera = folder / "camera-intrinsics.txt", folder / "color-intrinsics.txt"
     if not depth_camera.is_file() and folder.absolute().name.startswith("seq-"):  # 3DMatch has one for all sequences
         depth_camera = folder.absolute().with_name(depth_camera.name)
@@ -76,7 +76,15 @@ def read_rgbd(folder: Path) -> Capture:
                 "Write the colour camera's into color-intrinsics.txt."
             )
         shots.append(_with_depth(_shot(name, photo, pose_file, cameras[0]), depth_file, cameras[1]))
-    return Capture("RGB-D frames", folder, shots)
+    gravity = folder / "gravity-direction.txt"
+    return Capture("RGB-D frames", folder, shots, up=_up(gravity) if reader_version > 1 and gravity.is_file() else None)
+
+
+def _up(gravity: Path) -> np.ndarray:
+    down = as_matrix([[value for row in read_matrix(gravity) for value in row]], [(1, 3)], str(gravity))[0]
+    if not down.any():
+        raise InputError(f"{gravity} holds a direction of no length. Correct or remove it.")
+    return -down / np.linalg.norm(down)
 
 
 def is_scannet(folder: Path) -> bool:
