@@ -134,7 +134,8 @@ CHANGES = {
     "priors": "loss.aligned_depth=0",
     "fused": """
         data.fusion.enabled=false data.fusion.thin_parts=false data.fusion.cell_size=0.05 data.fusion.max_cells=1000
-        data.priors.adjust_poses=false density.beta_cells=[0.5,0.2] loss.thin_parts=0 loss.drift=0""",
+        data.priors.adjust_poses=false density.beta_cells=[0.5,0.2] loss.thin_parts=0""",
+    "fused optimizer.lr=0.1": "loss.drift=0",  # it acts beyond a third of a cell
     "bent": "data.priors.correct=false",
     "room density.final_beta=null": "optimizer.density_lr_factor=3",
     "room optimizer.schedule=steps": "optimizer.drops=[0.2,0.4]",

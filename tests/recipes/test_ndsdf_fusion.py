@@ -52,7 +52,7 @@ def test_a_sensor_that_misses_a_pole_is_doubted_unless_that_is_off():
 
 def test_the_hinge_holds_a_pole_against_the_depth():
     room.write("scene", sensor_factor=1)
-    words = "steps=60 loss.color=0 loss.sensor_depth=10 loss.free_space=10 loss.eikonal=0.5"
+    words = "steps=60 loss.color=0 loss.sensor_depth=10 loss.free_space=10 loss.eikonal=0.5 loss.drift=0"
     axis = trimesh.transform_points(room.POLE_AXIS, np.linalg.inv(surface.load_scene("scene").to_world))
     axis = torch.tensor(axis).float()
     held, worn = (train(f"{words} loss.thin_parts={weight}").sdf.distance(axis).mean() for weight in (2, 0))
@@ -62,7 +62,8 @@ def test_the_hinge_holds_a_pole_against_the_depth():
 def test_photos_that_do_not_fit_the_sensor_leave_its_surface_in_place():
     for photo in room.write("scene", sensor_factor=1).glob("*.png"):
         Image.open(photo).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(photo)
-    words = "steps=60 loss.color=10 data.fusion.thin_parts=false mesh.resolution=16"
+    words = "steps=60 loss.color=10 loss.near_surface=0 loss.sensor_depth=0 loss.free_space=0 optimizer.lr=0.03"
+    words += " data.fusion.thin_parts=false mesh.resolution=16"
     fields = (train(f"{words} loss.drift={weight}").sdf for weight in (10, 0))
     held, free = (sdf.distance(sdf.start.surface).abs().quantile(0.9) for sdf in fields)
     assert held < 0.7 * free
