@@ -126,6 +126,7 @@ class Config(toolkit.RecipeConfig):
     mesh: Adjustable[surface.MeshSettings] = surface.MeshSettings()
     prepare: PerCommand[surface.PrepareSettings] = surface.PrepareSettings()
     render: PerCommand[surface.RenderSettings] = surface.RenderSettings()
+    export: PerCommand[surface.ExportSettings] = surface.ExportSettings()
     evaluate: PerCommand[surface.EvaluateSettings] = surface.EvaluateSettings()
 
     @model_validator(mode="after")
@@ -365,6 +366,7 @@ def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) ->
     facts, scoring = scene.run_facts, {"downscale": cfg.preview_downscale}
     with Run(cfg, accelerator, model, state=state, facts=facts, maximize=previews.score, scoring=scoring) as run:
         run.say(surface.describe_start(scene, views, model.sdf.grid, model.buried_cameras, cfg.run.compile))
+        surface.store_cameras(run.folder, scene, accelerator)
         for step in run.steps():
             # Advance the schedules.
             model.set_step(step)
@@ -414,7 +416,7 @@ def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) ->
         previews.report(run, new_view_renderer(model, sampler))
         run.report(**save_mesh(model, scene, run.folder / "mesh.ply", run.folder / "previews/mesh.png", accelerator))
         run.say(f"The mesh is {run.folder / 'mesh.ply'}")
-        run.suggest("render")
+        run.suggest("export")
     return model
 
 
@@ -436,7 +438,7 @@ def build_model(
 ) -> Model:
     """For the scene in cfg.data unless it is given, with the schedules at `step`, or else at their end."""
     torch.set_float32_matmul_precision("highest")  # TF32 would round positions by millimetres
-    scene = scene or surface.load_scene(cfg.data)
+    scene = scene or (surface.trained_scene(cfg) if facts and cfg.run.dir else surface.load_scene(cfg.data))
     if facts and not scene.facts.items() <= facts.items() and not cfg.run.allow_changes:
         raise InputError("This is not the scene that the run was trained on. Check data.path.")
     model = Model(cfg, surface.with_trained_cell(scene, facts) if facts else scene)
@@ -446,19 +448,21 @@ def build_model(
 
 def load_model(cfg: Config, device: torch.device) -> tuple[Model, Scene]:
     """The newest model of the run in run.dir, and its scene."""
-    if cfg.run.dir is None or not cfg.run.dir.is_dir():
-        raise InputError("This needs a trained run. Set run.dir to its folder.")
-    cfg = surface.with_prepared_scene(cfg)
-    scene = surface.fitted_to_weights(surface.load_scene(cfg.data), cfg, trained=True)
-    model = build_model(cfg, scene).to(device)
+    model = build_model(cfg, scene := surface.trained_scene(cfg)).to(device)
     model.set_step(toolkit.load_trained(model, cfg, scene.facts))
     return model, surface.with_fused_poses(scene, model.sdf)
 
 
 def mesh(cfg: Config) -> None:
-    """Export the run in run.dir to out: a .ply, .obj or .glb file, by default mesh.ply in the run folder."""
+    """Write the run's whole surface in the input's coordinates to out: .ply, .obj or .glb, by default its mesh.ply."""
     model, scene = load_model(cfg, (accelerator := toolkit.make_accelerator(cfg.run)).device)
     surface.mesh_verb(model.sdf, model.radiance, scene, cfg.mesh, cfg.in_run(), cfg.out, accelerator)
+
+
+def export(cfg: Config) -> None:
+    """Make an upright, decimated, textured asset in out: .glb, .obj, .ply or .stl, by default the run's asset.glb."""
+    model, scene = load_model(cfg, (accelerator := toolkit.make_accelerator(cfg.run)).device)
+    surface.export_verb(model.sdf, model.radiance, scene, cfg.mesh, cfg.export, cfg.in_run(), cfg.out, accelerator)
 
 
 def render(cfg: Config) -> None:
@@ -486,4 +490,4 @@ def prepare(cfg: Config) -> None:
 
 
 if __name__ == "__main__":
-    toolkit.main(train, prepare, inspect, mesh, render, evaluate)
+    toolkit.main(train, prepare, inspect, mesh, export, render, evaluate)

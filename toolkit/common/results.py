@@ -29,6 +29,7 @@ RUN_RECORDS = (
     "error.txt",
     "report.html",
     "model.safetensors",
+    "trained-cameras.json",
 )
 _RECORD_FOLDERS = ("checkpoints", "trackers", "rescue")
 _STEP_PREVIEWS = "previews/step-*"

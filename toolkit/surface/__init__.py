@@ -25,6 +25,7 @@ from toolkit.surface.fitting.start import (
     fitted_to_weights,
     make_sdf,
     start_from_depth,
+    trained_scene,
     training_views,
     with_fused_poses,
     with_trained_cell,
@@ -56,6 +57,7 @@ from toolkit.surface.scenes import load_scene
 from toolkit.surface.scenes.preparing import prepare_scene
 from toolkit.surface.scenes.preparing.in_run import with_prepared_scene
 from toolkit.surface.scenes.scene import Scene
+from toolkit.surface.scenes.stored import store_cameras
 from toolkit.surface.settings import (
     BackgroundSettings,
     DensitySettings,
@@ -66,8 +68,16 @@ from toolkit.surface.settings import (
     SceneSettings,
     SdfSettings,
 )
-from toolkit.surface.verb_settings import EvaluateSettings, PrepareSettings, RenderSettings
-from toolkit.surface.verbs import evaluate_verb, export_and_score, inspect_verb, mesh_verb, prepare_verb, render_verb
+from toolkit.surface.verb_settings import EvaluateSettings, ExportSettings, PrepareSettings, RenderSettings
+from toolkit.surface.verbs import (
+    evaluate_verb,
+    export_and_score,
+    export_verb,
+    inspect_verb,
+    mesh_verb,
+    prepare_verb,
+    render_verb,
+)
 
 Samples = RaySamples  # its name in the first release
 
@@ -78,6 +88,7 @@ __all__ = [
     "DeflectionField",
     "DensitySettings",
     "EvaluateSettings",
+    "ExportSettings",
     "GridSettings",
     "HashGrid",
     "HeadSettings",
@@ -121,6 +132,7 @@ __all__ = [
     "evaluate_verb",
     "export_and_score",
     "export_mesh",
+    "export_verb",
     "fitted_to_weights",
     "inspect_scene",
     "inspect_verb",
@@ -147,6 +159,8 @@ __all__ = [
     "sensor_errors",
     "start_errors",
     "start_from_depth",
+    "store_cameras",
+    "trained_scene",
     "training_views",
     "unbias",
     "with_fused_poses",

@@ -6,13 +6,16 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from toolkit.common.results import check_out
+from toolkit.common.results import check_out, run_folder_of
+from toolkit.common.sharing import on_main_process
+from toolkit.surface.assets.export import export_asset
+from toolkit.surface.assets.files import AssetFiles
 from toolkit.surface.cameras.views import Views
 from toolkit.surface.fields.heads import RadianceField
 from toolkit.surface.fields.sdf import SignedDistanceField
 from toolkit.surface.meshes.evaluation import evaluate_mesh
 from toolkit.surface.meshes.evaluation.scores import score_mesh
-from toolkit.surface.meshes.export import export_mesh
+from toolkit.surface.meshes.export import export_mesh, seen_surface, take_colors
 from toolkit.surface.pictures.inspection import inspect_scene
 from toolkit.surface.pictures.new_views import save_renders
 from toolkit.surface.rendering.render import Renderer
@@ -20,7 +23,7 @@ from toolkit.surface.scenes import load_scene
 from toolkit.surface.scenes.preparing import prepare_scene
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.settings import MeshSettings, SceneSettings
-from toolkit.surface.verb_settings import EvaluateSettings, PrepareSettings, RenderSettings
+from toolkit.surface.verb_settings import EvaluateSettings, ExportSettings, PrepareSettings, RenderSettings
 from toolkit.training.settings import RunSettings
 from toolkit.training.step.accelerator import make_accelerator
 
@@ -33,10 +36,11 @@ def export_and_score(
     settings: MeshSettings,
     views_path: Path,
     accelerator: Accelerator,
+    earlier: Path | None = None,
 ) -> dict[str, float]:
     """`export_mesh`. On the main process, returns the mesh's scores at 5 cm if the scene knows its true geometry."""
     options: dict[str, Any] = dict(settings) | {"views_path": views_path, "accelerator": accelerator}
-    mesh = export_mesh(path, sdf, radiance, scene, **options)
+    mesh = export_mesh(path, sdf, radiance, scene, **options, earlier=earlier)
     if scene.reference_points is None or not accelerator.is_main_process:
         return {}
     return score_mesh(mesh, scene.reference_points)
@@ -53,9 +57,34 @@ def mesh_verb(
 ) -> None:
     path = check_out(out or run_folder / "mesh.ply", run_folder)
     views_path = run_folder / f"previews/{path.stem}.png"
-    scores = export_and_score(path, sdf, radiance, scene, settings, views_path, accelerator)
+    scores = export_and_score(path, sdf, radiance, scene, settings, views_path, accelerator, run_folder / "mesh.ply")
     if accelerator.is_main_process:
+        _say_if_without_photos(scene, "The colours come from the run's mesh.ply, or else from its radiance field.")
         _print_results(scores | {"The mesh is": path})
+
+
+def export_verb(
+    sdf: SignedDistanceField,
+    radiance: RadianceField,
+    scene: Scene,
+    meshing: MeshSettings,
+    settings: ExportSettings,
+    run_folder: Path,
+    out: Path | None,
+    accelerator: Accelerator,
+) -> None:
+    files = on_main_process(accelerator, lambda: AssetFiles(check_out(out or run_folder / "asset.glb", run_folder)))
+    mesh, cell = seen_surface(sdf, radiance, scene, **dict(meshing), accelerator=accelerator)
+
+    def finish() -> None:
+        if not scene.has_photos:
+            _say_if_without_photos(
+                scene, "A texture needs them, so the asset has the vertex colours of the run's mesh."
+            )
+            take_colors(mesh, cell, run_folder / "mesh.ply", scene)
+        print(*export_asset(files, mesh, cell, sdf, scene, settings, run_folder_of(run_folder)), sep="\n")
+
+    on_main_process(accelerator, finish)
 
 
 def render_verb(
@@ -69,6 +98,7 @@ def render_verb(
     held_out = Views(scene, scene.held_out_frames, accelerator.device, backdrop)
     scores = save_renders(out, renderer, scene, held_out, settings, accelerator)
     if accelerator.is_main_process:
+        _say_if_without_photos(scene, "The views have no scores.")
         _print_results(scores | {"The pictures are in": out})
 
 
@@ -88,6 +118,12 @@ def prepare_verb(settings: PrepareSettings, data: SceneSettings, run: RunSetting
     if (accelerator := make_accelerator(run)).is_main_process:
         scene = prepare_scene(data, out, settings, accelerator.device, run.seed)
         print(f"{scene.describe()}\nTrain on it with data.path={out}")
+
+
+def _say_if_without_photos(scene: Scene, consequence: str) -> None:
+    if not scene.has_photos:
+        print(f"note: the scene's photos cannot be read. {consequence} If they have moved, set data.path.")
+        print(*(f"  {cause}" for cause in scene.notes), sep="\n")
 
 
 def _print_results(results: Mapping[str, object]) -> None:

@@ -10,6 +10,7 @@ import torch
 from accelerate import Accelerator
 
 from toolkit.common.errors import InputError
+from toolkit.common.results import run_folder_of
 from toolkit.common.sharing import on_main_process
 from toolkit.surface.cameras.views import Views
 from toolkit.surface.fields.fused_start import FusedField
@@ -19,7 +20,10 @@ from toolkit.surface.fusion.tsdf import Lattice
 from toolkit.surface.fusion.whole_scene import fuse_scene
 from toolkit.surface.priors.alignment import align_depth_priors
 from toolkit.surface.priors.corrected_scene import with_poses
+from toolkit.surface.scenes import load_scene
+from toolkit.surface.scenes.preparing.in_run import with_prepared_scene
 from toolkit.surface.scenes.scene import Scene
+from toolkit.surface.scenes.stored import CAMERAS_FILE, stored_scene
 from toolkit.surface.settings import GridSettings, SceneSettings, SdfSettings
 from toolkit.training.checkpoints.sources import resumed_checkpoint
 from toolkit.training.checkpoints.weights import read_weights
@@ -39,6 +43,20 @@ def fitted_to_weights(scene: Scene, cfg: RecipeConfig, trained: bool = False) ->
     """`with_trained_cell` for the weights that `cfg` would resume or start from, or for its `trained` run's."""
     source = cfg.run.dir if trained else resumed_checkpoint(cfg.run, recipe_name(type(cfg))) or cfg.run.init_from
     return with_trained_cell(scene, read_weights(source)[1].get("facts", {})) if source and scene.cell else scene
+
+
+def trained_scene(cfg: RecipeConfig) -> Scene:
+    """The scene of the run in run.dir, by the sections `data` and `prepare`; or else its stored cameras."""
+    if cfg.run.dir is None or not cfg.run.dir.is_dir():
+        raise InputError("This needs a trained run. Set run.dir to its folder.")
+    try:
+        return fitted_to_weights(load_scene(dict(with_prepared_scene(cfg))["data"]), cfg, trained=True)
+    except InputError as error:
+        stored = (run_folder_of(cfg.run.dir) or cfg.run.dir) / CAMERAS_FILE
+        trained_on = read_weights(cfg.run.dir)[1].get("config", {}).get("data", {}).get("path")
+        if not stored.is_file() or str(dict(cfg)["data"].path) != trained_on:  # a mistyped new place is an error
+            raise
+        return replace(stored_scene(stored), notes=(str(error),))
 
 
 def make_sdf(settings: SdfSettings, grid: GridSettings, scene: Scene) -> tuple[SignedDistanceField, int]:

@@ -48,7 +48,41 @@ def rasterize(
     return depth, nearest
 
 
+@cached_njit(nogil=True, error_model="numpy")
+def interpolate(projected: np.ndarray, faces: np.ndarray, nearest: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The vertices' `values` (V, C) at the M pixels that have a `nearest` face, row by row: (M, C) float32.
+
+    A pixel that lies beside its face gets a value from the face's edge.
+    """
+    found, count = np.empty(((nearest >= 0).sum(), values.shape[1]), np.float32), 0
+    for row in range(nearest.shape[0]):
+        for column in range(nearest.shape[1]):
+            face = nearest[row, column]
+            if face < 0:
+                continue
+            i, j, k = faces[face, 0], faces[face, 1], faces[face, 2]
+            share_a, share_b, share_c = _shares(projected, i, j, k, column + 0.5, row + 0.5)
+            for channel in range(values.shape[1]):
+                mixed = share_a * values[i, channel] + share_b * values[j, channel] + share_c * values[k, channel]
+                found[count, channel] = mixed / (share_a + share_b + share_c)
+            count += 1
+    return found
+
+
 Vector = tuple[float, float, float]
+
+
+@njit
+def _shares(projected: np.ndarray, i: int, j: int, k: int, u: float, v: float) -> Vector:
+    """Barycentric coordinates, up to a factor."""
+    a, b, c = _vertex(projected, i), _vertex(projected, j), _vertex(projected, k)
+    bc, ca, ab = _cross(b, c), _cross(c, a), _cross(a, b)
+    side = np.sign(a[0] * bc[0] + a[1] * bc[1] + a[2] * bc[2])
+    return (
+        max(side * (bc[0] * u + bc[1] * v + bc[2]), 1e-30),
+        max(side * (ca[0] * u + ca[1] * v + ca[2]), 1e-30),
+        max(side * (ab[0] * u + ab[1] * v + ab[2]), 1e-30),
+    )
 
 
 @njit(inline="always")

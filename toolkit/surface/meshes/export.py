@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 import trimesh
 from accelerate import Accelerator
+from scipy.spatial import KDTree
 
 from toolkit.common.errors import InputError
 from toolkit.common.results import Results, writing_result
@@ -17,6 +18,7 @@ from toolkit.common.sharing import on_main_process, share_work
 from toolkit.surface.fields.fused_start import FusedField
 from toolkit.surface.fields.heads import RadianceField
 from toolkit.surface.fields.sdf import SignedDistanceField
+from toolkit.surface.meshes.coloring import Painter, color_vertices
 from toolkit.surface.meshes.drawing import save_mesh_views
 from toolkit.surface.meshes.extraction import extract_surface, in_largest_components, keep_faces
 from toolkit.surface.meshes.files import FORMATS, write_mesh
@@ -24,6 +26,7 @@ from toolkit.surface.meshes.guesses import guessed_faces
 from toolkit.surface.meshes.visibility import seen_faces
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.settings import MAX_RESOLUTION
+from toolkit.training.report.mesh_view import read_mesh
 
 _VERTICES_PER_CHUNK = 2**15
 
@@ -59,15 +62,46 @@ def export_mesh(
     accelerator: Accelerator | None = None,
     cell_size: float | Literal["auto"] | None = None,
     min_views: int | None = None,
+    earlier: Path | None = None,
 ) -> trimesh.Trimesh:
     """Write the surface with vertex colours and normals as PLY, OBJ or GLB, and return it.
 
     The options are those of `MeshSettings`. `views_path` also gets shaded views, with viewpoint.json beside it.
+    Without the scene's photos, an `earlier` mesh gives the colours.
     With an `accelerator`, call it on all processes, which share the work.
     """
     if path.suffix.lower() not in FORMATS or path.is_dir():
         raise InputError(f"Cannot write a mesh as {path}. Name a file that ends in {', '.join(FORMATS)}.")
     on_main_process(accelerator, lambda: Results(path.parent, "mesh").check(path))
+    options = resolution, cull, components, bounds_scale, accelerator, cell_size, min_views
+    mesh, cell = seen_surface(sdf, radiance, scene, *options)
+    if scene.has_photos:
+        mesh.visual.vertex_colors = on_main_process(accelerator, lambda: _photo_colors(mesh, cell, scene))  # type: ignore[union-attr]
+    elif earlier is not None:
+        take_colors(mesh, cell, earlier, scene)
+
+    placed = mesh.copy().apply_transform(scene.to_world)
+    placed.vertex_normals = trimesh.unitize(mesh.vertex_normals @ np.linalg.inv(scene.to_world[:3, :3]))  # type: ignore[method-assign]
+    on_main_process(accelerator, lambda: _write(path, placed))
+    if views_path is not None:
+        on_main_process(accelerator, lambda: save_mesh_views(views_path, mesh, scene))
+    return placed
+
+
+@torch.no_grad()
+def seen_surface(
+    sdf: SignedDistanceField,
+    radiance: RadianceField,
+    scene: Scene,
+    resolution: int,
+    cull: bool,
+    components: int | None,
+    bounds_scale: float,
+    accelerator: Accelerator | None,
+    cell_size: float | Literal["auto"] | None,
+    min_views: int | None,
+) -> tuple[trimesh.Trimesh, float]:
+    """The mesh in the scene's cube, with the SDF's normals and the radiance field's colours; and its cell."""
     device, box = sdf.grid.table.device, bounds_scale * scene.box
     fused, measured = sdf.cell < math.inf, "sensor_depth" in scene.maps
     resolution = mesh_resolution(replace(scene, box=box, cell=sdf.cell if fused else None), resolution, cell_size)
@@ -97,13 +131,23 @@ def export_mesh(
     chunks = torch.tensor(np.asarray(mesh.vertices), dtype=torch.float32).split(_VERTICES_PER_CHUNK)
     colors, normals = (torch.cat(parts).numpy() for parts in zip(*share_work(accelerator, shade, chunks), strict=True))
     mesh.visual.vertex_colors = colors  # type: ignore[union-attr]
+    mesh.vertex_normals = normals  # type: ignore[method-assign]
+    return mesh, float(np.ptp(box, axis=0).max() / resolution)
 
-    placed = mesh.copy().apply_transform(scene.to_world)
-    placed.vertex_normals = trimesh.unitize(normals @ np.linalg.inv(scene.to_world[:3, :3]))  # type: ignore[method-assign]
-    on_main_process(accelerator, lambda: _write(path, placed))
-    if views_path is not None:
-        on_main_process(accelerator, lambda: save_mesh_views(views_path, mesh, scene))
-    return placed
+
+def take_colors(mesh: trimesh.Trimesh, cell: float, earlier: Path, scene: Scene) -> None:
+    """From an earlier mesh of the run, wherever that is near. It may hold all that is left of the photos."""
+    if earlier.is_file():
+        vertices, _, colors, _ = read_mesh(earlier)
+        spacing = np.median(KDTree(vertices).query(vertices[:: len(vertices) // 500 + 1], 2)[0][:, 1]) / scene.scale
+        tree = KDTree(trimesh.transform_points(vertices, np.linalg.inv(scene.to_world)))
+        distances, nearest = tree.query(mesh.vertices, distance_upper_bound=3 * max(cell, spacing))
+        mesh.visual.vertex_colors[distances < np.inf, :3] = colors[nearest[distances < np.inf]]  # type: ignore[union-attr]
+
+
+def _photo_colors(mesh: trimesh.Trimesh, cell: float, scene: Scene) -> np.ndarray:
+    color_vertices(mesh, Painter(mesh, scene.frames, cell, align=False))
+    return np.asarray(mesh.visual.vertex_colors)  # type: ignore[union-attr]
 
 
 def _write(path: Path, mesh: trimesh.Trimesh) -> None:

@@ -107,11 +107,16 @@ def keep_faces(mesh: trimesh.Trimesh, kept: np.ndarray) -> trimesh.Trimesh:
     return trimesh.Trimesh(np.asarray(mesh.vertices)[used], (np.cumsum(used) - 1)[faces], process=False)
 
 
-def in_largest_components(mesh: trimesh.Trimesh, count: int) -> np.ndarray:
-    """(F,) bool. trimesh's own split builds tables of edges that take several times the mesh's memory."""
-    vertices, faces = np.asarray(mesh.vertices), np.asarray(mesh.faces)
+def component_labels(mesh: trimesh.Trimesh) -> np.ndarray:
+    """(F,): each face's connected part. trimesh's own split takes several times the mesh's memory."""
+    faces = np.asarray(mesh.faces)
     edges = faces[:, :2].astype(np.int32).ravel(), faces[:, 1:].astype(np.int32).ravel()
-    graph = sparse.coo_array((np.ones(len(edges[0]), dtype=bool), edges), shape=(len(vertices),) * 2)
-    labels = sparse.csgraph.connected_components(graph, directed=False)[1][faces[:, 0]]
+    graph = sparse.coo_array((np.ones(len(edges[0]), dtype=bool), edges), shape=(len(mesh.vertices),) * 2)
+    return sparse.csgraph.connected_components(graph, directed=False)[1][faces[:, 0]]
+
+
+def in_largest_components(mesh: trimesh.Trimesh, count: int) -> np.ndarray:
+    """(F,) bool"""
+    vertices, faces, labels = np.asarray(mesh.vertices), np.asarray(mesh.faces), component_labels(mesh)
     areas = [trimesh.triangles.area(vertices[part]) for part in np.array_split(faces, len(faces) // 2**18 + 1)]
     return np.isin(labels, np.bincount(labels, np.concatenate(areas)).argsort()[-count:])

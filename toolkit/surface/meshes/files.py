@@ -1,28 +1,64 @@
-"""Mesh files that keep their precision far from the origin. In UTM coordinates float32 has steps of half a metre."""
+"""Mesh files with their colours, which keep their precision far from the origin.
+
+In UTM coordinates float32 has steps of half a metre.
+"""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import trimesh
+from trimesh.exchange.gltf import export_glb
 
 FORMATS = (".ply", ".obj", ".glb")
 _MAX_ROUNDING = 1e-5  # of the mesh's size
+_UNLIT = "KHR_materials_unlit"
 
 
 def write_mesh(path: Path, mesh: trimesh.Trimesh) -> None:
     """With vertex colours and normals, in the format that the suffix names. OBJ is text, and has digits enough."""
-    suffix, step = path.suffix.lower(), np.spacing(np.float32(np.abs(mesh.bounds).max()))
-    if step <= _MAX_ROUNDING * mesh.extents.max() or suffix == ".obj":
-        mesh.export(path)
-    elif suffix == ".ply":
+    if path.suffix.lower() == ".glb":
+        path.write_bytes(as_glb(mesh))
+    elif path.suffix.lower() == ".ply" and not fits_float32(mesh):
         _write_ply_of_doubles(path, mesh)
-    else:  # glTF has no doubles in its buffers, but a node's transform is JSON
-        centre = mesh.bounds.mean(0)
-        centred = mesh.copy().apply_translation(-centre)
-        centred.vertex_normals = mesh.vertex_normals  # type: ignore[method-assign]
-        scene = trimesh.Scene()
-        scene.add_geometry(centred, transform=trimesh.transformations.translation_matrix(centre))
-        scene.export(path)
+    else:
+        mesh.export(path)
+
+
+def fits_float32(mesh: trimesh.Trimesh) -> bool:
+    return bool(np.spacing(np.float32(np.abs(mesh.bounds).max())) <= _MAX_ROUNDING * mesh.extents.max())
+
+
+def as_glb(mesh: trimesh.Trimesh, unlit: bool = False) -> bytes:
+    """With the mesh's texture or its vertex colours. Without a material, glTF would make it a metal."""
+    offset = np.zeros(3) if fits_float32(mesh) else mesh.bounds.mean(0)  # buffers have no doubles, but a node is JSON
+    stored = trimesh.Trimesh(mesh.vertices - offset, mesh.faces, process=False)
+    normals = np.asarray(mesh.vertex_normals)
+    stored.vertex_normals = np.where(normals.any(1, keepdims=True), normals, [0, 1, 0])  # type: ignore[method-assign]
+    if isinstance(mesh.visual, trimesh.visual.TextureVisuals):
+        stored.visual = trimesh.visual.TextureVisuals(mesh.visual.uv, mesh.visual.material)
+    else:  # as floats, since bytes of linear light would band in the shadows
+        stored.vertex_attributes["_LINEAR"] = _to_linear(mesh.visual.vertex_colors[:, :3])  # type: ignore[union-attr]
+
+    def complete(tree: dict[str, Any]) -> None:
+        (primitive,) = tree["meshes"][0]["primitives"]
+        material: dict[str, Any] = {"pbrMetallicRoughness": {"metallicFactor": 0.0, "roughnessFactor": 1.0}}
+        if "_LINEAR" in primitive["attributes"]:
+            primitive["attributes"]["COLOR_0"] = primitive["attributes"].pop("_LINEAR")
+        else:
+            material["pbrMetallicRoughness"]["baseColorTexture"] = {"index": 0}
+        if unlit:
+            material["extensions"], tree["extensionsUsed"] = {_UNLIT: {}}, [_UNLIT]
+        primitive["material"], tree["materials"] = 0, [material]
+
+    scene = trimesh.Scene()
+    scene.add_geometry(stored, "surface", "surface", transform=trimesh.transformations.translation_matrix(offset))
+    return export_glb(scene, include_normals=True, tree_postprocessor=complete)
+
+
+def _to_linear(srgb: np.ndarray) -> np.ndarray:
+    levels = np.arange(256) / 255
+    return np.where(levels <= 0.04045, levels / 12.92, ((levels + 0.055) / 1.055) ** 2.4).astype(np.float32)[srgb]
 
 
 def _write_ply_of_doubles(path: Path, mesh: trimesh.Trimesh) -> None:

@@ -10,7 +10,8 @@ from scipy import ndimage
 from toolkit.common.sharing import gather_parts, place_among_processes
 from toolkit.images.threads import read_ahead
 from toolkit.surface.kernels.caching import cached_njit
-from toolkit.surface.kernels.raster import NEAR, rasterize
+from toolkit.surface.kernels.painting import look_up
+from toolkit.surface.kernels.raster import NEAR, interpolate, rasterize
 from toolkit.surface.scenes.depth_maps import pixel_directions
 from toolkit.surface.scenes.frames import Frame
 
@@ -56,7 +57,8 @@ def shaded_view(
     Back faces are left out, which opens a room to a camera outside it.
     """
     vertices, faces = np.asarray(mesh.vertices), np.asarray(mesh.faces)
-    _, nearest = rasterize(project(vertices, intrinsics, camera_to_world), faces, *size, False)
+    projected = project(vertices, intrinsics, camera_to_world)
+    _, nearest = rasterize(projected, faces, *size, False)
     corners = faces[nearest]  # (H, W, 3)
     a, b, c = np.moveaxis(vertices[corners], 2, 0)
     normals = trimesh.unitize(np.cross(b - a, c - a).reshape(-1, 3) * 1e6).reshape(a.shape) @ camera_to_world[:3, :3]
@@ -64,9 +66,20 @@ def shaded_view(
     headlight = -(normals * rays).sum(-1) / np.linalg.norm(rays, axis=-1)
     key_light = (normals @ [-0.45, -0.75, -0.48]).clip(min=0)
     clay = (0.2 + 0.35 * headlight + 0.5 * key_light)[..., None] * [0.95, 0.93, 0.88]
-    colors = np.asarray(mesh.visual.vertex_colors)[corners, :3].mean(2) / 255  # type: ignore[union-attr]
-    empty = (nearest < 0)[..., None]
-    return np.where(empty, 1.0, clay), np.where(empty, 1.0, colors)
+    return np.where((nearest < 0)[..., None], 1.0, clay), colors_at(mesh, projected, nearest)
+
+
+def colors_at(mesh: trimesh.Trimesh, projected: np.ndarray, nearest: np.ndarray) -> np.ndarray:
+    """(H, W, 3) in [0, 1], on white: the vertex colours or the texture of the faces that `rasterize` found."""
+    picture, faces = np.ones((*nearest.shape, 3)), np.asarray(mesh.faces)
+    nearest = nearest.astype(np.int32)
+    if isinstance(mesh.visual, trimesh.visual.TextureVisuals):
+        positions = interpolate(projected, faces, nearest, [0, 1] + np.asarray(mesh.visual.uv) * [1, -1])
+        picture[nearest >= 0] = look_up(np.array(mesh.visual.material.baseColorTexture), positions) / 255
+    else:
+        colors = np.asarray(mesh.visual.vertex_colors)[:, :3] / 255  # type: ignore[union-attr]
+        picture[nearest >= 0] = interpolate(projected, faces, nearest, colors)
+    return picture.clip(0, 1)
 
 
 def _resized_camera(frame: Frame) -> tuple[np.ndarray, tuple[int, int]]:

@@ -61,11 +61,15 @@ def save_renders(
         pair, name = (maps["rgb"], maps["photo"], maps["usable"]), names[index]
         with results.writing(folder / name) as partial:
             write_image(partial, to_bytes(maps["rgb"]))
-        return {"file": name, "frame": held_out.frames[index].name, "psnr": psnr(*pair), "ssim": ssim(*pair)}
+        scores = {"psnr": psnr(*pair), "ssim": ssim(*pair)} if scene.has_photos else {}
+        return {"file": name, "frame": held_out.frames[index].name} | scores
 
     views = share_work(accelerator, save_view, range(len(held_out.frames)))
-    means = {name: float(np.mean([view[name] for view in views])) for name in ("psnr", "ssim") if views}
-    on_main_process(accelerator, lambda: results.write_json(folder / "scores.json", means | {"views": views}))
+    means = {
+        name: float(np.mean([view[name] for view in views])) for name in ("psnr", "ssim") if views and scene.has_photos
+    }
+    if scene.has_photos:  # or else earlier scores stay
+        on_main_process(accelerator, lambda: results.write_json(folder / "scores.json", means | {"views": views}))
     if settings.video_frames:
         pictures = _fly_through(renderer, scene, held_out, settings, accelerator)
         even = (each[: len(each) // 2 * 2, : each.shape[1] // 2 * 2] for each in pictures)  # for any player

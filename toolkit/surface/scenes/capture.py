@@ -59,5 +59,6 @@ class Capture:
     every: int = 1  # the format's usual step between frames
     warnings: tuple[str, ...] = ()
     up: np.ndarray | None = None  # (3,) against gravity, in the poses' coordinates
+    metric: bool = False  # whether the coordinates that the mesh is wanted in are known to be metres
     depth_shots: Sequence[Shot] = ()  # measured depth that has no photo; a blank array of its size stands in for one
     decode: Callable[[Sequence[Shot]], list[Shot]] | None = None  # gives shots that lie in a video their own files

@@ -40,6 +40,8 @@ class Frame:
     camera_to_world: np.ndarray  # (4, 4)
     load: Callable[[], Maps]  # reads the files again at each call, so that a scene holds no pixels
     shot: Shot | None = None  # what it was made from, without the maps that are ignored
+    downscale: float = 1.0  # the photo's own sides over `size`
+    load_photo: Callable[[], np.ndarray] | None = None  # the same view at the photo's own size, without its maps
 
 
 class Photo(NamedTuple):
@@ -106,8 +108,11 @@ def make_frame(shot: Shot, photo: Photo, downscale: float, ignore: Collection[st
             maps[kind] = fit(values, exact=kind in ("sensor_depth", "depth_confidence", "prior_mask", "pixel_mask"))
         return _cleaned(np.ascontiguousarray(pixels[..., :3]), maps)
 
+    def load_photo() -> np.ndarray:
+        return make_frame(replace(shot, maps={}), photo, 1, ["object_mask"]).load().rgb
+
     used = replace(shot, maps={kind: source for kind, source in shot.maps.items() if kind not in ignore})
-    return Frame(shot.name, size, pinhole, shot.camera_to_world, load, used)
+    return Frame(shot.name, size, pinhole, shot.camera_to_world, load, used, downscale, load_photo)
 
 
 def stretched_maps(shot: Shot, photo: Photo, ignore: Collection[str]) -> list[str]:

@@ -85,6 +85,7 @@ def make_scene(capture: Capture, settings: SceneSettings) -> Scene:
         points=points,
         normals_from_sensor=derive_normals,
         up=None if capture.up is None else capture.up @ layout.from_cube[:3, :3] / scale,
+        metric=capture.metric,
         depth_frames=tuple(map(normalise, inputs.depth_frames)),
         notes=(f"Read as {capture.format}; the box comes from {layout.origin}", *notes),
     )

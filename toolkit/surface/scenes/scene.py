@@ -41,6 +41,8 @@ class Scene:
     cell: float | None = None  # the side of the cells in which its depth is to be fused, in the cube's units
     fused: bool = False  # whether that has been done
     priors_corrected: bool = False  # whether the training frames' depth priors are true z-depths
+    metric: bool = False  # whether the input's units are known to be metres
+    has_photos: bool = True  # false for a run's stored cameras, whose frames load as blank pictures
 
     @property
     def camera_centres(self) -> np.ndarray:

@@ -59,7 +59,8 @@ class Report:
         return [_picture(path, path.name) for path in earlier[:: -(-len(earlier) // _EARLIER_PREVIEWS) or 1]]
 
     def meshes(self) -> list[Figure]:
-        return [_mesh(path, run.folder, self._caption(run, path)) for run in self.runs if (path := run.mesh)]
+        shown = ((run, path) for run in self.runs for path in (run.asset, run.mesh) if path)
+        return [_mesh(path, run.folder, self._caption(run, path)) for run, path in shown]
 
     @cached_property
     def settings(self) -> Table:

@@ -4,32 +4,43 @@ trimesh's own viewer embeds all faces and 600 kB of script, and knows nothing of
 """
 
 import base64
+import io
 import math
 import zlib
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from markupsafe import Markup
+from PIL import Image
 
 from toolkit.common.errors import InputError
 from toolkit.common.text import read_json
+from toolkit.training.report.records import ASSET_PREVIEW
 from toolkit.training.report.templating import render
 
 VIEWPOINT_FILE = "viewpoint.json"
-_MAX_FACES = 200_000
+_MAX_FACES, _MAX_TEXTURE_SIDE = 200_000, 3072
 _GREY = (190, 190, 190)
+
+
+class Texture(NamedTuple):
+    uv: np.ndarray  # (V, 2) from the bottom left corner
+    image: Image.Image
 
 
 class MeshView:
     """A notebook displays it. Faces are drawn from the front alone, so a room's near walls do not hide it."""
 
     def __init__(self, path: Path, run_folder: Path) -> None:
-        self._vertices, self._faces, self._colors = _read_mesh(path)
+        self._vertices, self._faces, self._colors, self._texture = read_mesh(path)
         self._name, self._full_count = path.name, len(self._faces)
-        if (viewpoint := run_folder / "previews" / VIEWPOINT_FILE).is_file():
+        if (viewpoint := run_folder / "previews" / VIEWPOINT_FILE).is_file() and not _is_upright(path, run_folder):
             axes = read_json(viewpoint)
             self._vertices = self._vertices @ np.array([axes["right"], axes["up"], axes["back"]]).T
-        self._vertices, self._faces, self._colors = simplify(self._vertices, self._faces, self._colors, _MAX_FACES)
+        if len(self._faces) > _MAX_FACES:
+            self._vertices, self._faces, self._colors = simplify(self._vertices, self._faces, self._colors, _MAX_FACES)
+            self._texture = None
 
     def __repr__(self) -> str:
         return f"<{self._name}: {self._full_count:,} faces>"
@@ -41,16 +52,39 @@ class MeshView:
         low, high = np.quantile(self._vertices, [0.002, 0.998], axis=0)  # a stray speck must not shrink the view
         centred = self._vertices - (low + high) / 2
         reach = float(np.abs(centred).max()) or 1.0
-        parts = self._faces.astype("<u4"), np.rint(centred / reach * 32767).astype("<i2"), self._colors.astype("u1")
+        paint, picture = self._colors.astype("u1"), ""
+        if self._texture:
+            paint, image = (
+                np.rint(self._texture.uv.clip(0, 1) * 65535).astype("<u2"),
+                self._texture.image.convert("RGB"),
+            )
+            image.thumbnail((_MAX_TEXTURE_SIDE, _MAX_TEXTURE_SIDE))
+            image.save(jpeg := io.BytesIO(), "jpeg", quality=88, subsampling=0)
+            picture = base64.b64encode(jpeg.getvalue()).decode()
+        parts = self._faces.astype("<u4"), np.rint(centred / reach * 32767).astype("<i2"), paint
         packed = base64.b64encode(zlib.compress(b"".join(part.tobytes() for part in parts), 1)).decode()
         radius = float(np.quantile(np.linalg.norm(centred, axis=1), 0.998)) / reach or 1.0
-        mesh = {"faces": len(self._faces), "vertices": len(centred), "radius": radius, "packed": packed}
+        mesh = {
+            "faces": len(self._faces),
+            "vertices": len(centred),
+            "radius": radius,
+            "packed": packed,
+            "jpeg": picture,
+        }
         count = f"{len(self._faces):,} of " * (len(self._faces) < self._full_count) + f"{self._full_count:,} faces"
         page = render("mesh_view.html", title=self._name, mesh=mesh, count=count)
         return render("mesh_frame.html", title=self._name, page=page)
 
 
-def _read_mesh(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _is_upright(path: Path, run_folder: Path) -> bool:
+    """Whether it is an asset that `export` has turned."""
+    if (beside := path.with_name(f"{path.name}.transform.json")).is_file():
+        return bool((saved := read_json(beside)).get("input_to_file") == saved.get("input_to_upright"))
+    return path == run_folder / "previews" / ASSET_PREVIEW
+
+
+def read_mesh(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray, Texture | None]:
+    """Vertices, faces, the vertices' colours in bytes of sRGB, and any texture."""
     import trimesh  # here, as most runs have no mesh
 
     try:
@@ -59,9 +93,18 @@ def _read_mesh(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         raise InputError(f"{path} cannot be read as a mesh: {error}. Export it again.") from None
     if not len(mesh.faces) or not np.isfinite(mesh.vertices).all():
         raise InputError(f"{path} holds no surface. Export it again.")
-    coloured = mesh.visual is not None and mesh.visual.kind == "vertex"
-    colors = mesh.visual.vertex_colors[:, :3] if coloured else np.full(mesh.vertices.shape, _GREY)  # type: ignore[union-attr]
-    return np.asarray(mesh.vertices), np.asarray(mesh.faces), np.asarray(colors)
+    visual: Any = mesh.visual
+    colors, texture = np.full(mesh.vertices.shape, _GREY), None
+    if visual.kind == "vertex":
+        colors = visual.vertex_colors
+    elif visual.kind == "texture" and (linear := visual.vertex_attributes.get("color")) is not None:  # glTF's
+        linear = trimesh.visual.color.to_float(linear)
+        colors = np.rint(255 * np.where(linear <= 0.0031308, 12.92 * linear, 1.055 * linear ** (1 / 2.4) - 0.055))
+    elif visual.kind == "texture":
+        image = getattr(visual.material, "baseColorTexture", None) or getattr(visual.material, "image", None)
+        if image and visual.uv is not None:
+            colors, texture = trimesh.visual.color.uv_to_color(visual.uv, image), Texture(np.asarray(visual.uv), image)
+    return np.asarray(mesh.vertices), np.asarray(mesh.faces), np.asarray(colors)[:, :3], texture
 
 
 def simplify(

@@ -18,6 +18,7 @@ from toolkit.common.text import MAX_SETTINGS_BYTES, check_yaml_size, read_json, 
 from toolkit.training.settings import flatten
 
 Curve = list[tuple[int, float]]
+ASSET_PREVIEW = "asset.glb"  # in previews/, and upright
 
 
 @dataclass
@@ -92,6 +93,11 @@ class RunRecord:
             if final.is_file() and self._is_current(final)
             else next(reversed(self._up_to_last_step(".ply")), None)
         )
+
+    @property
+    def asset(self) -> Path | None:
+        path = self.folder / "previews" / ASSET_PREVIEW
+        return path if path.is_file() and self._is_current(path) else None
 
     def _is_current(self, product: Path) -> bool:
         """A run that trained on after its end still has that end's products. Each start writes config.yaml."""

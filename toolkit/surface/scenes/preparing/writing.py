@@ -118,6 +118,8 @@ def write_scene(scene: Scene, folder: Path, make_priors: Callable[[Frame, Maps],
         description["pts_path"] = "points.ply"
     if scene.up is not None:
         description["up"] = scene.up.tolist()
+    if scene.metric:
+        description["metric"] = True
     if scene.depth_frames:
         description["depth_frames"] = [_write_depth(*numbered, results) for numbered in enumerate(scene.depth_frames)]
     results.write_json(folder / "meta_data.json", description | {"frames": entries})

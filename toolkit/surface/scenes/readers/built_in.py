@@ -71,7 +71,7 @@ def built_in_room(frames: int = 40, size: tuple[int, int] = (96, 128)) -> tuple[
         shots.append(Shot(f"view-{index:02d}", pixels, pose, lambda _: intrinsics, maps=maps))  # type: ignore[arg-type]
     points = np.concatenate(surface)
     one_per_centimetre = np.unique(np.rint(points * 100).astype(np.int64) @ [1, 1000, 1000**2], return_index=True)[1]
-    return Capture("the built-in room", Path(__file__), shots, bounds=_ROOM), points[one_per_centimetre]
+    return Capture("the built-in room", Path(__file__), shots, bounds=_ROOM, metric=True), points[one_per_centimetre]
 
 
 def _in_memory(values: np.ndarray) -> MapSource:

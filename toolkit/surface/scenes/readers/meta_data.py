@@ -74,6 +74,7 @@ class _Description(BaseModel, extra="allow"):
     mode: Literal["room", "object"] | None = None
     pts_path: str | None = None
     up: Any = None
+    metric: bool = False
     depth_frames: list[_DepthEntry] = []
     has_mono_prior: bool | None = None
     has_mono_depth: bool | None = None
@@ -115,6 +116,7 @@ def read_meta_data(path: Path, content: Any) -> Capture:
         points=points,
         warnings=(*warnings, *not_used(path, unread)),
         up=_up(path, description),
+        metric=description.metric,
         depth_shots=[_depth_shot(path, entry, index) for index, entry in enumerate(description.depth_frames)],
     )
 

@@ -40,7 +40,7 @@ def read_sequences(folder: Path) -> Capture:
     files = {split: locate(folder, name, (".txt",)) for split, name in _LISTS.items()}
     lists = {split: _listed_sequences(file) for split, file in files.items() if file.is_file()}
     shots, warnings = assign_splits(shots, names, lists, folder)
-    return Capture("RGB-D sequences", folder, shots, warnings=tuple(warnings))
+    return Capture("RGB-D sequences", folder, shots, warnings=tuple(warnings), metric=True)
 
 
 def _listed_sequences(path: Path) -> list[str]:
@@ -77,7 +77,8 @@ def read_rgbd(folder: Path, reader_version: int = 1) -> Capture:
             )
         shots.append(_with_depth(_shot(name, photo, pose_file, cameras[0]), depth_file, cameras[1]))
     gravity = folder / "gravity-direction.txt"
-    return Capture("RGB-D frames", folder, shots, up=_up(gravity) if reader_version > 1 and gravity.is_file() else None)
+    up = _up(gravity) if reader_version > 1 and gravity.is_file() else None
+    return Capture("RGB-D frames", folder, shots, up=up, metric=True)
 
 
 def _up(gravity: Path) -> np.ndarray:
@@ -113,7 +114,7 @@ def read_scannet(folder: Path) -> Capture:
         for path in extrinsics
         if path.is_file() and not _is_identity(path)
     )
-    return Capture("a ScanNet export", folder, shots, every=10 if whole_video else 1, warnings=warnings)
+    return Capture("a ScanNet export", folder, shots, every=10 if whole_video else 1, warnings=warnings, metric=True)
 
 
 def _is_identity(path: Path) -> bool:

@@ -2,7 +2,7 @@
 "use strict";
 
 const VERTEX_SHADER = `#version 300 es
-in vec3 position, color;
+in vec3 position, color; // the colour, or else the place in the texture
 uniform float turn, tilt, away, aspect;
 uniform vec2 shift;
 out vec3 seen, paint;
@@ -18,25 +18,29 @@ void main() {
 const FRAGMENT_SHADER = `#version 300 es
 precision highp float;
 in vec3 seen, paint;
-uniform float colored;
+uniform float colored, textured;
+uniform sampler2D picture;
 out vec4 pixel;
 void main() {
   vec3 normal = normalize(cross(dFdx(seen), dFdy(seen)));
   float light = 0.5 + 0.5 * dot(normal, normalize(vec3(0.4, 0.6, 0.7)));
-  pixel = vec4(mix(vec3(0.1 + 0.8 * light), paint * (0.55 + 0.55 * light), colored), 1.0);
+  // Colours are not shaded, as they hold the photos' light.
+  vec3 photographed = mix(paint, texture(picture, vec2(paint.x, 1.0 - paint.y)).rgb, textured);
+  pixel = vec4(mix(vec3(0.1 + 0.8 * light), photographed, colored), 1.0);
 }`;
 
 async function unpack(mesh) {
-  const bytes = Uint8Array.from(atob(mesh.packed), (letter) => letter.charCodeAt(0));
-  const buffer = await new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"))).arrayBuffer();
+  const blob = (text) => new Blob([Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0))]);
+  const buffer = await new Response(blob(mesh.packed).stream().pipeThrough(new DecompressionStream("deflate"))).arrayBuffer();
   return {
     faces: new Uint32Array(buffer, 0, 3 * mesh.faces),
     positions: new Int16Array(buffer, 12 * mesh.faces, 3 * mesh.vertices),
     colors: new Uint8Array(buffer, 12 * mesh.faces + 6 * mesh.vertices),
+    picture: mesh.jpeg ? await createImageBitmap(blob(mesh.jpeg)) : null,
   };
 }
 
-function upload(gl, { faces, positions, colors }) {
+function upload(gl, { faces, positions, colors, picture }) {
   const program = gl.createProgram();
   for (const [kind, source] of [[gl.VERTEX_SHADER, VERTEX_SHADER], [gl.FRAGMENT_SHADER, FRAGMENT_SHADER]]) {
     const shader = gl.createShader(kind);
@@ -46,15 +50,23 @@ function upload(gl, { faces, positions, colors }) {
   }
   gl.linkProgram(program);
   gl.useProgram(program);
-  for (const [name, values, type] of [["position", positions, gl.SHORT], ["color", colors, gl.UNSIGNED_BYTE]]) {
+  const paint = picture ? [2, gl.UNSIGNED_SHORT] : [3, gl.UNSIGNED_BYTE];
+  for (const [name, values, size, type] of [["position", positions, 3, gl.SHORT], ["color", colors, ...paint]]) {
     const place = gl.getAttribLocation(program, name);
     gl.bindBuffer(gl.ARRAY_BUFFER, gl.createBuffer());
     gl.bufferData(gl.ARRAY_BUFFER, values, gl.STATIC_DRAW);
     gl.enableVertexAttribArray(place);
-    gl.vertexAttribPointer(place, 3, type, true, 0, 0);
+    gl.vertexAttribPointer(place, size, type, true, 0, 0);
   }
   gl.bindBuffer(gl.ELEMENT_ARRAY_BUFFER, gl.createBuffer());
   gl.bufferData(gl.ELEMENT_ARRAY_BUFFER, faces, gl.STATIC_DRAW);
+  if (picture) {
+    gl.bindTexture(gl.TEXTURE_2D, gl.createTexture());
+    gl.texImage2D(gl.TEXTURE_2D, 0, gl.RGB, gl.RGB, gl.UNSIGNED_BYTE, picture);
+    gl.texParameteri(gl.TEXTURE_2D, gl.TEXTURE_MAX_LEVEL, 2); // coarser levels would mix the charts
+    gl.generateMipmap(gl.TEXTURE_2D);
+    gl.uniform1f(gl.getUniformLocation(program, "textured"), 1);
+  }
   gl.enable(gl.DEPTH_TEST);
   gl.enable(gl.CULL_FACE);
   return program;

@@ -71,5 +71,6 @@ def stream(
         every=usual_step(len(shown)),
         warnings=tuple(warnings),
         up=up,
+        metric=True,
         depth_shots=unseen if shown else (),
     )
