@@ -19,6 +19,7 @@ SMALL_RENDER = "render.video_frames=2 render.video_side=16"
 VERBS = {
     "ndsdf": [
         ("mesh", "", "mine.ply", ""),
+        ("export", "export.texture_size=256", "mine.glb", ""),
         ("render", SMALL_RENDER, "views", "fly-through.mp4"),
         ("evaluate", "evaluate.reference=run/mesh.ply", "scores.json", ""),
         ("inspect", "", "scene.png", ""),

@@ -13,6 +13,7 @@ from toolkit.surface.meshes.extraction import extract_surface, in_largest_compon
 from toolkit.surface.meshes.visibility import seen_faces
 from toolkit.surface.scenes.depth_maps import pixel_directions
 from toolkit.surface.scenes.frames import Frame
+from toolkit.training.report.mesh_view import read_mesh
 
 CUBE, CPU = np.array([[-1.0] * 3, [1.0] * 3]), torch.device("cpu")
 INTRINSICS = np.array([[20.0, 0, 16], [0, 20, 12], [0, 0, 1]])
@@ -91,13 +92,16 @@ def fields(radius=0.9):
 @pytest.mark.parametrize("suffix", ["ply", "obj", "glb"])
 def test_export_is_coloured_and_in_the_inputs_coordinates(suffix):
     sdf, radiance = fields(radius=0.6)
-    scene, path = replace(small_room(), box=CUBE, to_world=SIMILARITY), Path(f"new folder/mesh.{suffix}")
+    scene, path = (
+        replace(small_room(), box=CUBE, to_world=SIMILARITY, has_photos=False),
+        Path(f"new folder/mesh.{suffix}"),
+    )
     written = surface.export_mesh(path, sdf, radiance, scene, 48, cull=False)
     assert [file.name for file in path.parent.glob("[!.]*")] == [path.name]
     mesh = trimesh.load(path, force="mesh")
     in_cube = trimesh.transform_points(mesh.vertices, np.linalg.inv(SIMILARITY))
     assert sdf.distance(torch.tensor(in_cube).float()).abs().max() < 0.005
-    assert (mesh.visual.vertex_colors[:, :3] == [51, 102, 204]).all()
+    assert (read_mesh(path)[2] == [51, 102, 204]).all()
     assert mesh.is_watertight and mesh.volume < 0  # a room's faces turn inwards
     assert ((written.vertex_normals[written.faces[:, 0]] * written.face_normals).sum(1) > 0.8).mean() > 0.99
 
@@ -111,7 +115,8 @@ def test_a_mesh_in_utm_metres_is_the_same_mesh_moved(suffix):
         meshes.append(trimesh.load_scene(f"{name}.{suffix}", process=False).to_geometry())
     near, far = meshes
     np.testing.assert_allclose(far.vertices - offset, near.vertices, rtol=0, atol=1e-6)
-    assert (far.faces == near.faces).all() and (far.visual.vertex_colors == near.visual.vertex_colors).all()
+    assert (far.faces == near.faces).all()
+    assert (read_mesh(Path(f"far.{suffix}"))[2] == read_mesh(Path(f"near.{suffix}"))[2]).all()
 
 
 def test_culling_removes_part_of_a_room():

@@ -9,9 +9,11 @@ from scipy.spatial import KDTree
 from toolkit.surface.assets.atlas import unwrap
 from toolkit.surface.kernels.raster import interpolate, rasterize
 from toolkit.surface.meshes.coloring import Painter
+from toolkit.surface.meshes.extraction import component_labels
 
 _TEXELS_PER_PIXEL = 1.3
 _SELECTIVITY = 4
+_TILE = 3  # texels along the side of a patch that takes one mix of photos
 _JPEG = {"quality": 92, "subsampling": 0}  # halved chroma would bleed between charts
 
 
@@ -26,15 +28,16 @@ def textured(mesh: trimesh.Trimesh, dense: trimesh.Trimesh, painter: Painter, lo
     missed = np.flatnonzero(owners[rows, columns] < 0)
     owners[rows[missed], columns[missed]] = missed
 
-    points, directions = (interpolate(flat, atlas.faces, owners, np.asarray(each)) for each in (vertices, normals))
+    order, starts = _patches(owners, component_labels(trimesh.Trimesh(flat, atlas.faces, process=False)))
+    points, directions = (interpolate(flat, atlas.faces, owners, np.asarray(v))[order] for v in (vertices, normals))
     tree = KDTree(dense.vertices, balanced_tree=False, compact_nodes=False)
     error = np.quantile(tree.query(points[:: len(points) // 5000 + 1])[0], 0.98)
     spacing = 0.35 * np.sqrt(mesh.area / len(points))  # near the cameras, texels are smaller than on average
-    colors, seen = painter.paint(points, directions, spacing, _SELECTIVITY, error)
+    colors, seen = painter.paint(points, directions, spacing, _SELECTIVITY, error, starts)
     colors[~seen] = _blended(dense.visual.vertex_colors[:, :3], tree, points[~seen])  # type: ignore[union-attr]
 
     texels = np.zeros((*atlas.size, 3), np.uint8)
-    texels[owners >= 0] = np.rint(colors.clip(0, 255, out=colors), out=colors)
+    texels.reshape(-1, 3)[np.flatnonzero(owners >= 0)[order]] = np.rint(colors.clip(0, 255, out=colors), out=colors)
     # Each chart's rim is continued into the gaps, so that filtering and mipmaps find no foreign colour there.
     nearest = ndimage.distance_transform_cdt(owners < 0, return_distances=False, return_indices=True)
     image = Image.fromarray(texels[nearest[0], nearest[1]])
@@ -50,6 +53,14 @@ def vertex_colored(mesh: trimesh.Trimesh, dense: trimesh.Trimesh) -> trimesh.Tri
     return trimesh.Trimesh(
         mesh.vertices, mesh.faces, None, normals, vertex_colors=colors.round().astype("u1"), process=False
     )
+
+
+def _patches(owners: np.ndarray, charts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """An order of the covered texels that keeps each tile of a chart together, and where each tile begins."""
+    rows, columns = np.nonzero(owners >= 0)
+    keys = (rows // _TILE * owners.shape[1] + columns // _TILE) * (charts.max() + 1) + charts[owners[rows, columns]]
+    order = keys.argsort(kind="stable")
+    return order, np.flatnonzero(np.diff(keys[order], prepend=-1))
 
 
 def _blended(colors: np.ndarray, tree: KDTree, points: np.ndarray) -> np.ndarray:

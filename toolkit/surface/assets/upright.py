@@ -11,6 +11,7 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 from toolkit.surface.assets.decimation import decimate
+from toolkit.surface.scenes.layout import Cameras
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.verb_settings import ExportSettings
 
@@ -52,7 +53,8 @@ def find_placement(mesh: trimesh.Trimesh, scene: Scene, cell: float, settings: E
         distance = float(np.median(KDTree(centres).query(cameras)[0]))
         scale, scale_from = _scale(scene, settings, distance, "from the surface")
     low, high = np.quantile(np.asarray(mesh.vertices) @ axes.T, [0.002, 0.998], axis=0)
-    origin = (low + high) / 2
+    focus = Cameras(scene.frames).focus()
+    origin = (low + high) / 2 if focus is None else axes @ focus
     origin[1] = low[1] if floor is None else floor
     from_cube = np.eye(4)
     from_cube[:3] = scale * np.column_stack([axes, -origin])

@@ -9,7 +9,6 @@ from toolkit.surface.kernels.caching import cached_njit
 
 _MIN_COSINE = 0.05
 WHITE = 260.0  # the level that a camera approaches as the light grows
-_OUTLIER = 30.0  # of 255: a colour this far from the expected one counts half
 
 
 class Sight(NamedTuple):
@@ -48,25 +47,15 @@ def look_up(image: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 
 @cached_njit(nogil=True, fastmath=True)
-def add_photo(
-    sums: np.ndarray,
-    points: np.ndarray,
-    normals: np.ndarray,
-    expected: np.ndarray,
-    sight: Sight,
-    tolerance: float,
-    corrections: np.ndarray,
-    blurred: np.ndarray,
-    pixels: np.ndarray,
-    quality: float,
-    selectivity: int,
-) -> None:
-    """Add w · colour and w to `sums` (N, 4), where w is the photo's weight to the power of `selectivity`.
+def judge(
+    points: np.ndarray, normals: np.ndarray, sight: Sight, tolerance: float, corrections: np.ndarray, small: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The M points that the photo shows, and (M, 9) for each: its weight, its colour and its corrections.
 
-    `corrections` (h, w, 5) are shifts of u and v, and gains. `blurred` (H, W, 4) is a small copy of `pixels`, with its
-    usability. Where that differs from the `expected` colours (N, 3), if there are any, the photo shows something else.
+    `corrections` (h, w, 5) are shifts of u and v, and gains. `small` (H, W, 4) is the photo with its usability.
     """
     projection, centre, pixel_angle, depth, clearance = sight
+    indices, found, count = np.empty(len(points), np.int64), np.empty((len(points), 9), np.float32), 0
     for n in range(len(points)):
         point = _row(points, n)
         u, v, z = _project(projection, point)
@@ -76,19 +65,33 @@ def add_photo(
         if weight == 0:
             continue
         cell = _cell(corrections, u, v)
-        u, v = u + _blend(corrections, cell, 0), v + _blend(corrections, cell, 1)
-        gains = _blend(corrections, cell, 2), _blend(corrections, cell, 3), _blend(corrections, cell, 4)
-        cell = _cell(blurred, u, v)
-        weight *= quality * _blend(blurred, cell, 3) / 255
-        if len(expected):
-            miss = 0.0
-            for channel in range(3):
-                miss += (_exposed(_blend(blurred, cell, channel), gains[channel]) - expected[n, channel]) ** 2
-            weight /= 1 + miss / (3 * _OUTLIER**2)
-        weight, cell = weight**selectivity, _cell(pixels, u, v)
+        for channel in range(5):
+            found[count, 4 + channel] = _blend(corrections, cell, channel)
+        cell = _cell(small, u + found[count, 4], v + found[count, 5])
+        indices[count], found[count, 0] = n, weight * _blend(small, cell, 3) / 255
         for channel in range(3):
-            sums[n, channel] += weight * _exposed(_blend(pixels, cell, channel), gains[channel])
-        sums[n, 3] += weight
+            found[count, 1 + channel] = _exposed(_blend(small, cell, channel), found[count, 6 + channel])
+        count += found[count, 0] > 0
+    return indices[:count].copy(), found[:count].copy()
+
+
+@cached_njit(nogil=True, fastmath=True)
+def add_photo(
+    colors: np.ndarray,
+    points: np.ndarray,
+    spans: np.ndarray,
+    shares: np.ndarray,
+    corrections: np.ndarray,
+    projection: np.ndarray,
+    pixels: np.ndarray,
+) -> None:
+    """Add the photo to `colors` (N, 3). Each of M `spans` (M, 2) of the points has one share and one correction."""
+    for m in range(len(spans)):
+        for n in range(spans[m, 0], spans[m, 1]):
+            u, v, z = _transform(projection, _row(points, n))
+            cell = _cell(pixels, u / max(z, 1e-9) + corrections[m, 0], v / max(z, 1e-9) + corrections[m, 1])
+            for channel in range(3):
+                colors[n, channel] += shares[m] * _exposed(_blend(pixels, cell, channel), corrections[m, 2 + channel])
 
 
 Vector = tuple[float, float, float]
@@ -107,15 +110,21 @@ def _row(values: np.ndarray, n: int) -> Vector:
 
 
 @njit(inline="always")
-def _project(matrix: np.ndarray, point: Vector) -> Vector:
-    """u, v and z, which is 0 out of view."""
+def _transform(matrix: np.ndarray, point: Vector) -> Vector:
     u = matrix[0, 0] * point[0] + matrix[0, 1] * point[1] + matrix[0, 2] * point[2] + matrix[0, 3]
     v = matrix[1, 0] * point[0] + matrix[1, 1] * point[1] + matrix[1, 2] * point[2] + matrix[1, 3]
     z = matrix[2, 0] * point[0] + matrix[2, 1] * point[1] + matrix[2, 2] * point[2] + matrix[2, 3]
+    return u, v, z
+
+
+@njit(inline="always")
+def _project(matrix: np.ndarray, point: Vector) -> Vector:
+    """u, v and z, which is 0 out of view."""
+    u, v, z = _transform(matrix, point)
     return (u / z, v / z, z) if 0 <= u < z and 0 <= v < z else (0.0, 0.0, 0.0)
 
 
-@njit(fastmath=True)
+@njit(inline="always")
 def _weight(
     point: Vector,
     normal: Vector,

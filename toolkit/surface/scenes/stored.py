@@ -58,7 +58,8 @@ def stored_scene(path: Path) -> Scene:
         raise InputError(f"{path} is damaged at {place}: {fault['msg']}. Restore it, or the run's scene.") from None
     frames = {name: list(map(_frame, stored[name])) for name in ("frames", "training_frames", "held_out_frames")}
     arrays = {name: stored[name] and np.array(stored[name]) for name in ("box", "to_world", "up")}
-    return Scene(**stored | frames | arrays, has_photos=False)
+    fields: dict[str, Any] = stored | frames | arrays
+    return Scene(**fields, has_photos=False)
 
 
 def _frame(camera: _Frame) -> Frame:

@@ -1,17 +1,15 @@
 """Colours for points of a mesh, from the photos that see them. Mesh and frames share their coordinates."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
-import torch
 import trimesh
 from scipy.spatial import KDTree
 
 from toolkit.common.progress_bars import progress_bar
 from toolkit.images.threads import read_ahead
-from toolkit.surface.kernels.painting import add_photo
+from toolkit.surface.kernels.painting import add_photo, judge
 from toolkit.surface.meshes.coloring.agreement import make_agree
 from toolkit.surface.meshes.coloring.photos import Photo, look_at
 from toolkit.surface.scenes.frames import Frame, resize_map
@@ -19,7 +17,8 @@ from toolkit.surface.scenes.frames import Frame, resize_map
 MAX_PHOTOS = 300
 _FITTED_POINTS = 100_000
 _BLUR = 1.2  # of the small copies by which outliers are found, in their pixels
-_NO_COLORS = np.empty((0, 3), np.float32)
+_OUTLIER = 30.0  # of 255: a colour this far from the photos' mean counts half
+_NEGLIGIBLE = 1e-3  # of the best photo's share
 
 
 class Painter:
@@ -42,37 +41,55 @@ class Painter:
         return distances.clip(min=self._distance / 2) / focal_length
 
     def paint(
-        self, points: np.ndarray, normals: np.ndarray, spacing: float, selectivity: int, error: float = 0.0
+        self,
+        points: np.ndarray,
+        normals: np.ndarray,
+        spacing: float,
+        selectivity: int,
+        error: float = 0.0,
+        starts: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Colours (N, 3) from 0 to 255, and whether any photo saw each point (N,).
 
-        The points lie `spacing` apart, and up to `error` off the mesh. A `selectivity` of 1 blends all photos, and a
-        higher one prefers the best.
+        The points lie `spacing` apart, and up to `error` off the mesh. A photo counts by its weight to the power of
+        `selectivity`. If the points come in small patches, which begin at `starts` (G,), each is weighed as one.
         """
-        points, normals, threads = _floats(points), _floats(normals), torch.get_num_threads()
-        focal_length = float(np.median([_focal_length(photo.frame) for photo in self.photos]))
-        parts = [slice(start, start + 2**16) for start in range(0, len(points), 2**16)]
+        points, starts = _floats(points), np.arange(len(points)) if starts is None else starts
+        spans = np.column_stack([starts, np.append(starts[1:], len(points))])
+        middles = spans.sum(1) // 2
+        judged = partial(self._judged, points[middles], _floats(normals[middles]), self.cell + error)
 
-        def blend(expected: np.ndarray, power: int) -> tuple[np.ndarray, np.ndarray]:
-            def read(photo: Photo) -> tuple[Photo, np.ndarray, np.ndarray]:
-                blurred = photo.blurred(_BLUR)
-                return photo, blurred, _pixels(photo, spacing) if len(expected) else blurred
+        sums, best = np.zeros((len(spans), 4)), np.zeros(len(spans), np.float32)
+        for patches, found in read_ahead(judged, self.photos):
+            sums[patches] += found[:, :1] * np.insert(found[:, 1:4], 3, 1, axis=1)
+            best[patches] = np.maximum(best[patches], found[:, 0])
+        expected = (sums[:, :3] / sums[:, 3:].clip(min=1e-300)).astype(np.float32)
 
-            def add(photo: Photo, blurred: np.ndarray, pixels: np.ndarray, part: slice) -> None:
-                quality = photo.sharpness * (self._distance * _focal_length(photo.frame) / focal_length) ** 2
-                where = sums[part], points[part], normals[part], expected[part], photo.sight, self.cell + error
-                add_photo(*where, photo.corrections, blurred, pixels, quality, power)
+        def read(photo: Photo) -> tuple[Photo, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+            patches, found = judged(photo)
+            good = found[:, 0] > _NEGLIGIBLE ** (1 / selectivity) * best[patches]
+            patches, found = patches[good], found[good]
+            # A photo that differs from the others shows something else there: a reflection, or what the mesh lacks.
+            misses = found[:, 1:4] - expected[patches]
+            doubt = 1 + np.einsum("mc,mc->m", misses, misses) / (3 * _OUTLIER**2)
+            weights = (found[:, 0] / best[patches] / doubt) ** selectivity
+            return photo, patches, weights, found[:, 4:].copy(), _pixels(photo, spacing)
 
-            sums = np.zeros((len(points), 4))
-            with ThreadPoolExecutor(threads) as pool:
-                pictures = read_ahead(read, self.photos)
-                for pictured in progress_bar(pictures, "colours", total=len(self.photos), leave=False):
-                    list(pool.map(partial(add, *pictured), parts))
-            colors = np.empty((len(points), 3), np.float32)
-            np.divide(sums[:, :3], sums[:, 3:].clip(min=1e-300), out=colors, casting="same_kind")
-            return colors, sums[:, 3] > 0
+        colors, totals = np.zeros((len(points), 3), np.float32), np.zeros(len(spans), np.float32)
+        pictures = progress_bar(read_ahead(read, self.photos), "colours", total=len(self.photos), leave=False)
+        for photo, patches, weights, corrections, pixels in pictures:
+            add_photo(colors, points, spans[patches], weights, corrections, photo.sight.projection, pixels)
+            totals[patches] += weights
+        totals = np.repeat(totals, spans[:, 1] - spans[:, 0])
+        colors /= totals[:, None].clip(min=1e-37)
+        return colors, totals > 0
 
-        return blend(blend(_NO_COLORS, 1)[0], selectivity)
+    def _judged(
+        self, points: np.ndarray, normals: np.ndarray, tolerance: float, photo: Photo
+    ) -> tuple[np.ndarray, np.ndarray]:
+        indices, found = judge(points, normals, photo.sight, tolerance, photo.corrections, photo.blurred(_BLUR))
+        found[:, 0] *= photo.sharpness * (_focal_length(photo.frame) / 1000) ** 2
+        return indices, found
 
 
 def color_vertices(mesh: trimesh.Trimesh, painter: Painter) -> None:
@@ -100,8 +117,10 @@ def _pixels(photo: Photo, spacing: float) -> np.ndarray:
     size = max(round(zoom * frame.size[0]), 2), max(round(zoom * frame.size[1]), 2)
     if min(size[0], 0.99 * frame.size[0] * frame.downscale) > len(pixels):
         pixels = frame.load_photo() if frame.load_photo else frame.load().rgb
-    return np.require(resize_map(pixels, size, False) if size[0] < 0.8 * len(pixels) else pixels, requirements="CW")
+    return np.require(
+        resize_map(pixels, size, False) if size[0] < 0.8 * len(pixels) else pixels, requirements=["C", "W"]
+    )
 
 
 def _floats(values: np.ndarray) -> np.ndarray:
-    return np.require(values, np.float32, "CWE")
+    return np.require(values, np.float32, ["C", "W", "E"])

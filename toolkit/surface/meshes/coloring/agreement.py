@@ -79,6 +79,11 @@ def _log_colors(photo: Photo, seen: _Sightings) -> np.ndarray:
     return np.log(levels + _DARK) - shoulder + look_up(photo.log_gains, seen.positions)
 
 
+def _trust(gaps: np.ndarray) -> np.ndarray:
+    """Cauchy's weights for differences (M, 3) of log colours."""
+    return 1 / (1 + np.einsum("mc,mc->m", gaps, gaps) / (3 * 0.12**2))
+
+
 def _unclipped(photo: Photo, seen: _Sightings) -> np.ndarray:
     """A blown-out pixel says nothing of the exposure."""
     red, green, blue = _shown(photo.rgb, photo, seen).T
@@ -108,7 +113,7 @@ def _even_exposures(photos: Sequence[Photo], sightings: Sequence[_Sightings], co
         gains = gains + np.linalg.solve(laplacian + _TINT_PRIOR * prior, (pulls - exposure).T)
         gains = gains.clip(-_MAX_GAIN, _MAX_GAIN)
         evened = logs + gains[owners]
-        trust = 1 / (1 + np.square(evened - (mean_of @ evened)[points]).mean(1) / 0.1**2)
+        trust = _trust(evened - (mean_of @ evened)[points])
     for photo, gain in zip(photos, gains, strict=True):
         photo.log_gains[:] = gain
 
@@ -118,9 +123,11 @@ def _level(photos: Sequence[Photo], sightings: Sequence[_Sightings], count: int)
     pairs = list(zip(photos, sightings, strict=True))
     logs = list(read_ahead(lambda pair: _log_colors(*pair), pairs))
     means = _means(logs, sightings, count)
-    for (photo, seen), own in zip(pairs, logs, strict=True):
+    # Outliers must count as little in the means as in the gains, or a dark one would darken all photos.
+    trusts = [_trust(means[seen.points] - own) for seen, own in zip(sightings, logs, strict=True)]
+    means = _means(logs, [seen._replace(weights=trust) for seen, trust in zip(sightings, trusts, strict=True)], count)
+    for (photo, seen), own, trust in zip(pairs, logs, trusts, strict=True):
         gaps, cells = means[seen.points] - own, photo.log_gains[..., 0].size
-        trust = 1 / (1 + np.einsum("mc,mc->m", gaps, gaps) / (3 * 0.15**2))
         totals = np.bincount(seen.cells, trust, cells)
         pulls = np.column_stack([np.bincount(seen.cells, trust * gap, cells) for gap in gaps.T])
         stiffness = _GAIN_STIFFNESS * totals.mean() * _membrane(*photo.log_gains.shape[:2])
@@ -158,9 +165,8 @@ def _align(photos: Sequence[Photo], sightings: Sequence[_Sightings], slopes: Seq
         uu, uv, vv, *pulls = (np.bincount(seen.cells, trust * product, cells) for product in products)
         # Without the constant, a photo of a bare wall would follow its noise.
         data = (uu + vv).mean() / 2 + 150**2 * len(gaps) / cells
-        stiffness = (
-            _WARP_STIFFNESS * data * np.kron(np.eye(2), _membrane(*photo.shifts.shape[:2]) + _WARP_PRIOR * np.eye(cells))
-        )
+        springs = _membrane(*photo.shifts.shape[:2]) + _WARP_PRIOR * np.eye(cells)
+        stiffness = _WARP_STIFFNESS * data * np.kron(np.eye(2), springs)
         system = np.block([[np.diag(uu), np.diag(uv)], [np.diag(uv), np.diag(vv)]]) + stiffness
         shifts = np.moveaxis(photo.shifts, -1, 0)
         shifts += np.linalg.solve(system, np.concatenate(pulls) - stiffness @ shifts.ravel()).reshape(shifts.shape)
