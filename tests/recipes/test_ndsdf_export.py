@@ -67,7 +67,7 @@ def test_the_asset_is_upright_in_metres_textured_and_in_the_report(capsys):
     call(ndsdf.export)
     asset, said = trimesh.load_mesh("run/asset.glb", process=False), capsys.readouterr().out
     assert f"{len(asset.faces):,} faces and a texture" in said and 2500 < len(asset.faces) <= 3000
-    assert f"{asset.extents[0]:.2f} m wide" in said and "guess" not in said
+    assert f"{asset.extents[0]:.3g} m wide" in said and "guess" not in said
     np.testing.assert_allclose(asset.extents[::2], 1.8 * METRES, rtol=0.03)
     level = asset.face_normals[:, 1] > 0.999
     assert asset.area_faces[level & (np.abs(asset.triangles_center[:, 1]) < 0.02)].sum() > 2 * METRES**2
@@ -147,6 +147,8 @@ def test_a_crop_and_a_known_length_act_in_the_assets_own_coordinates():
         ("out=run/mesh.ply", "holds the mesh"),
         ("export.crop=[50,50,50,60,60,60]", "holds none of the surface, which fills"),
         ("export.crop=[1,0,0,0,1,1]", "crop is empty"),
+        (f"out={'x' * 245}.glb", "leaves no room"),
+        ("export.object=true export.crop=[0.4,-1,0.4,2,0.05,2]", "nothing but ground"),
         ("export.up=[0,0,0]", "no length"),
         ("export.camera_height=1 export.metres_per_unit=1", "Give one"),
         ("export.texture_size=100000", "export.texture_size"),
@@ -182,7 +184,7 @@ def test_a_run_stands_alone_and_keeps_its_photos_colours(trained, request, capsy
     points = torch.rand(100, 3) - 0.5
     assert torch.equal(alone.sdf.distance(points), model.sdf.distance(points))
     call(ndsdf.mesh)
-    after = trimesh.load("run/mesh.ply", process=False)
+    after = trimesh.load("run/mesh-without-photos.ply", process=False)
     assert (after.vertices == before.vertices).all() and (
         after.visual.vertex_colors == before.visual.vertex_colors
     ).all()
@@ -193,12 +195,27 @@ def test_a_run_stands_alone_and_keeps_its_photos_colours(trained, request, capsy
     asset = trimesh.load("asset.ply")
     nearest = before.visual.vertex_colors[KDTree(before.vertices).query(asset.vertices)[1]]
     assert np.abs(asset.visual.vertex_colors - nearest.astype(int)).mean() < 4
-    assert capsys.readouterr().out.count("photos cannot be read") == 3
+    assert capsys.readouterr().out.count("without the photos") == 3
 
-    call(ndsdf.export, f"data.path={trained / 'moved'}")
+    for words in (["out=asset.ply"], []):  # with the photos, it replaces what was made without them
+        call(ndsdf.export, f"data.path={trained / 'moved'}", "export.texture_size=256", *words)
     assert "and a texture" in capsys.readouterr().out
+    for verb, out in ((ndsdf.export, "run/asset.glb"), (ndsdf.mesh, "run/mesh.ply")):
+        with pytest.raises(InputError, match="holds the"):
+            call(verb, f"out={out}")
+    with pytest.raises(InputError, match="does not exist"):
+        call(ndsdf.mesh, "data.downscale=2", "run.allow_changes=true")
     with pytest.raises(InputError, match="mistyped"):
         call(ndsdf.mesh, "data.path=mistyped")
     edit(Path("run/trained-cameras.json"), lambda content: content["frames"][3].update(size=[0, 4]))
     with pytest.raises(InputError, match=r"damaged at frames\.3\.size"):
         call(ndsdf.mesh)
+
+
+def test_a_scene_that_has_lost_a_photo_still_meshes(trained, capsys):
+    (trained / "scene/3.png").rename(trained / "3.png")
+    try:
+        call(ndsdf.mesh)
+    finally:
+        (trained / "3.png").rename(trained / "scene/3.png")
+    assert "lost 1 of its 24 frames" in capsys.readouterr().out and Path("run/mesh-without-photos.ply").is_file()

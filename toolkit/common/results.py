@@ -46,10 +46,13 @@ class Results:
 
     A file that no ledger lists is somebody else's, unless the new one equals it. In a folder that the first release
     filled, one that matches `unlisted` may also be an earlier result, and is moved into replaced/.
+    Results of a `lesser` kind are replaced too.
     """
 
-    def __init__(self, folder: Path, kind: str, inputs: Iterable[Path] = (), unlisted: tuple[str, ...] = ()) -> None:
-        self.folder, self._kind = folder, kind
+    def __init__(
+        self, folder: Path, kind: str, inputs: Iterable[Path] = (), unlisted: tuple[str, ...] = (), lesser: str = ""
+    ) -> None:
+        self.folder, self._kind, self._lesser = folder, kind, lesser
         self._inputs = {identity for path in inputs if (identity := _identity(path))}
         self._run = run_folder_of(folder)
         self._old_root, self._unlisted = folder if unlisted else self._run, unlisted or _UNLISTED_RESULTS
@@ -110,7 +113,7 @@ class Results:
         checksum = _checksum(path) if entries else None
         if entries and (self._kind, checksum) not in entries:  # a command that shares the folder may have replaced it
             entries = _read_ledger(self.folder)[self._name(path)]
-        if (self._kind, checksum) in entries:
+        if (self._kind, checksum) in entries or (self._lesser, checksum) in entries:
             return True
         if kinds := [kind for kind, listed in entries if listed == checksum]:
             raise InputError(f"{path} holds the {kinds[0]} of another command. Move it, or set out to another place.")

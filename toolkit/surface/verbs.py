@@ -27,6 +27,8 @@ from toolkit.surface.verb_settings import EvaluateSettings, ExportSettings, Prep
 from toolkit.training.settings import RunSettings
 from toolkit.training.step.accelerator import make_accelerator
 
+_EARLIER_COLORS = "The colours come from the run's mesh.ply, or else from its radiance field."
+
 
 def export_and_score(
     path: Path,
@@ -55,11 +57,11 @@ def mesh_verb(
     out: Path | None,
     accelerator: Accelerator,
 ) -> None:
-    path = check_out(out or run_folder / "mesh.ply", run_folder)
+    path = check_out(out or _default(run_folder / "mesh.ply", scene), run_folder)
     views_path = run_folder / f"previews/{path.stem}.png"
     scores = export_and_score(path, sdf, radiance, scene, settings, views_path, accelerator, run_folder / "mesh.ply")
     if accelerator.is_main_process:
-        _say_if_without_photos(scene, "The colours come from the run's mesh.ply, or else from its radiance field.")
+        _say_if_without_photos(scene, _EARLIER_COLORS)
         _print_results(scores | {"The mesh is": path})
 
 
@@ -73,14 +75,13 @@ def export_verb(
     out: Path | None,
     accelerator: Accelerator,
 ) -> None:
-    files = on_main_process(accelerator, lambda: AssetFiles(check_out(out or run_folder / "asset.glb", run_folder)))
+    path = out or _default(run_folder / "asset.glb", scene)
+    files = on_main_process(accelerator, lambda: AssetFiles(check_out(path, run_folder), scene.has_photos))
     mesh, cell = seen_surface(sdf, radiance, scene, **dict(meshing), accelerator=accelerator)
 
     def finish() -> None:
         if not scene.has_photos:
-            _say_if_without_photos(
-                scene, "A texture needs them, so the asset has the vertex colours of the run's mesh."
-            )
+            _say_if_without_photos(scene, f"The asset has no texture. {_EARLIER_COLORS}")
             take_colors(mesh, cell, run_folder / "mesh.ply", scene)
         print(*export_asset(files, mesh, cell, sdf, scene, settings, run_folder_of(run_folder)), sep="\n")
 
@@ -120,10 +121,15 @@ def prepare_verb(settings: PrepareSettings, data: SceneSettings, run: RunSetting
         print(f"{scene.describe()}\nTrain on it with data.path={out}")
 
 
+def _default(path: Path, scene: Scene) -> Path:
+    return path if scene.has_photos else path.with_stem(f"{path.stem}-without-photos")
+
+
 def _say_if_without_photos(scene: Scene, consequence: str) -> None:
     if not scene.has_photos:
-        print(f"note: the scene's photos cannot be read. {consequence} If they have moved, set data.path.")
-        print(*(f"  {cause}" for cause in scene.notes), sep="\n")
+        print(*(f"note: {cause}" for cause in scene.notes), sep="\n")
+        print(f"note: so the run's own cameras are used, without the photos. {consequence}")
+        print("note: if the scene has moved, set data.path.")
 
 
 def _print_results(results: Mapping[str, object]) -> None:

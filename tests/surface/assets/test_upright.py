@@ -7,7 +7,7 @@ from scipy.spatial.transform import Rotation
 
 from tests.surface import painted_room as room
 from toolkit.surface import ExportSettings
-from toolkit.surface.assets.upright import find_placement, find_up, floor_height
+from toolkit.surface.assets.upright import Placement, around_object, find_placement, find_up, floor_height
 
 
 def turned(seed, scale=1.0, **fields):
@@ -73,3 +73,11 @@ def test_the_scale(scale, metric, settings, camera_height, source):
     placement = find_placement(mesh, scene, room.CELL, ExportSettings(**settings))
     heights = trimesh.transform_points(scene.camera_centres, placement.from_cube)[:, 1]
     assert np.median(heights) == pytest.approx(camera_height, rel=0.01) and placement.scale_from.startswith(source)
+
+
+def test_an_object_is_squared_to_the_axes_and_stands_on_the_origin_unless_it_hangs_on_a_wall():
+    box = trimesh.creation.box([1, 2, 3], trimesh.transformations.rotation_matrix(np.radians(25), [0, 1, 0], [5, 0, 5]))
+    on_floor, on_wall = (around_object(box, Placement(np.eye(4), "", ""), np.eye(4)[[axis]]) for axis in (1, 2))
+    bounds = box.copy().apply_transform(on_floor.from_cube).bounds
+    np.testing.assert_allclose(bounds, [[-0.5, 0, -1.5], [0.5, 2, 1.5]], atol=1e-9)
+    np.testing.assert_allclose(on_wall.from_cube[:3, :3], np.eye(3))

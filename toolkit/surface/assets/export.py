@@ -13,7 +13,7 @@ from toolkit.surface.assets.floor_plan import save_floor_plan
 from toolkit.surface.assets.selection import box_planes, cut, looked_at_object, without_crumbs
 from toolkit.surface.assets.solid import solid_mesh
 from toolkit.surface.assets.texture import textured, vertex_colored
-from toolkit.surface.assets.upright import Placement, find_placement
+from toolkit.surface.assets.upright import Placement, around_object, find_placement
 from toolkit.surface.fields.sdf import SignedDistanceField
 from toolkit.surface.meshes.coloring import Painter, color_vertices
 from toolkit.surface.meshes.files import as_glb, fits_float32
@@ -37,7 +37,12 @@ def export_asset(
 ) -> list[str]:
     """Write the asset of the `whole` surface, which lies in the cube. Returns what to tell the user."""
     placement = find_placement(without_crumbs(whole, 20 * cell), scene, cell, settings)
-    kept, planes = _select(whole, cell, scene, placement, settings)
+    kept, planes = _cropped(whole, cell, placement, settings)
+    if settings.object:
+        kept, ground = looked_at_object(kept, scene.frames, cell)
+        planes, placement = np.concatenate([planes, ground]), around_object(kept, placement, ground)
+        if kept.extents.max() > 0.8 * whole.extents.max() and "object_mask" not in scene.maps:
+            print("note: the object spans the scene, so it may touch its surroundings. export.crop can cut it free.")
     kind = "object" if settings.object else scene.mode
     if files.format == ".stl":
         thickness = _THICKNESS[kind] * kept.extents.max()
@@ -72,24 +77,23 @@ def export_asset(
     files.results.write_json(files.transform, {name: each.tolist() for name, each in matrices.items()} | sources)
     with files.results.writing(files.plan) as partial:
         save_floor_plan(partial, upright, kind == "room", guessed)
-    if run_folder:
+    if run_folder and (scene.has_photos or not (run_folder / "previews" / ASSET_PREVIEW).exists()):
         _show_in_report(run_folder, upright, files.plan)
-    return _describe(files, upright, placement, size, guessed)
+    frame = ["The file itself has the input's axes and units."] * (settings.frame == "input")
+    ends = [f"The floor plan is {files.plan}", f"The asset is {files.path}"]
+    return [*_describe(upright, placement, size, guessed), *frame, *ends]
 
 
-def _select(
-    mesh: trimesh.Trimesh, cell: float, scene: Scene, placement: Placement, settings: ExportSettings
+def _cropped(
+    mesh: trimesh.Trimesh, cell: float, placement: Placement, settings: ExportSettings
 ) -> tuple[trimesh.Trimesh, np.ndarray]:
-    """The surface that is kept, and the planes (P, 4) at which it was cut."""
+    """The surface without crumbs and within the crop box, and the planes (P, 4) at which it was cut."""
     planes = np.empty((0, 4))
     mesh = without_crumbs(mesh, settings.crumb_cells * cell)
     if settings.crop:
         planes, bounds = box_planes(settings.crop, placement.from_cube), _moved(mesh, placement.from_cube).bounds
         if not len((mesh := cut(mesh, planes)).faces):
             raise InputError(f"export.crop holds none of the surface, which fills {bounds.ravel().round(2).tolist()}.")
-    if settings.object:
-        mesh, ground = looked_at_object(mesh, scene.frames, cell)
-        planes = np.concatenate([planes, ground])
     return (without_crumbs(mesh, settings.crumb_cells * cell) if len(planes) else mesh), planes
 
 
@@ -118,17 +122,17 @@ def _show_in_report(run_folder: Path, upright: trimesh.Trimesh, plan: Path) -> N
         print(f"note: the run's report does not show this asset: {error}")
 
 
-def _describe(files: AssetFiles, upright: trimesh.Trimesh, placement: Placement, size: int, guessed: bool) -> list[str]:
+def _describe(upright: trimesh.Trimesh, placement: Placement, size: int, guessed: bool) -> list[str]:
     width, height, depth = upright.extents
     has_texture = isinstance(upright.visual, trimesh.visual.TextureVisuals)
     texture = " and a texture of {}x{}".format(*upright.visual.material.baseColorTexture.size) if has_texture else ""  # type: ignore[union-attr]
     lines = [
         f"{len(upright.faces):,} faces{texture}, in {size / 1e6:.1f} MB",
-        f"{width:.2f} m wide, {height:.2f} m high and {depth:.2f} m deep",
+        f"{width:.3g} m wide, {height:.3g} m high and {depth:.3g} m deep",
         f"Up comes from {placement.up_from}, and the scale from {placement.scale_from}.",
     ]
     if guessed:
         lines.append(
             "note: to correct the scale, measure a length in this asset and set export.known_length=[that,true]."
         )
-    return [*lines, f"The floor plan is {files.plan}", f"The asset is {files.path}"]
+    return lines

@@ -1,5 +1,6 @@
 """An asset's file, and those that lie beside it."""
 
+import os
 import re
 import zlib
 from pathlib import Path
@@ -8,25 +9,27 @@ import trimesh
 from trimesh.exchange.obj import export_obj
 
 from toolkit.common.errors import InputError
-from toolkit.common.results import Results
-from toolkit.surface.meshes.files import as_glb, write_mesh
+from toolkit.surface.meshes.files import as_glb, guarded, write_mesh
 
 FORMATS = (".glb", ".obj", ".ply", ".stl")
+_LONGEST_NAME = 200
 
 
 class AssetFiles:
     """Refuses at once a place that it could not write to later."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, has_photos: bool) -> None:
         self.path, self.format = path, path.suffix.lower()
+        if len(os.fsencode(path.name)) > _LONGEST_NAME:
+            raise InputError(f"out's name leaves no room for the files beside it. Keep it to {_LONGEST_NAME} bytes.")
         if self.format not in FORMATS or path.is_dir():
             raise InputError(f"Cannot export to {path}. Set out to a file that ends in {', '.join(FORMATS)}.")
         self.plan, self.transform = (path.with_name(f"{path.name}.{end}") for end in ("plan.png", "transform.json"))
         # An OBJ names its material in a line of text, where readers stumble over spaces and more.
         name = re.sub(r"[^\w.-]", "_", path.stem, flags=re.ASCII)
-        self._material = name if name == path.stem else f"{name}-{zlib.crc32(bytes(Path(path.stem))):08x}"
+        self._material = name if name == path.stem else f"{name}-{zlib.crc32(os.fsencode(path.stem)):08x}"
         self._beside = [path.with_name(self._material + end) for end in (".mtl", ".texture.jpg")]
-        self.results = Results(path.parent, "asset")
+        self.results = guarded(path.parent, "asset", has_photos)
         self.results.check(path, self.plan, self.transform, *self._beside * (self.format == ".obj"))
 
     def write(self, mesh: trimesh.Trimesh, unlit: bool) -> int:

@@ -13,7 +13,7 @@ _CUT_HEIGHT = 1.2  # metres, as architects cut a plan
 
 
 def save_floor_plan(path: Path, mesh: trimesh.Trimesh, room: bool, scale_is_guessed: bool) -> None:
-    """A room is cut open, and its walls are drawn where they are cut. The axes are export.crop's."""
+    """A room of full height is cut open, and its walls are drawn where they are cut."""
     from matplotlib.collections import LineCollection
     from matplotlib.figure import Figure
 
@@ -23,7 +23,7 @@ def save_floor_plan(path: Path, mesh: trimesh.Trimesh, room: bool, scale_is_gues
     x, y, z = np.asarray(mesh.vertices).T
     depth = 100 * mesh.extents.max() + top - y  # multiplying by it undoes the perspective
     projected = np.column_stack([(x - left) / pixel * depth, (z - far) / pixel * depth, depth])
-    cut = min(_CUT_HEIGHT, bottom + 0.6 * (top - bottom)) if room and bottom < _CUT_HEIGHT else np.inf
+    cut = _CUT_HEIGHT if room and bottom < _CUT_HEIGHT and top > 1.5 * _CUT_HEIGHT else np.inf
     faces = np.flatnonzero(y[mesh.faces].min(1) < cut)
     nearest = rasterize(projected, np.asarray(mesh.faces)[faces], *size, False)[1]
     picture = colors_at(mesh, projected, np.where(nearest < 0, -1, faces[nearest]))

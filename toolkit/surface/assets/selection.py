@@ -13,6 +13,7 @@ from toolkit.surface.meshes.visibility import project
 from toolkit.surface.scenes.frames import Frame, evenly_spaced
 
 _GAZE = 48  # pixels across the middle of a picture, in which the object is sought
+_FEWEST_FACES = 100
 _GROUND_CELLS = 2.0  # how far from its plane the ground may lie, at least
 
 
@@ -44,10 +45,9 @@ def looked_at_object(mesh: trimesh.Trimesh, frames: Sequence[Frame], cell: float
     mesh = cut(mesh, planes)
     labels = component_labels(mesh)
     seen = [np.bincount(labels[faces], minlength=len(labels)) for faces in _gazes(mesh, frames)]
-    if not np.any(seen):
-        raise InputError("export.object finds nothing but ground in the middle of the pictures. Use export.crop.")
     # What lies behind the object is seen from one side alone, however large it is.
-    main = np.sqrt(seen).sum(0).argmax()
+    if not np.any(seen) or (labels == (main := np.sqrt(seen).sum(0).argmax())).sum() < _FEWEST_FACES:
+        raise InputError("export.object finds nothing but ground in the middle of the pictures. Use export.crop.")
     bounds = _bounds(mesh, labels)
     low, high = bounds[:, main] + np.array([[-1], [1]]) * (0.05 * np.ptp(bounds[:, main], axis=0).max() + 2 * cell)
     inside = ((bounds[0] > low) & (bounds[1] < high)).all(1)  # such as a leg that has come off

@@ -9,6 +9,7 @@ import numpy as np
 import trimesh
 from scipy import ndimage
 from scipy.spatial import KDTree
+from scipy.spatial.transform import Rotation
 
 from toolkit.surface.assets.decimation import decimate
 from toolkit.surface.scenes.layout import Cameras
@@ -19,6 +20,7 @@ _FACES = 20_000  # larger faces have truer normals
 _TOLERANCE = np.radians(8)  # within which a face counts as level or as plumb
 _CAMERA_HEIGHTS = {"room": 1.4, "object": 0.5}  # in metres, above the floor or what the object stands on
 _HAND_HELD = 1.0, 1.9  # metres above a room's floor
+_WITH_A_SENSOR = 0.25, 2.5  # whose depth is rarely in other units than metres
 
 
 class Placement(NamedTuple):
@@ -38,7 +40,8 @@ def find_placement(mesh: trimesh.Trimesh, scene: Scene, cell: float, settings: E
     normals, areas, centres = coarse.face_normals, coarse.area_faces / coarse.area, coarse.triangles_center
     rotations = np.stack([frame.camera_to_world[:3, :3] for frame in scene.frames])
     if settings.up is not None:
-        up, up_from = trimesh.unitize(np.array(settings.up) @ scene.to_world[:3, :3]), "export.up"
+        turn = scene.to_world[:3, :3] / scene.scale
+        up, up_from = trimesh.unitize(np.array(settings.up) / np.abs(settings.up).max() @ turn), "export.up"
     elif scene.up is not None:
         up, up_from = trimesh.unitize(scene.up), "the capture's gravity"
     else:
@@ -59,6 +62,20 @@ def find_placement(mesh: trimesh.Trimesh, scene: Scene, cell: float, settings: E
     from_cube = np.eye(4)
     from_cube[:3] = scale * np.column_stack([axes, -origin])
     return Placement(from_cube, up_from, scale_from)
+
+
+def around_object(mesh: trimesh.Trimesh, placement: Placement, ground: np.ndarray) -> Placement:
+    """The object stands on the origin, turned by under 45° into its smallest box. One on a wall keeps to the wall."""
+    points = trimesh.transform_points(mesh.vertices, placement.from_cube)
+    on_a_wall = (np.abs(ground[:, :3] @ placement.from_cube[1, :3]) < placement.scale / 2).any()
+    angles = np.radians([0.0] if on_a_wall else np.arange(-45.0, 45))
+    turns = Rotation.from_rotvec(angles[:, None] * [0, 1, 0]).as_matrix()
+    sides = np.ptp(turns[:, ::2] @ points[:: len(points) // 5000 + 1].T, axis=2)
+    move = np.eye(4)
+    move[:3, :3] = turns[sides.prod(1).argmin()]
+    low, high = (points := points @ move[:3, :3].T).min(0), points.max(0)
+    move[:3, 3] = -(low + (high - low) * [0.5, 0, 0.5])
+    return placement._replace(from_cube=move @ placement.from_cube)
 
 
 def find_up(normals: np.ndarray, areas: np.ndarray, rotations: np.ndarray) -> tuple[np.ndarray, str]:
@@ -124,13 +141,15 @@ def _axes(up: np.ndarray, normals: np.ndarray, areas: np.ndarray, rotations: np.
 def _scale(scene: Scene, settings: ExportSettings, distance: float, where: str) -> tuple[float, str]:
     """Metres per unit of the cube, and how they are known. `distance` is the cameras', in that unit."""
     usual, given = settings.camera_height or _CAMERA_HEIGHTS[scene.mode], distance * scene.scale
+    measured = "sensor_depth" in scene.maps
+    low, high = _WITH_A_SENSOR if measured else _HAND_HELD
     if settings.metres_per_unit:
         scale, source = scene.scale * settings.metres_per_unit, "export.metres_per_unit"
     elif settings.camera_height:
         scale, source = usual / distance, f"export.camera_height, as the cameras' distance {where}"
     elif scene.metric:
         scale, source = scene.scale, "the capture's metres"
-    elif scene.mode == "room" and _HAND_HELD[0] < given < _HAND_HELD[1]:
+    elif low < given < high and (measured or scene.mode == "room"):
         scale, source = (
             scene.scale,
             f"a guess that the input is in metres, which puts the cameras {given:.2f} m {where}",

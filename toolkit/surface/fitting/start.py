@@ -39,9 +39,9 @@ def with_trained_cell(scene: Scene, facts: Mapping[str, Any]) -> Scene:
     return replace(scene, cell=facts["cell"] / scene.scale) if same_scene else scene
 
 
-def fitted_to_weights(scene: Scene, cfg: RecipeConfig, trained: bool = False) -> Scene:
-    """`with_trained_cell` for the weights that `cfg` would resume or start from, or for its `trained` run's."""
-    source = cfg.run.dir if trained else resumed_checkpoint(cfg.run, recipe_name(type(cfg))) or cfg.run.init_from
+def fitted_to_weights(scene: Scene, cfg: RecipeConfig) -> Scene:
+    """`with_trained_cell` for the weights that `cfg` would resume or start from."""
+    source = resumed_checkpoint(cfg.run, recipe_name(type(cfg))) or cfg.run.init_from
     return with_trained_cell(scene, read_weights(source)[1].get("facts", {})) if source and scene.cell else scene
 
 
@@ -49,14 +49,19 @@ def trained_scene(cfg: RecipeConfig) -> Scene:
     """The scene of the run in run.dir, by the sections `data` and `prepare`; or else its stored cameras."""
     if cfg.run.dir is None or not cfg.run.dir.is_dir():
         raise InputError("This needs a trained run. Set run.dir to its folder.")
+    stored, about = (run_folder_of(cfg.run.dir) or cfg.run.dir) / CAMERAS_FILE, read_weights(cfg.run.dir)[1]
+    # With other settings, such as a mistyped new place, a scene that cannot be read is an error.
+    as_trained = about.get("config", {}).get("data", {}).items() <= dict(cfg)["data"].model_dump(mode="json").items()
+    can_do_without, trained_frames = as_trained and stored.is_file(), about.get("facts", {}).get("frames", 0)
     try:
-        return fitted_to_weights(load_scene(dict(with_prepared_scene(cfg))["data"]), cfg, trained=True)
+        scene = load_scene(dict(with_prepared_scene(cfg))["data"])
     except InputError as error:
-        stored = (run_folder_of(cfg.run.dir) or cfg.run.dir) / CAMERAS_FILE
-        trained_on = read_weights(cfg.run.dir)[1].get("config", {}).get("data", {}).get("path")
-        if not stored.is_file() or str(dict(cfg)["data"].path) != trained_on:  # a mistyped new place is an error
+        if not can_do_without:
             raise
         return replace(stored_scene(stored), notes=(str(error),))
+    if can_do_without and (lost := trained_frames - len(scene.frames)) > 0:
+        return replace(stored_scene(stored), notes=(f"The scene has lost {lost} of its {trained_frames} frames.",))
+    return with_trained_cell(scene, about.get("facts", {}))
 
 
 def make_sdf(settings: SdfSettings, grid: GridSettings, scene: Scene) -> tuple[SignedDistanceField, int]:

@@ -1,6 +1,7 @@
 """From a trained field to a mesh file in the input's coordinates."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -13,7 +14,6 @@ from accelerate import Accelerator
 from scipy.spatial import KDTree
 
 from toolkit.common.errors import InputError
-from toolkit.common.results import Results, writing_result
 from toolkit.common.sharing import on_main_process, share_work
 from toolkit.surface.fields.fused_start import FusedField
 from toolkit.surface.fields.heads import RadianceField
@@ -21,7 +21,7 @@ from toolkit.surface.fields.sdf import SignedDistanceField
 from toolkit.surface.meshes.coloring import Painter, color_vertices
 from toolkit.surface.meshes.drawing import save_mesh_views
 from toolkit.surface.meshes.extraction import extract_surface, in_largest_components, keep_faces
-from toolkit.surface.meshes.files import FORMATS, write_mesh
+from toolkit.surface.meshes.files import FORMATS, guarded, write_mesh
 from toolkit.surface.meshes.guesses import guessed_faces
 from toolkit.surface.meshes.visibility import seen_faces
 from toolkit.surface.scenes.scene import Scene
@@ -72,7 +72,7 @@ def export_mesh(
     """
     if path.suffix.lower() not in FORMATS or path.is_dir():
         raise InputError(f"Cannot write a mesh as {path}. Name a file that ends in {', '.join(FORMATS)}.")
-    on_main_process(accelerator, lambda: Results(path.parent, "mesh").check(path))
+    on_main_process(accelerator, lambda: guarded(path.parent, "mesh", scene.has_photos).check(path))
     options = resolution, cull, components, bounds_scale, accelerator, cell_size, min_views
     mesh, cell = seen_surface(sdf, radiance, scene, *options)
     if scene.has_photos:
@@ -82,7 +82,7 @@ def export_mesh(
 
     placed = mesh.copy().apply_transform(scene.to_world)
     placed.vertex_normals = trimesh.unitize(mesh.vertex_normals @ np.linalg.inv(scene.to_world[:3, :3]))  # type: ignore[method-assign]
-    on_main_process(accelerator, lambda: _write(path, placed))
+    on_main_process(accelerator, lambda: _write(path, placed, scene.has_photos))
     if views_path is not None:
         on_main_process(accelerator, lambda: save_mesh_views(views_path, mesh, scene))
     return placed
@@ -137,7 +137,7 @@ def seen_surface(
 
 def take_colors(mesh: trimesh.Trimesh, cell: float, earlier: Path, scene: Scene) -> None:
     """From an earlier mesh of the run, wherever that is near. It may hold all that is left of the photos."""
-    if earlier.is_file():
+    with suppress(InputError):  # it may have gone too
         vertices, _, colors, _ = read_mesh(earlier)
         spacing = np.median(KDTree(vertices).query(vertices[:: len(vertices) // 500 + 1], 2)[0][:, 1]) / scene.scale
         tree = KDTree(trimesh.transform_points(vertices, np.linalg.inv(scene.to_world)))
@@ -150,6 +150,6 @@ def _photo_colors(mesh: trimesh.Trimesh, cell: float, scene: Scene) -> np.ndarra
     return np.asarray(mesh.visual.vertex_colors)  # type: ignore[union-attr]
 
 
-def _write(path: Path, mesh: trimesh.Trimesh) -> None:
-    with writing_result(path, "mesh") as partial:
+def _write(path: Path, mesh: trimesh.Trimesh, has_photos: bool) -> None:
+    with guarded(path.parent, "mesh", has_photos).writing(path) as partial:
         write_mesh(partial, mesh)

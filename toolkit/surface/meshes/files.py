@@ -10,9 +10,17 @@ import numpy as np
 import trimesh
 from trimesh.exchange.gltf import export_glb
 
+from toolkit.common.results import Results
+
 FORMATS = (".ply", ".obj", ".glb")
 _MAX_ROUNDING = 1e-5  # of the mesh's size
 _UNLIT = "KHR_materials_unlit"
+
+
+def guarded(folder: Path, kind: str, has_photos: bool) -> Results:
+    """What is made without the photos must not replace what was made with them, as that cannot be made again."""
+    lesser = f"{kind} without photos"
+    return Results(folder, kind, lesser=lesser) if has_photos else Results(folder, lesser)
 
 
 def write_mesh(path: Path, mesh: trimesh.Trimesh) -> None:

@@ -52,8 +52,7 @@ def read_transforms(path: Path, content: Any, reader_version: int = 2) -> Captur
     if reader_version > 1 and depths.is_dir() and not named:
         shots, doubts = with_predictions(shots, depths, points)
         warnings += doubts
-    to_world, metric = np.linalg.inv(applied), any("sensor_depth" in shot.maps for shot in shots)
-    return Capture("transforms.json", path, shots, to_world, points=points, warnings=tuple(warnings), metric=metric)
+    return Capture("transforms.json", path, shots, np.linalg.inv(applied), points=points, warnings=tuple(warnings))
 
 
 def _shots(path: Path, description: Description, reader_version: int) -> list[Shot]:
