@@ -38,7 +38,7 @@ def assert_is_the_ball(mesh, tolerance=0.03):
     ("sampler", "density"),
     [
         ("cached", "volsdf"),
-        ("hierarchical", "neus"),
+        pytest.param("hierarchical", "neus", marks=pytest.mark.slow),
         ("occupancy", "neus"),
         pytest.param("error_bounded", "volsdf", marks=pytest.mark.slow),  # the published presets' tests run it too
         pytest.param("cached", "neus", marks=pytest.mark.slow),
@@ -51,7 +51,10 @@ def test_each_sampler_with_each_density_reconstructs_a_masked_ball(sampler, dens
 
 
 # Without sparse points, 15 photos do not always keep the slower nerf++ and the surface from swapping their parts.
-@pytest.mark.parametrize(("kind", "write"), [("grid", ball.write_transforms), ("nerf++", ball.write_colmap)])
+@pytest.mark.parametrize(
+    ("kind", "write"),
+    [("grid", ball.write_transforms), pytest.param("nerf++", ball.write_colmap, marks=pytest.mark.slow)],
+)
 def test_a_background_takes_the_sky_and_leaves_the_ball(kind, write):
     mesh = reconstruct(write("scene"), f"background.kind={kind}", "mesh.components=1")
     assert_is_the_ball(mesh)

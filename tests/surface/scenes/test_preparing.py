@@ -239,6 +239,7 @@ def test_a_video_gets_its_true_poses():
         "data.path=clip: 1.mp4",
         "out=out",
         "prepare.frames=8",
+        "run.threads=1",  # with more, COLMAP's result varies, and now and then lacks frames
         f"prepare.depth_model={tiny_depth_model('depth')}",
     )
     output = launch("recipes/ndsdf.py", *words).stdout

@@ -25,7 +25,7 @@ def estimate_poses(project: Path, in_sequence: bool, seed: int = 0) -> None:
     colmap.extract_features(database, images, camera_mode=colmap.CameraMode.PER_FOLDER, extraction_options=extraction)
     # Sequential matching also tries neighbours at doubling distances, which closes short loops.
     match = colmap.match_sequential if in_sequence and count > _MAX_FOR_ALL_PAIRS else colmap.match_exhaustive
-    match(database, matching_options={"num_threads": threads})
+    match(database, matching_options={"num_threads": threads}, verification_options={"ransac": {"random_seed": seed}})
 
     partial = project / ".sparse.partial"
     shutil.rmtree(partial, ignore_errors=True)
