@@ -40,7 +40,8 @@ def execute(name, steps):
 
 def test_the_room_notebook():
     _, pages, bars = execute("room", 100)
-    assert bars == 2 and [page.startswith("<iframe") for page in pages] == [False, True, True]
+    assert bars == 4, "each of two runs has one bar for its steps and one for colouring its mesh"
+    assert [page.startswith("<iframe") for page in pages] == [False, True, True]
     assert "data:image/" in pages[0] and "<svg" in pages[0]
     assert summary("runs/room/manhattan")["metrics"]["manhattan"] > 0
     plain, changed = (weights(f"runs/room/{name}") for name in ("plain", "manhattan"))

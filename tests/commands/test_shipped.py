@@ -54,7 +54,7 @@ def test_an_edited_copy_trains_resumes_and_exports_from_another_folder():
         "Next:",
         "python",
         str(copy),
-        "render",
+        "export",
         f"run.dir={Path('a').absolute()}",
     ]
     fork(copy, "mesh", "run.dir=a", "out=room.glb")
