@@ -89,6 +89,8 @@ def _new_folder(recipe: str) -> Path:
 
 def describe_environment(accelerator: Accelerator) -> dict[str, Any]:
     on_gpu = accelerator.device.type == "cuda"
+    # Each use of a distribution's `name`, `version` or `metadata` parses its whole README again.
+    packages = (distribution.metadata for distribution in importlib.metadata.distributions())
     return {
         "command": sys.argv,
         "python": platform.python_version(),
@@ -99,5 +101,5 @@ def describe_environment(accelerator: Accelerator) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "precision": accelerator.mixed_precision,
         "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "packages": dict(sorted((p.name, p.version) for p in importlib.metadata.distributions() if p.name)),
+        "packages": dict(sorted((package["Name"], package["Version"]) for package in packages if "Name" in package)),
     }
