@@ -13,6 +13,7 @@ from typing import Any, get_type_hints
 import torch
 
 from toolkit.common.errors import InputError, did_you_mean
+from toolkit.common.garbage_collection import existing_objects_frozen
 from toolkit.training.config.layers import is_override, load_config
 from toolkit.training.config.recipe_files import presets_of, recipe_name
 from toolkit.training.settings import RecipeConfig, flatten, leaf_fields
@@ -20,6 +21,7 @@ from toolkit.training.settings import RecipeConfig, flatten, leaf_fields
 Verb = Callable[[Any], object]
 
 
+@existing_objects_frozen()
 def main(train: Verb, *other_verbs: Verb) -> None:
     """Call the verb that the command line names, `train` by default, with the config that it describes.
 
