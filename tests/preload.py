@@ -4,6 +4,11 @@ import importlib
 
 from toolkit.commands.ranks import import_for_later_forks
 
+LAZY_PACKAGES = "images", "surface", "segmentation", "pretraining", "video"
+
+for package in map(importlib.import_module, [f"toolkit.{name}" for name in LAZY_PACKAGES]):
+    for name in package.__all__:
+        getattr(package, name)
 for name in ("ndsdf", "segment", "mae", "video_decoder"):
     importlib.import_module(f"recipes.{name}")
 import_for_later_forks(
@@ -14,9 +19,15 @@ import_for_later_forks(
         "diffusers.models.unets.unet_2d_condition",
         "matplotlib.backends.backend_agg",
         "matplotlib.figure",
+        "numba",
         "tests.helpers",
         "timm",
         "toolkit.commands",
+        "toolkit.surface.kernels.adam_numba",
+        "toolkit.surface.kernels.compositing_numba",
+        "toolkit.surface.kernels.sampling_numba",
+        "toolkit.surface.scenes.normalise",
+        "toolkit.surface.scenes.readers.built_in",
         "torch._dynamo",
         "torch.utils.tensorboard",
     ]

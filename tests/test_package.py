@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, environment
+
+RECIPES = sorted((ROOT / "recipes").glob("[!_]*.py"))
 
 
 def test_importing_the_toolkit_loads_no_domain_library():
@@ -17,6 +19,30 @@ def test_importing_the_toolkit_loads_no_domain_library():
     assert "torch" in loaded and not loaded & {"numba", "trimesh", "skimage", "matplotlib", "timm", "torchvision"}
 
 
+@pytest.fixture(scope="module")
+def loaded_by_help():
+    """The modules after each recipe's --help. Each is forked, so that PyTorch is imported once."""
+    code = """
+import contextlib, io, os, runpy, sys, toolkit
+for recipe in sys.argv[1:]:
+    if not os.fork():
+        sys.argv = [recipe, "--help"]
+        with contextlib.redirect_stdout(io.StringIO()):
+            runpy.run_path(recipe, run_name="__main__")
+        print(os.path.basename(recipe), *sys.modules, flush=True)
+        os._exit(0)
+    assert os.wait()[1] == 0
+"""
+    output = subprocess.check_output([sys.executable, "-c", code, *RECIPES], text=True, env=environment())
+    return {name: set(modules) for name, *modules in map(str.split, output.splitlines())}
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.name)
+def test_help_loads_no_slow_library(recipe, loaded_by_help):
+    slow = {"numba", "scipy", "trimesh", "skimage", "matplotlib", "torch._dynamo", "timm", "diffusers"}
+    assert loaded_by_help[recipe.name] & {"torch", *slow} == {"torch"}
+
+
 def test_every_package_ships():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
@@ -25,7 +51,7 @@ def test_every_package_ships():
     assert callable(importlib.import_module("toolkit.recipes.template").train)
 
 
-@pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("[!_]*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.name)
 def test_recipes_use_only_public_names(recipe):
     used, packages = set(), ("surface", "segmentation", "pretraining", "video")
     for node in ast.walk(ast.parse(recipe.read_text())):

@@ -1,6 +1,7 @@
 """What the toolkit assumes of other libraries' private names, each against their public behaviour."""
 
 import ast
+import hashlib
 import multiprocessing
 import warnings
 
@@ -105,6 +106,18 @@ def test_a_vit_adds_its_class_token_and_positions():
     vit, patches = timm.models.VisionTransformer(8, 4, embed_dim=6, depth=1, num_heads=1), torch.randn(1, 4, 6)
     expected = torch.cat([vit.cls_token, patches], 1) + vit.pos_embed
     torch.testing.assert_close(private.add_prefix_and_positions(vit, patches), expected)
+
+
+def test_the_compiler_calls_a_constant_function_once_in_place_of_tracing_it():
+    calls = []
+
+    @private.constant_when_compiled
+    def factor():
+        calls.append(None)
+        return hashlib.md5(b"").digest()[0]  # which the compiler cannot trace
+
+    scale = torch.compile(lambda x: x * factor(), backend="eager", fullgraph=True)
+    assert [scale(torch.ones(())).item() for _ in range(2)] == [0xD4, 0xD4] and len(calls) == 1
 
 
 def test_pydantic_skips_a_marked_init_for_a_nested_model():

@@ -1,7 +1,7 @@
 """Every use of another library's private names, so that an upgrade which drops one fails here and in one test file."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator
@@ -9,6 +9,8 @@ from accelerate.state import AcceleratorState, GradientState
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.optim import Optimizer
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 BatchNormBase, NormBase = _BatchNorm, _NormBase  # the second also covers InstanceNorm
 
@@ -64,6 +66,12 @@ def exclude_from_ddp(model: nn.Module, parameter_names: list[str]) -> None:
 
 def add_prefix_and_positions(timm_vit: Any, patch_tokens: Tensor) -> Tensor:
     return timm_vit._pos_embed(patch_tokens)
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that it takes to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def mark_as_base_init(init: Callable[..., None]) -> None:

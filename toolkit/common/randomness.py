@@ -11,12 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from toolkit.common.private_names import constant_when_compiled
+
 # SplitMix64's constants, as signed 64-bit integers.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def derive_seed(*parts: int | str) -> int:
     """A 63-bit hash. Adding the parts would make seed 0 at epoch 1 repeat seed 1 at epoch 0."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1

@@ -1,26 +1,32 @@
 """Self-supervised pre-training and the use of what it learns: images, encoders, decoders, optimizers and measures."""
 
-from toolkit.pretraining.classification import ClassScores, save_predictions
-from toolkit.pretraining.data.samples import ImageData, ImageSamples, load_data, load_labelled
-from toolkit.pretraining.features import evaluating, extract
-from toolkit.pretraining.models.building import make_encoder, open_source
-from toolkit.pretraining.models.decoders import Decoder, make_decoder
-from toolkit.pretraining.models.encoder import Encoder, check_batch_norms, synchronize_batch_norms
-from toolkit.pretraining.models.patches import patch_statistics, patchify, share_of, split_by_draws, unpatchify
-from toolkit.pretraining.models.sources import magnitude
-from toolkit.pretraining.monitor import Monitor
-from toolkit.pretraining.optimizer import Schedule, make_optimizer
-from toolkit.pretraining.products import embed_images, export_encoder, images_to_use
-from toolkit.pretraining.restoration import Restoration, held_out_loss
-from toolkit.pretraining.settings import (
-    DataSettings,
-    DecoderSettings,
-    EncoderSettings,
-    MonitorSettings,
-    OptimizerSettings,
-)
+from typing import TYPE_CHECKING
 
-Samples = ImageSamples  # its name in the first release
+from toolkit.common.lazy_names import lazy_names
+
+if TYPE_CHECKING:
+    from toolkit.pretraining.classification import ClassScores, save_predictions
+    from toolkit.pretraining.data.samples import ImageData, ImageSamples, load_data, load_labelled
+    from toolkit.pretraining.data.samples import ImageSamples as Samples  # its name in the first release
+    from toolkit.pretraining.features import evaluating, extract
+    from toolkit.pretraining.models.building import make_encoder, open_source
+    from toolkit.pretraining.models.decoders import Decoder, make_decoder
+    from toolkit.pretraining.models.encoder import Encoder, check_batch_norms, synchronize_batch_norms
+    from toolkit.pretraining.models.patches import patch_statistics, patchify, share_of, split_by_draws, unpatchify
+    from toolkit.pretraining.models.sources import magnitude
+    from toolkit.pretraining.monitor import Monitor
+    from toolkit.pretraining.optimizer import Schedule, make_optimizer
+    from toolkit.pretraining.products import embed_images, export_encoder, images_to_use
+    from toolkit.pretraining.restoration import Restoration, held_out_loss
+    from toolkit.pretraining.settings import (
+        DataSettings,
+        DecoderSettings,
+        EncoderSettings,
+        MonitorSettings,
+        OptimizerSettings,
+    )
+else:
+    __getattr__, __dir__ = lazy_names(__name__)
 
 __all__ = [
     "ClassScores",

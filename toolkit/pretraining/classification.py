@@ -14,9 +14,8 @@ import torch.nn.functional as F
 from toolkit.common.errors import InputError
 from toolkit.common.files import finite_or_none
 from toolkit.common.results import Results, writing_result
-from toolkit.pretraining.data.samples import Images
+from toolkit.pretraining.data.samples import Images, unreadable_remark
 from toolkit.pretraining.features import Features
-from toolkit.pretraining.products import unreadable_remark
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 from toolkit.common.errors import InputError
 from toolkit.common.results import Results, check_out, writing_result
 from toolkit.pretraining.data.listing import list_files
-from toolkit.pretraining.data.samples import Images
+from toolkit.pretraining.data.samples import Images, unreadable_remark
 from toolkit.pretraining.features import extract
 from toolkit.pretraining.models.building import trained_encoder
 from toolkit.pretraining.models.encoder import Encoder
@@ -116,7 +116,3 @@ def embed_images(
         with writing_result(out, "features") as partial:
             np.savez(partial, features=features.values.numpy(), names=names)
         print(f"{len(names):,} features of width {encoder.width} are in {out}{unreadable_remark(images, len(names))}")
-
-
-def unreadable_remark(images: Images, done: int) -> str:
-    return f"; {len(images) - done:,} images could not be read" if done < len(images) else ""

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import timm
 from pydantic import (
     Field,
     NonNegativeFloat,
@@ -71,8 +70,11 @@ class EncoderSettings(Settings):
     def _pin_folder(cls, name: str) -> str:
         """Saved settings must mean the same from another working directory."""
         folder = Path(name).expanduser()
-        is_model = timm.is_model(name) or name in ("micro_vit", "mini_vit", "mini_resnet")
-        return str(folder.absolute()) if name and folder.is_dir() and not is_model else name
+        if name in ("", "micro_vit", "mini_vit", "mini_resnet") or not folder.is_dir():
+            return name
+        import timm  # slow to load, and --help needs none of it
+
+        return name if timm.is_model(name) else str(folder.absolute())
 
 
 class DecoderSettings(Settings):

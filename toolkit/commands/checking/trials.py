@@ -118,5 +118,6 @@ def _take_part(recipe: Path, words: list[str], plan: Plan) -> None:
         sys.exit(2)
     own = recipe.absolute().parent
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
-    libraries = [name for name, file in files.items() if file and "-packages" in file and Path(file).parent != own]
+    others = {name: file for name, file in files.items() if file and Path(file).parent != own}
+    libraries = [name for name, file in others.items() if "-packages" in file or name.startswith("toolkit.")]
     (plan.notes / "modules.txt").write_text("\n".join(libraries))

@@ -220,3 +220,7 @@ def _choose_stored_size(files: Files, size: tuple[int, int]) -> tuple[int, int]:
             continue  # decoding will name it
     height, width = np.minimum(np.max(sizes or [size], axis=0), 2 * np.array(size)).tolist()
     return height, width
+
+
+def unreadable_remark(images: Images, done: int) -> str:
+    return f"; {len(images) - done:,} images could not be read" if done < len(images) else ""

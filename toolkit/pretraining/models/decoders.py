@@ -1,23 +1,27 @@
 """From N tokens back to N patches of pixels. A decoder's `project` takes the encoder's tokens to its `width`."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
-from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from toolkit.common.errors import InputError
 from toolkit.pretraining.models.encoder import Encoder, run_blocks, set_norm_eps
 from toolkit.pretraining.models.patches import patchify, sincos_positions, unpatchify
-from toolkit.pretraining.models.sources import Source
 from toolkit.pretraining.settings import DecoderSettings
+
+if TYPE_CHECKING:  # it loads timm
+    from toolkit.pretraining.models.sources import Source
 
 
 class TransformerDecoder(nn.Module):
     positions: Tensor
 
     def __init__(self, encoder: Encoder, settings: DecoderSettings, masks: bool) -> None:
+        from timm.models.vision_transformer import Block  # slow to load, and --help needs none of it
+
         super().__init__()
         width, self.checkpointing = settings.width, encoder.checkpointing
         self.project = nn.Linear(encoder.width, width)
@@ -60,7 +64,7 @@ Decoder = TransformerDecoder | ImageDecoder
 
 
 def make_decoder(
-    settings: DecoderSettings, encoder: Encoder, source: Source, image_network: Callable[[], nn.Module], masks: bool
+    settings: DecoderSettings, encoder: Encoder, source: "Source", image_network: Callable[[], nn.Module], masks: bool
 ) -> Decoder:
     """Also prepares the encoder: from scratch it gets MAE's initialisation, and its position embeddings are frozen.
 

@@ -1,14 +1,14 @@
-"""A timm network with its input statistics and its prompts. B images, N patch tokens of width D."""
+"""A timm network with its input statistics and its prompts. B images, N patch tokens of width D.
+
+timm is imported where it is used: it takes seconds to load, and a recipe's --help needs none of it.
+"""
 
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-import timm
 import torch
-from timm.layers import convert_sync_batchnorm
-from timm.models import ResNet, VisionTransformer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -52,6 +52,8 @@ class Encoder(nn.Module):
     network: Any
 
     def __init__(self, spec: EncoderSpec, drop_path: float = 0, checkpointing: bool = False) -> None:
+        import timm
+
         super().__init__()
         self.spec, self.checkpointing = spec, checkpointing
         self.origin = "random weights"
@@ -80,6 +82,8 @@ class Encoder(nn.Module):
 
     @property
     def is_vit(self) -> bool:
+        from timm.models import VisionTransformer
+
         return type(self.network) is VisionTransformer
 
     @property
@@ -136,6 +140,8 @@ class Encoder(nn.Module):
 
 def synchronize_batch_norms(model: nn.Module) -> None:
     """Convert to SyncBatchNorm in place. torch's own conversion drops the activations that timm fuses in."""
+    from timm.layers import convert_sync_batchnorm
+
     convert_sync_batchnorm(model)
 
 
@@ -147,6 +153,8 @@ def check_batch_norms(model: nn.Module, own_batch: int, microbatch_size: int | N
 
 
 def has_plain_stem(network: nn.Module) -> bool:
+    from timm.models import ResNet
+
     return isinstance(network, ResNet) and isinstance(network.conv1, nn.Conv2d)
 
 

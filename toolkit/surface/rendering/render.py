@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +11,11 @@ from torch import Tensor
 
 from toolkit.common.sharing import gather_parts, place_among_processes
 from toolkit.surface.cameras.rays import Rays
-from toolkit.surface.cameras.views import Views
 from toolkit.surface.rendering.probes import Probes
 from toolkit.surface.rendering.samplers.base import RaySamples
+
+if TYPE_CHECKING:  # it loads SciPy, which a recipe's --help does not need
+    from toolkit.surface.cameras.views import Views
 
 _RAYS_PER_CHUNK = 1024
 
@@ -43,7 +45,7 @@ _OF_RAYS = {"photo": "rgb", **{name: name for name in ("usable", "prior_mask", "
 
 @torch.no_grad()
 def render_view(
-    renderer: Renderer, views: Views, index: int, stride: int = 1, accelerator: Accelerator | None = None
+    renderer: Renderer, views: "Views", index: int, stride: int = 1, accelerator: Accelerator | None = None
 ) -> dict[str, np.ndarray]:
     """(H, W, ...) maps of every `stride`-th pixel: the render's per-ray fields, the photo and its priors.
 

@@ -1,15 +1,19 @@
 """A capture, moved into the cube [-1, 1]³ and ready to train on."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from toolkit.common.fingerprints import fingerprint_files
-from toolkit.surface.scenes.capture import SparsePoints
-from toolkit.surface.scenes.frames import Frame
-from toolkit.surface.scenes.layout import Mode
+
+if TYPE_CHECKING:  # these load SciPy and trimesh, which a recipe's --help does not need
+    from toolkit.surface.scenes.capture import SparsePoints
+    from toolkit.surface.scenes.frames import Frame
+    from toolkit.surface.scenes.layout import Mode
 
 _WORDS = {
     "sensor_depth": "sensor depth",

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
-from matplotlib import colormaps
 
 from toolkit.common.errors import InputError
 from toolkit.segmentation.data.labels.classes import STRAY, Classes, label_values, show_value
@@ -205,6 +204,8 @@ def _palette_colors(masks: Masks, values: tuple[int, ...]) -> tuple[int, ...] | 
 
 
 def _distinct_colors(count: int) -> tuple[int, ...]:
+    from matplotlib import colormaps  # slow to load, and --help needs none of it
+
     pairs = colormaps["tab20"](np.arange(20))[:, :3]  # each strong colour is followed by its pale twin
     more = np.random.default_rng(0).uniform(0.1, 1, (max(count - 20, 0), 3))
     return tuple(pack(np.rint(255 * np.concatenate([pairs[::2], pairs[1::2], more])[:count]).astype(int)).tolist())
