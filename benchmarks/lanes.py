@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from numba import float32, njit, uint32, uint64
 
-from toolkit.surface.kernels import grid_numba
-from toolkit.surface.kernels.grid_layout import HASH_Y, HASH_Z, GridLayout, make_layout
+from toolkit.surface.kernels.grid import cpu as grid_numba
+from toolkit.surface.kernels.grid.layout import HASH_Y, HASH_Z, GridLayout, make_layout
 
 Array = np.ndarray
 BLOCK = 256

@@ -14,14 +14,23 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from accelerate import Accelerator
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 import toolkit
-from toolkit import Adjustable, InputError, Noise, PerCommand, Run, Settings, Weight, masked_mean, ramp, surface
-from toolkit.surface import Landmarks, OptimizerSettings, Rays, Render, Scene, angle_gate, build_optimizer, composite
+from toolkit import Adjustable, InputError, Noise, PerCommand, Run, Settings, Weight, ramp, surface
+from toolkit.surface import (
+    Landmarks,
+    OptimizerSettings,
+    Rays,
+    Render,
+    Scene,
+    angle_gate,
+    build_optimizer,
+    composite,
+    masked_mean,
+)
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Terms = dict[str, Tensor]
@@ -163,7 +172,7 @@ def unbiasing_gate(stored_angle: Tensor) -> Tensor:
 
 
 class Schedule(NamedTuple):
-    """The numbers are scalar tensors on the host: those mix with any device, and floats would cause recompiles."""
+    """The numbers are scalar tensors, as floats would cause recompiles."""
 
     guided: bool  # whether the angle steers pixel sampling and the colour loss
     unbiased: bool
@@ -187,6 +196,7 @@ class Model(nn.Module):
         self.background = surface.make_background(cfg.background, cfg.grid, scene)
         self.backdrop, self.closed = surface.choose_backdrop(cfg.background, scene)
         self.density = surface.make_density(cfg.density, self.closed)
+        self._as_tensors = surface.StepNumbers()
 
     def set_step(self, step: int) -> None:
         """Move the grids' active levels and the schedule to where they are after `step` steps."""
@@ -201,7 +211,7 @@ class Model(nn.Module):
         curvature = step / steps_per_level if step < steps_per_level else grid.growth ** min(1 - grid.annealed_level, 0)
         annealing = ramp((0, anneal_end, 0, 1), progress)
         unbiasing = ramp((anneal_end, max(anneal_end, 0.5), 0, 1), progress)
-        numbers = (torch.tensor(float(value)) for value in (progress, curvature, annealing, unbiasing))
+        numbers = self._as_tensors(grid.table.device, progress, curvature, annealing, unbiasing)
         self.schedule = Schedule(guided, unbiased, *numbers)
         vars(self).update(self.schedule._asdict())  # for programs that read model.guided and the like
 
@@ -220,20 +230,20 @@ class Model(nn.Module):
         """Volume-render rays at their samples. `known_angles` (B, R) are their θ from the angle map."""
         points, schedule = rays.points_at(samples.distances), self.schedule  # (B, R, S, 3)
         sdf, gradients, features = self.sdf(points, samples.valid)
-        normals = F.normalize(gradients, dim=-1)
-        cosines = (normals * rays.directions[:, :, None]).sum(-1)
-        density_input = sdf
+        normals = surface.unit(gradients)
+        density_input, cosines = sdf, rays.cosines(normals)
         if schedule.unbiased:
             density_input = surface.unbias(sdf, cosines, schedule.unbiasing * unbiasing_gate(known_angles)[..., None])
-        weights = surface.compositing_weights(self.density(density_input, cosines, samples.lengths, schedule.progress))
+        weights = self.density.weights(density_input, cosines, samples.lengths, schedule.progress)
         opacity = weights.sum(-1)  # (B, R)
 
-        head_inputs = (torch.cat([points, normals, features], -1), rays.directions, rays.images, samples.valid)
+        shaded = surface.worth_shading(weights, samples.valid, self.cfg.sampler.min_weight)
+        head_inputs = (torch.cat([points, normals, features], -1), rays.directions, rays.images, shaded)
         rgb = composite(weights, self.radiance(*head_inputs))
         if not self.closed:
             beyond: Any = self.backdrop if self.background is None else self.background(rays, noise)
             rgb = rgb + (1 - opacity[..., None]) * beyond
-        deflected = normal = F.normalize(composite(weights, normals), dim=-1, eps=1e-6)  # (B, R, 3)
+        deflected = normal = surface.unit(composite(weights, normals), 1e-6)  # (B, R, 3)
         quaternion = probes = point_errors = start_errors = None
         if self.deflection is not None:
             quaternion = composite(weights, self.deflection(*head_inputs))
@@ -357,10 +367,12 @@ def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) ->
     angle_map = surface.AngleMap(views, needed=model.deflection is not None)
     sampler = surface.make_sampler(cfg.sampler, cfg.density.kind, device)
     budget = surface.RayBudget(cfg.rays_per_image, cfg.sampler.samples_per_ray, min(views.fewest_pixels, 8192))
-    all_reduce_tables = surface.TableExchange(model, accelerator)
+    table_exchange = surface.TableExchange(model, accelerator)
     prepared, optimizer = accelerator.prepare(model, build_optimizer(model, cfg.optimizer))
-    sample = torch.compile(sampler) if cfg.run.compile else sampler  # `prepare` has compiled the model
-    losses_of = torch.compile(compute_losses) if cfg.run.compile else compute_losses
+    compiled: Any = torch.compile if cfg.run.compile else lambda function: function  # `prepare` has done the model
+    choose_pixels, rays_through, sample, losses_of = map(
+        compiled, (angle_map.choose_pixels, views.rays, sampler, compute_losses)
+    )
 
     state: dict[str, Any] = {"angle_map": angle_map, "sampler": sampler, "budget": budget}
     facts, scoring = scene.run_facts, {"downscale": cfg.preview_downscale}
@@ -376,9 +388,9 @@ def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) ->
 
             # Choose pixels, more of them where the angle map holds a large θ.
             batch, gain = loader.batch(step), cfg.deflection.sampling_gain * model.schedule.guided
-            pixels = angle_map.choose_pixels(batch.data, budget.rays, batch.noise, gain, sampling_gate)  # (B, R)
-            all_rays = views.rays(batch.data, pixels)
-            coverage = accelerator.reduce(all_rays.coverage(), "mean")
+            pixels = choose_pixels(batch.data, budget.rays, batch.noise, gain, sampling_gate)  # (B, R)
+            all_rays = rays_through(batch.data, pixels)
+            coverage = all_rays.coverage(accelerator)
             angles, foreground, counts = angle_map.at(pixels), torch.empty_like(pixels), torch.empty_like(pixels)
 
             # Render their rays, and accumulate the gradient.
@@ -388,20 +400,20 @@ def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) ->
                 samples = sample(model.sdf.distance, rays, beta, part.noise)
                 render = prepared(rays, samples, angles[part.rows], part.noise, landmarks)
                 terms = losses_of(model, render, rays, coverage, part.noise)
-                loss = sum(ramp(getattr(cfg.loss, name), step / cfg.steps) * term for name, term in terms.items())
+                loss = surface.weighted_sum(terms, cfg.loss, step / cfg.steps)
                 accelerator.backward(loss * part.share)
                 angles[part.rows], foreground[part.rows] = render.angle, render.foreground
                 counts[part.rows] = samples.counts + (model.background.samples if model.background else 0)
                 run.log(loss=loss, **terms, beta=beta, angle_degrees=render.angle.mean().rad2deg())
                 run.log(psnr=surface.ray_psnr(render.rgb, rays, coverage["usable"]))
 
-            # Update the weights, and then the angle map and the ray budget from the rays of all processes.
-            all_reduce_tables()
+            # Update the angle map and the ray budget from the rays of all processes, and then the weights.
+            pixels, angles, foreground, counts = surface.gather_rays(accelerator, pixels, angles, foreground, counts)
+            with table_exchange.meanwhile():
+                angle_map.update(pixels, angles, foreground)
+                budget.update(counts.sum() / len(counts))
             toolkit.guarded_step(optimizer, accelerator, cfg.optimizer.max_grad_norm)
             run.log(lr=cfg.optimizer.lr * lr_factor(cfg, step), levels=model.sdf.grid.active_levels)
-            pixels, angles, foreground, counts = accelerator.gather((pixels, angles, foreground, counts))
-            angle_map.update(pixels, angles, foreground)
-            budget.update(counts.sum() / len(counts))
 
             # Evaluate, with the schedules as a checkpoint of this step would have them.
             model.set_step(step + 1)

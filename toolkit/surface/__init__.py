@@ -8,21 +8,25 @@ if TYPE_CHECKING:
     from toolkit.surface.cameras.corrections import CameraCorrections
     from toolkit.surface.cameras.rays import Rays
     from toolkit.surface.cameras.views import Views
+    from toolkit.surface.fields.encodings import unit
     from toolkit.surface.fields.hash_grid import HashGrid
     from toolkit.surface.fields.heads import DeflectionField, RadianceField
     from toolkit.surface.fields.sdf import SignedDistanceField
-    from toolkit.surface.fitting.angle_map import AngleMap
+    from toolkit.surface.fields.step_numbers import StepNumbers
+    from toolkit.surface.fitting.angle_map import AngleMap, gather_rays
     from toolkit.surface.fitting.landmarks import Landmarks, start_errors
     from toolkit.surface.fitting.losses import (
         depth_trust,
         eikonal_error,
         mask_error,
+        masked_mean,
         normal_change,
         normal_error,
         ray_psnr,
         relative_depth_loss,
         s3im_loss,
         sensor_errors,
+        weighted_sum,
     )
     from toolkit.surface.fitting.optimizer import OptimizerSettings, build_optimizer
     from toolkit.surface.fitting.start import (
@@ -52,6 +56,7 @@ if TYPE_CHECKING:
         compositing_weights,
         make_density,
         unbias,
+        worth_shading,
     )
     from toolkit.surface.rendering.probes import probe
     from toolkit.surface.rendering.render import Render, Renderer
@@ -120,6 +125,7 @@ __all__ = [
     "SceneSettings",
     "SdfSettings",
     "SignedDistanceField",
+    "StepNumbers",
     "TableExchange",
     "Views",
     "VolSDFDensity",
@@ -140,6 +146,7 @@ __all__ = [
     "export_mesh",
     "export_verb",
     "fitted_to_weights",
+    "gather_rays",
     "inspect_scene",
     "inspect_verb",
     "load_scene",
@@ -148,6 +155,7 @@ __all__ = [
     "make_sampler",
     "make_sdf",
     "mask_error",
+    "masked_mean",
     "mesh_resolution",
     "mesh_verb",
     "normal_change",
@@ -169,7 +177,10 @@ __all__ = [
     "trained_scene",
     "training_views",
     "unbias",
+    "unit",
+    "weighted_sum",
     "with_fused_poses",
     "with_prepared_scene",
     "with_trained_cell",
+    "worth_shading",
 ]

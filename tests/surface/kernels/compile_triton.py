@@ -8,8 +8,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from toolkit.surface.kernels import grid_triton
-from toolkit.surface.kernels.grid_layout import make_layout
+from toolkit.surface.kernels.grid import gpu as grid_triton
+from toolkit.surface.kernels.grid.layout import make_layout
 
 
 class Compiler:

@@ -11,10 +11,11 @@ import torch
 
 from tests.helpers import ROOT
 from toolkit.surface import HashGrid
-from toolkit.surface.kernels import grid_plain, self_check
-from toolkit.surface.kernels.grid_layout import make_layout
+from toolkit.surface.kernels.grid import plain as grid_plain
+from toolkit.surface.kernels.grid import self_check
+from toolkit.surface.kernels.grid.layout import make_layout
 
-grid_triton = pytest.importorskip("toolkit.surface.kernels.grid_triton")
+grid_triton = pytest.importorskip("toolkit.surface.kernels.grid.gpu")
 
 
 @pytest.fixture(params=["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])

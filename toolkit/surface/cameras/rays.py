@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from accelerate import Accelerator
 from torch import Tensor
+
+from toolkit.surface.kernels.fusing import fused
 
 
 class Rays(NamedTuple):
@@ -35,16 +38,28 @@ class Rays(NamedTuple):
     def take(self, rows: slice) -> "Rays":
         return Rays(*(None if field is None else field[rows] for field in self))  # type: ignore[arg-type]
 
-    def coverage(self) -> dict[str, Tensor]:
-        """The share of these rays that each kind of loss applies to."""
+    def coverage(self, accelerator: Accelerator | None = None) -> dict[str, Tensor]:
+        """The share of these rays that each kind of loss applies to; with an `accelerator`, of all processes' rays."""
         masks = {"usable": self.usable, "hit": self.hit, "prior": self.prior_mask}
         if self.sensor_distance is not None:
             masks["sensor"] = self.sensor_distance > 0
-        return {name: mask.float().mean() for name, mask in masks.items()}
+        shares = torch.stack(list(masks.values())).flatten(1).mean(1, dtype=torch.float32)
+        if accelerator is not None and accelerator.num_processes > 1:
+            shares = accelerator.reduce(shares, "mean")  # one collective for all
+        return dict(zip(masks, shares.unbind(), strict=True))
 
     def points_at(self, distances: Tensor) -> Tensor:
         """(B, R, S) to (B, R, S, 3)."""
         return torch.addcmul(self.origins[..., None, :], distances[..., None], self.directions[..., None, :])
+
+    def cosines(self, normals: Tensor) -> Tensor:
+        """n·d (B, R, S) for the unit normals (B, R, S, 3) at the rays' samples."""
+        return _cosines(normals, self.directions)
+
+
+@fused("rendering.cosines", "s 3, 3 -> s", gradients=2)
+def _cosines(normals: Tensor, directions: Tensor) -> Tensor:
+    return (normals * directions[..., None, :]).sum(-1)
 
 
 def camera_directions(intrinsics: Tensor, rows: Tensor, columns: Tensor) -> Tensor:

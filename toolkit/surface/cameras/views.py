@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from toolkit.surface.cameras.rays import Rays, camera_directions, intersect_box, intersect_sphere, rotate
+from toolkit.surface.kernels.fusing import as_array, can_fuse, step_kernels
 from toolkit.surface.scenes.frames import Frame
 from toolkit.surface.scenes.scene import Scene
 
@@ -30,6 +31,15 @@ def look_up(packed: Tensor, pixels: Tensor, device: torch.device) -> Tensor:
     """`packed[pixels]`, brought to `device`."""
     values = packed.index_select(0, pixels.flatten().to(packed.device)).unflatten(0, pixels.shape)
     return values.to(device, non_blocking=True)
+
+
+def _world_normals(stored: Tensor, poses: Tensor) -> tuple[Tensor, Tensor]:
+    """Unit normals (B, R, 3) from stored ones in camera axes, and whether those are known."""
+    if can_fuse(poses) and len(stored) == len(poses):
+        results = np.empty(stored.shape, np.float32), np.empty(stored.shape[:-1], bool)
+        step_kernels("rays").world_normals(as_array(stored.view(torch.uint16)), as_array(poses), *results)
+        return torch.from_numpy(results[0]), torch.from_numpy(results[1])
+    return rotate(poses[:, :3, :3], F.normalize(stored.float(), dim=-1)), (stored != 0).any(-1)
 
 
 class Views:
@@ -86,13 +96,11 @@ class Views:
 
     def rays(self, images: Tensor, pixels: Tensor) -> Rays:
         """The rays of images (B,) through their pixels (B, R)."""
-        within_image, widths = pixels - self.first_pixels[images, None], self.sizes[images, 1:]
-        in_camera = camera_directions(self._intrinsics[images], within_image // widths, within_image % widths)
-        rotations, centres = self._poses[images, :3, :3], self._poses[images, None, :3, 3]
-        directions = rotate(rotations, in_camera)
-        origins = centres.expand_as(directions)
-        near, far, hit = self._limits(origins, directions)
-        depth_per_distance = in_camera[..., 2]
+        poses = self._poses[images]
+        directions, depth_per_distance, near, far, hit = self._cast(
+            images, poses, pixels - self.first_pixels[images, None]
+        )
+        rotations, origins = poses[:, :3, :3], poses[:, None, :3, 3].expand_as(directions)
 
         stored_at = pixels.to(self.storage)
         maps = {name: look_up(packed, stored_at, self.device) for name, packed in self._maps.items()}
@@ -100,7 +108,8 @@ class Views:
         prior_mask = maps.get("prior_mask", usable) & usable & hit
         normals, sensor, covered = maps.get("prior_normal"), maps.get("sensor_depth"), maps.get("object_mask")
         if normals is not None:
-            prior_mask = prior_mask & (normals != 0).any(-1)
+            normals, known = _world_normals(normals, poses)
+            prior_mask = prior_mask & known
         if covered is not None:
             covered = covered.float()
             prior_mask = prior_mask & (covered > 0.5)
@@ -123,7 +132,7 @@ class Views:
             rgb,
             usable,
             prior_mask,
-            prior_normal=None if normals is None else rotate(rotations, F.normalize(normals.float(), dim=-1)),
+            prior_normal=normals,
             prior_depth=maps.get("prior_depth"),
             sensor_distance=None if sensor is None else sensor / depth_per_distance * (usable & hit),
             object_mask=covered,
@@ -139,6 +148,18 @@ class Views:
         inside = (z > 1e-3) & (x >= 0) & (y >= 0) & (x < widths * z) & (y < heights * z)
         rows, columns = (torch.where(inside, a / z, 0).long().minimum(b - 1) for a, b in ((y, heights), (x, widths)))
         return self.first_pixels[images, None] + rows * widths + columns, inside
+
+    def _cast(self, images: Tensor, poses: Tensor, within_image: Tensor) -> tuple[Tensor, ...]:
+        """The rays' directions, z-depths per distance, near, far and hit."""
+        widths, intrinsics, shape = self.sizes[images, 1], self._intrinsics[images], within_image.shape
+        if can_fuse(poses) and shape[:-1] == images.shape:
+            results = np.empty((*shape, 3), np.float32), *np.empty((3, *shape), np.float32), np.empty(shape, bool)
+            inputs = map(as_array, (within_image, widths, intrinsics, poses, self._box))
+            step_kernels("rays").cast(*inputs, self._sphere, *map(float, self._near_far or (0, math.inf)), *results)
+            return tuple(map(torch.from_numpy, results))
+        in_camera = camera_directions(intrinsics, within_image // widths[:, None], within_image % widths[:, None])
+        directions = rotate(poses[:, :3, :3], in_camera)
+        return directions, in_camera[..., 2], *self._limits(poses[:, None, :3, 3].expand_as(directions), directions)
 
     def _limits(self, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A ray that misses the bounds gets no length, where it passes them. Its background starts there."""

@@ -3,7 +3,10 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from toolkit.surface.kernels.fusing import fused
 
 
 def frequency_encoding(x: Tensor, octaves: int) -> Tensor:
@@ -42,3 +45,19 @@ def spherical_harmonics(directions: Tensor, degree: int) -> Tensor:
                 previous, legendre = legendre, ((2 * n + 1) * z * legendre - (n + m) * previous) / (n + 1 - m)
         real, imaginary = real * x - imaginary * y, real * y + imaginary * x
     return torch.stack([values[index] for index in range(len(values))], -1)
+
+
+@fused("encodings.cubic_harmonics", "3 -> 16")
+def cubic_harmonics(directions: Tensor) -> Tensor:
+    return spherical_harmonics(directions, 3)
+
+
+@fused("encodings.with_four_octaves", "3 -> 27")
+def with_four_octaves(directions: Tensor) -> Tensor:
+    return torch.cat([directions, frequency_encoding(directions, 4)], -1)
+
+
+@fused("rendering.unit", "c, - -> c", gradients=1)
+def unit(vectors: Tensor, eps: float = 1e-12) -> Tensor:
+    """v / max(‖v‖, eps) along the last axis."""
+    return F.normalize(vectors, dim=-1, eps=eps)

@@ -11,6 +11,8 @@ from toolkit.surface.fields.hash_grid import HashGrid
 from toolkit.surface.fields.sdf import Geometry, SignedDistanceField
 from toolkit.surface.fusion.tsdf import BLOCK, Lattice
 from toolkit.surface.fusion.volume import Volume
+from toolkit.surface.kernels.fusing import as_array, can_fuse, needs_gradient, step_kernels
+from toolkit.surface.kernels.threads import match_torch_threads
 
 RESIDUAL_CELLS = 4.0  # what an output of 1 moves the surface by
 
@@ -61,6 +63,8 @@ class DistanceLattice(nn.Module):
 
     def forward(self, points: Tensor, gradient: bool = False) -> tuple[Tensor, Tensor | None]:
         """(N, 3) to distances (N,) and their gradients (N, 3). The points come last throughout, which vectorises."""
+        if can_fuse(points) and can_fuse(self.values, dtype=torch.float16) and not needs_gradient(points):
+            return self._fused(points, gradient)
         place = (points.T.contiguous().nan_to_num(0) - self._origin[:, None]) / self._block
         place = torch.minimum(place.clamp(min=0), self._ends[:, None])
         block = place.detach().floor()
@@ -78,6 +82,20 @@ class DistanceLattice(nn.Module):
             parts = [torch.lerp(low, high, share), *(torch.lerp(a, b, share) for a, b in slopes)]
             parts += [high - low] * gradient
         return self.cell * parts[0], (torch.stack(parts[1:], 1) * (zoom / BLOCK)[:, None] if gradient else None)
+
+    def _fused(self, points: Tensor, gradient: bool) -> tuple[Tensor, Tensor | None]:
+        distances, gradients = np.empty(len(points), np.float32), np.empty((len(points) * gradient, 3), np.float32)
+        inputs = (
+            points.view(len(points), 3),
+            self.values.view(torch.uint16),
+            self.firsts,
+            self._origin,
+            self._ends,
+            self._strides,
+        )
+        match_torch_threads()
+        step_kernels("encodings").look_up_lattice(*map(as_array, inputs), self.cell, BLOCK, distances, gradients)
+        return torch.from_numpy(distances), torch.from_numpy(gradients) if gradient else None
 
 
 def _fill_empties(lattice: DistanceLattice, state: dict[str, Tensor], prefix: str, _: Any) -> None:
@@ -107,14 +125,19 @@ class FusedField(SignedDistanceField):
     def distance(self, points: Tensor) -> Tensor:
         if self.cell == math.inf:
             return super().distance(points)
-        start = self.start(points.reshape(-1, 3))[0].view(points.shape[:-1])
-        return start.add(super().distance(points), alpha=RESIDUAL_CELLS * self.cell)
+        start, gain = self.start(points.reshape(-1, 3)), RESIDUAL_CELLS * self.cell
+        if self._can_fuse(points):
+            return self._fused(points, False, start, gain).sdf
+        return start[0].view(points.shape[:-1]).add(super().distance(points), alpha=gain)
 
     def forward(self, points: Tensor, valid: Tensor | None = None) -> Geometry:
         if valid is not None or self.cell == math.inf:
             return super().forward(points, valid)  # which calls this again, on the valid points
-        (residual, slope, features), gain = super().forward(points), RESIDUAL_CELLS * self.cell
+        gain = RESIDUAL_CELLS * self.cell
         start, gradient = self.start(points.reshape(-1, 3), gradient=not self._numerical)
+        if gradient is not None and self._can_fuse(points):
+            return self._fused(points, True, (start, gradient), gain)
+        residual, slope, features = super().forward(points)
         if gradient is not None:  # finite differences are of the sum already
             slope = gradient.view_as(slope).add(slope, alpha=gain)
         return Geometry(start.view_as(residual).add(residual, alpha=gain), slope, features)

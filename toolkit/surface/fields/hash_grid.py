@@ -6,8 +6,10 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from toolkit.surface.kernels import grid_fused, grid_plain, self_check
-from toolkit.surface.kernels.grid_layout import FEATURES_PER_LEVEL, level_growth, make_layout
+from toolkit.common.private_names import constant_when_compiled
+from toolkit.surface.fields.step_numbers import StepNumbers
+from toolkit.surface.kernels.grid import fused, plain, self_check
+from toolkit.surface.kernels.grid.layout import FEATURES_PER_LEVEL, level_growth, make_layout
 from toolkit.surface.kernels.threads import numba_can_take
 
 
@@ -32,26 +34,30 @@ class HashGrid(nn.Module):
         self.growth = level_growth(levels, coarsest, finest)
         self._coarsest, self._finest, self._fused = coarsest, finest, kernels == "fused"
         self.accumulates_in_place = False  # whether a backward pass may add straight to an existing `table.grad`
+        self._numbers = StepNumbers()
         self.set_progress(0, 0, levels)
 
     def set_progress(self, step: int, steps_per_level: float, initial_levels: int) -> None:
         """Activate the levels that are due after `step` steps; all of them if `steps_per_level` is 0."""
         levels = self.layout.levels
         self.annealed_level = min(max(int(step / steps_per_level), 1), levels) if steps_per_level else levels
-        self.active_levels = min(max(self.annealed_level, initial_levels), levels)
         resolution = math.floor(self._coarsest * self.growth ** (self.annealed_level - 1)) + 1
         # The step of finite differences: a quarter of a cell of the annealed level.
-        self.epsilon = torch.tensor(2 / (4 * (min(resolution, self._finest) if levels else self._finest)))
+        self._epsilon = 2 / (4 * (min(resolution, self._finest) if levels else self._finest))
+        self.active_levels = min(max(self.annealed_level, initial_levels), levels)
 
     @property
     def active_levels(self) -> int:
-        return int(self._active)
+        return self._active
 
     @active_levels.setter
     def active_levels(self, count: int) -> None:
         if not min(1, self.layout.levels) <= count <= self.layout.levels:  # the kernels check no index
             raise ValueError(f"{count} of {self.layout.levels} levels cannot be active.")
-        self._active = torch.tensor(count, device="cpu")
+        self._active = count
+        self.epsilon, self._active_channels = self._numbers(
+            self.table.device, self._epsilon, count * FEATURES_PER_LEVEL
+        )
 
     @property
     def active_rows(self) -> int:
@@ -80,22 +86,26 @@ class HashGrid(nn.Module):
         if not self.width:
             return points.new_zeros(4 if jacobian else 1, 0, len(points))
         if self.backend == "plain":
-            return self._plain(points, jacobian)
+            # Its loop over the active levels would be compiled anew for each count.
+            encode = torch.compiler.disable(self._plain) if torch.compiler.is_compiling() else self._plain
+            return encode(points, jacobian)
         fixed, moving = points.detach().float(), points.requires_grad and torch.is_grad_enabled()
-        out = grid_fused.encode(
-            fixed, self.table, self._active, self._shape, jacobian or moving, self.accumulates_in_place
-        )
+        options = self._shape, jacobian or moving, self.accumulates_in_place
+        if torch.compiler.is_compiling():  # all levels and a mask, so that the code does not depend on their count
+            active = torch.arange(self.width, device=points.device) < self._active_channels
+            out = fused.encode(fixed, self.table, self._shape[0], *options) * active[:, None]
+        else:
+            out = fused.encode(fixed, self.table, self._active, *options)
         if not moving:
             return out
         features, derivatives = out.split([1, 3])
         features = features + (derivatives * (points - fixed).T[:, None]).sum(0)  # adds 0, and the points' gradient
         return torch.cat([features, derivatives]) if jacobian else features
 
-    @torch.compiler.disable  # its loop over the active levels would be compiled anew for each count
     def _plain(self, points: Tensor, jacobian: bool) -> Tensor:
-        return grid_plain.encode(points, self.table, self.layout, self.active_levels, jacobian)
+        return plain.encode(points, self.table, self.layout, self.active_levels, jacobian)
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def _triton_works(device: torch.device, smoothstep: bool) -> bool:
     return self_check.triton_works(device, smoothstep, torch.are_deterministic_algorithms_enabled())

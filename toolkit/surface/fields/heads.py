@@ -1,7 +1,6 @@
 """The networks that read the SDF's features. B images, R rays per image, S samples per ray."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import cast
 
@@ -10,12 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
-from toolkit.surface.fields.encodings import frequency_encoding, spherical_harmonics
+from toolkit.surface.fields.encodings import cubic_harmonics, unit, with_four_octaves
 from toolkit.surface.fields.sdf import spread
+from toolkit.surface.kernels.fusing import can_fuse, is_small, step_kernels
 
 
 class _Head(nn.Module):
-    """An MLP on [position, normal, features | direction encoding, the image's code]."""
+    """An MLP on [position, normal, features | direction encoding, the image's code], with ReLUs that may `leak`."""
 
     def __init__(
         self,
@@ -25,17 +25,18 @@ class _Head(nn.Module):
         width: int,
         depth: int,
         code_size: int,
-        activation: Callable[[Tensor], Tensor],
+        leak: float,
         output_bias: list[float],
     ) -> None:
         super().__init__()
         self.codes = nn.Parameter(torch.empty(images, code_size).uniform_(-1e-4, 1e-4)) if code_size else None
-        self._split, self._activation = [sample_inputs, direction_inputs + code_size], activation
+        self._split, self._leak = [sample_inputs, direction_inputs + code_size], leak
         sizes = [sum(self._split), *[width] * depth, len(output_bias)]
         layers = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
         with torch.no_grad():
             layers[-1].bias.copy_(torch.tensor(output_bias))
         self.layers = nn.ModuleList(map(weight_norm, layers))
+        self._tiled = depth == 1 and is_small(sample_inputs, width) and is_small(width, len(output_bias))
 
     def _run(self, samples: Tensor, directions: Tensor, images: Tensor | None, valid: Tensor | None) -> Tensor:
         if self.codes is not None:
@@ -45,18 +46,22 @@ class _Head(nn.Module):
         # Direction and code are the same along a ray, so their part of the first layer is computed once.
         sample_weight, ray_weight = first.weight.split(self._split, 1)
         per_ray = F.linear(directions, ray_weight, first.bias)
+        fits = (*samples.shape[:-2], samples.shape[-1]) == (*per_ray.shape[:-1], self._split[0])  # nothing broadcasts
+        if self._tiled and can_fuse(samples, per_ray) and fits:
+            network, (last,) = step_kernels("heads").Network, others
+            return network.apply(samples, per_ray, sample_weight, last.weight, last.bias, valid, self._leak)
         if valid is None:
             hidden = (F.linear(samples, sample_weight) + per_ray[..., None, :]).flatten(0, -2)
         else:
             hidden = F.linear(samples[valid], sample_weight) + per_ray[valid.nonzero(as_tuple=True)[:-1]]
         for layer in others:
-            hidden = layer(self._activation(hidden))
+            hidden = layer(F.leaky_relu(hidden, self._leak) if self._leak else F.relu(hidden))
         return (hidden.view(*samples.shape[:-1], -1) if valid is None else spread(hidden, valid)).to(samples.dtype)
 
 
 class RadianceField(_Head):
     def __init__(self, images: int, features: int, width: int = 256, depth: int = 2, code_size: int = 32) -> None:
-        super().__init__(images, 6 + features, 16, width, depth, code_size, F.relu, [0.0, 0.0, 0.0])
+        super().__init__(images, 6 + features, 16, width, depth, code_size, 0.0, [0.0, 0.0, 0.0])
 
     def forward(
         self, samples: Tensor, directions: Tensor, images: Tensor | None, valid: Tensor | None = None
@@ -69,7 +74,7 @@ class RadianceField(_Head):
             images: (B,) indices of training images, or None for a view that has no appearance code.
             valid: (B, R, S), if only some samples are to be evaluated.
         """
-        return self._run(samples, spherical_harmonics(directions, 3), images, valid).sigmoid()
+        return self._run(samples, cubic_harmonics(directions), images, valid).sigmoid()
 
 
 class DeflectionField(_Head):
@@ -80,12 +85,10 @@ class DeflectionField(_Head):
     """
 
     def __init__(self, images: int, features: int, width: int = 256, depth: int = 2, code_size: int = 8) -> None:
-        activation = partial(F.leaky_relu, negative_slope=0.2)
-        super().__init__(images, 6 + features, 27, width, depth, code_size, activation, [0.0, 1.0, 0.0, 0.0])
+        super().__init__(images, 6 + features, 27, width, depth, code_size, 0.2, [0.0, 1.0, 0.0, 0.0])
 
     def forward(
         self, samples: Tensor, directions: Tensor, images: Tensor | None, valid: Tensor | None = None
     ) -> Tensor:
         """Unit quaternions (B, R, S, 4), as (w, x, y, z). The arguments are those of `RadianceField`."""
-        encoded = torch.cat([directions, frequency_encoding(directions, 4)], -1)
-        return F.normalize(self._run(samples, encoded, images, valid), dim=-1)
+        return unit(self._run(samples, with_four_octaves(directions), images, valid))

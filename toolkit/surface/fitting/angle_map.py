@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 
 from toolkit.common.randomness import Noise
 from toolkit.surface.cameras.views import Views, look_up
+from toolkit.surface.kernels.fusing import as_array, can_fuse, step_kernels
+from toolkit.surface.kernels.noise import rand
 from toolkit.surface.rendering.deflection import angle_gate
 
 _CANDIDATES_PER_RAY = 8
@@ -43,13 +47,20 @@ class AngleMap:
         8R equal runs of pixels, and those with the smallest uniform / weight are kept (priority sampling).
         """
         candidates = min(_CANDIDATES_PER_RAY * rays, self._views.fewest_pixels)
-        counts = self._views.pixel_counts[images, None]
-        edges = counts * torch.arange(candidates + 1, device=images.device) // candidates
-        position, priority = noise.rand("pixels", 2, candidates).unbind(1)
-        pixels = self._views.first_pixels[images, None] + edges[:, :-1] + (position * edges.diff()).long()
+        position, priority = rand(noise, "pixels", 2, candidates).unbind(1)
+        pixels = self._one_from_each_run(images, position)
         if gain:
             priority = priority / (1 + gain * gate(self.at(pixels)))
         return pixels.gather(1, priority.topk(rays, largest=False).indices)
+
+    def _one_from_each_run(self, images: Tensor, position: Tensor) -> Tensor:
+        firsts, counts, runs = self._views.first_pixels[images], self._views.pixel_counts[images], position.shape[1]
+        if can_fuse(position) and len(position) == len(images):
+            pixels = np.empty(position.shape, np.int64)
+            step_kernels("rays").candidates(*map(as_array, (firsts, counts, position)), pixels)
+            return torch.from_numpy(pixels)
+        edges = counts[:, None] * torch.arange(runs + 1, device=images.device) // runs
+        return firsts[:, None] + edges[:, :-1] + (position * edges.diff()).long()
 
     def update(self, pixels: Tensor, angles: Tensor, foreground: Tensor) -> None:
         """A ← max(decay · A, θ), or 0 off the foreground. Pass the rays of all processes, so all keep the same map."""
@@ -65,3 +76,11 @@ class AngleMap:
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self.angles.copy_(state["angles"])
+
+
+def gather_rays(accelerator: Accelerator, *values: Tensor) -> tuple[Tensor, ...]:
+    """`accelerator.gather` for (B, R) tensors of any types, in one collective. A float64 holds each value exactly."""
+    if accelerator.num_processes == 1:
+        return values
+    gathered = accelerator.gather(torch.stack([each.double() for each in values], -1)).unbind(-1)
+    return tuple(whole.to(own.dtype) for whole, own in zip(gathered, values, strict=True))

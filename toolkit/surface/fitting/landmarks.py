@@ -3,13 +3,15 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from toolkit.common.randomness import Noise
+from toolkit.surface.fields.encodings import unit
 from toolkit.surface.fields.fused_start import FusedField
 from toolkit.surface.fields.sdf import SignedDistanceField
 from toolkit.surface.fitting.losses import normal_error
+from toolkit.surface.kernels.fusing import fused
+from toolkit.surface.kernels.noise import rand
 from toolkit.surface.scenes.scene import Scene
 from toolkit.surface.scenes.sparse_points import oriented_normals
 
@@ -39,7 +41,7 @@ class Landmarks(NamedTuple):
     def errors(self, sdf: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
         """The distance and normal terms, from the SDF (B, R) and its gradient at drawn points."""
         shares = self.confidences / self.confidences.sum(-1, keepdim=True)
-        turned = normal_error(F.normalize(gradients, dim=-1), self.normals)
+        turned = normal_error(unit(gradients), self.normals)
         return (shares * sdf.abs()).sum(-1).mean(), (shares * turned).sum(-1).mean()
 
 
@@ -54,12 +56,22 @@ def start_errors(sdf: SignedDistanceField, count: int, noise: Noise) -> dict[str
     known = {"drift": sdf.start.surface, "thin_parts": sdf.start.thin}
     drawn = {name: points[_draw(name, len(points), count, noise)] for name, points in known.items() if len(points)}
     points = torch.stack(list(drawn.values())).flatten(1, 2)
-    now, before = sdf.distance(points), sdf.start(points.flatten(0, 1))[0].view(points.shape[:2])
-    errors = {"drift": ((now[0] - before[0]).abs() - _SLACK_CELLS * sdf.cell).relu().mean()}
+    now, before = sdf.distance(points).unbind(), sdf.start(points.flatten(0, 1))[0].view(points.shape[:2])
+    errors = {"drift": _drift(now[0], before[0], _SLACK_CELLS * sdf.cell)}
     if "thin_parts" in drawn:
-        errors["thin_parts"] = (now[1] - before[1].clamp(min=-_CORE_CELLS * sdf.cell)).relu().mean()
+        errors["thin_parts"] = _thinning(now[1], before[1], _CORE_CELLS * sdf.cell)
     return errors
 
 
+@fused("losses.drift", "*, *, - -> .", gradients=1)
+def _drift(now: Tensor, before: Tensor, slack: float) -> Tensor:
+    return ((now - before).abs() - slack).relu().mean()
+
+
+@fused("losses.thinning", "*, *, - -> .", gradients=1)
+def _thinning(now: Tensor, before: Tensor, core: float) -> Tensor:
+    return (now - before.clamp(min=-core)).relu().mean()
+
+
 def _draw(name: str, total: int, count: int, noise: Noise) -> Tensor:
-    return (noise.rand(name.replace("_", " "), count) * total).long().clamp(max=total - 1)
+    return (rand(noise, name.replace("_", " "), count) * total).long().clamp(max=total - 1)

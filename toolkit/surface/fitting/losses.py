@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +12,28 @@ from torch import Tensor
 
 from toolkit.common.randomness import Noise
 from toolkit.surface.cameras.rays import Rays
-from toolkit.training.step.update import masked_mean
+from toolkit.surface.kernels.fusing import fused
+from toolkit.surface.kernels.noise import rand
+from toolkit.training.step import update
+from toolkit.training.step.schedules import ramp
 
 _TRUSTED_CELLS = 3
+
+
+@fused("losses.masked_mean", "*, *?, - -> .", gradients=1)
+def masked_mean(values: Tensor, mask: Tensor, coverage: Tensor | None = None) -> Tensor:
+    """`toolkit.masked_mean`, as one operation on a CPU."""
+    return update.masked_mean(values, mask, coverage)
+
+
+def weighted_sum(terms: Mapping[str, Tensor], weights: object, progress: float) -> Tensor:
+    """Each scalar term counts by the `Weight` of its name in `weights`, at this fraction of the run."""
+    device = next((term.device for term in terms.values() if isinstance(term, Tensor)), None)
+    values = torch.stack(
+        [torch.as_tensor(term, dtype=torch.float32, device=device).reshape(()) for term in terms.values()]
+    )
+    factors = torch.tensor([float(ramp(getattr(weights, name), progress)) for name in terms])
+    return values @ factors.to(device, non_blocking=True)
 
 
 @torch.no_grad()
@@ -22,6 +42,7 @@ def ray_psnr(rgb: Tensor, rays: Rays, coverage: Tensor | None = None) -> Tensor:
     return -10 * masked_mean((rgb - rays.rgb).square().mean(-1), rays.usable, coverage).clamp(min=1e-10).log10()
 
 
+@fused("losses.normal_error", "3, 3 -> .", gradients=2)
 def normal_error(a: Tensor, b: Tensor) -> Tensor:
     """ℓ(a, b) = ‖a − b‖₁ + 1 − a·b for unit vectors (..., 3). The L1 part depends on the axes."""
     return (a - b).abs().sum(-1) + 1 - (a * b).sum(-1)
@@ -55,20 +76,29 @@ def relative_depth_loss(
     r = s · depth + t − prior, after each image's least-squares fit. (i, j) are neighbours when an image's rays are
     reshaped into a matrix. The residual is in the prior's units: in rendered units, a smaller room would always fit.
     """
-    scale, shift = fit_scale_shift(depth, prior, mask)
     if coverage is None:
         coverage = mask.float().mean()
+    weights = weights if isinstance(weights, Tensor) else torch.full_like(depth, weights)
+    misfits = _depth_misfit(depth, prior, mask, weights, fold_shape(depth.shape[-1])[1])
+    return misfits.sum() / (depth.numel() * coverage.clamp(min=1e-12))
+
+
+@fused("losses.depth_misfit", "r, r, r?, r, - -> .", gradients=1)
+def _depth_misfit(depth: Tensor, prior: Tensor, mask: Tensor, weights: Tensor, fold_width: float) -> Tensor:
+    """Each image's sum."""
+    scale, shift = fit_scale_shift(depth, prior, mask)
     residuals = scale * depth + shift - prior
     trust = weights * (mask & (scale > 0)).to(depth.dtype)
-    total = (trust * residuals.square()).sum()
-    trust, residuals = (values.unflatten(-1, fold_shape(depth.shape[-1])) for values in (trust, residuals))
+    total = (trust * residuals.square()).sum(-1)
+    trust, residuals = (values.unflatten(-1, (-1, int(fold_width))) for values in (trust, residuals))
     for axis in (-1, -2):  # the neighbours are unrelated pixels, so this is an L1 penalty on the spread
         pairs = trust.shape[axis] - 1
         pair_trust = trust.narrow(axis, 0, pairs) * trust.narrow(axis, 1, pairs)
-        total = total + 0.5 * (pair_trust * (trust * residuals).diff(dim=axis).abs()).sum()
-    return total / (depth.numel() * coverage.clamp(min=1e-12))
+        total = total + 0.5 * (pair_trust * (trust * residuals).diff(dim=axis).abs()).sum((-2, -1))
+    return total
 
 
+@fused("losses.sensor_errors", "s, s, ., - -> ., .", gradients=1)
 def sensor_errors(sdf: Tensor, distances: Tensor, measured: Tensor, band: float) -> tuple[Tensor, Tensor]:
     """Each ray's free-space and near-surface error (B, R), from its samples (B, R, S) and its measured distance.
 
@@ -92,17 +122,27 @@ def depth_trust(depth: Tensor, rays: Rays, cell: float) -> Tensor | float:
     trust = 1.0 if rays.depth_confidence is None else rays.depth_confidence
     if (expected := rays.expected_distance) is None or cell == math.inf:
         return trust
-    miss = (depth / rays.depth_per_distance - expected) * (expected > 0)
-    return trust / (1 + (miss / (_TRUSTED_CELLS * cell)).square())
+    closeness = _closeness(depth, rays.depth_per_distance, expected, _TRUSTED_CELLS * cell)
+    return closeness if rays.depth_confidence is None else trust * closeness
+
+
+@fused("losses.closeness", "., ., ., - -> .")
+def _closeness(depth: Tensor, depth_per_distance: Tensor, expected: Tensor, width: float) -> Tensor:
+    return 1 / (1 + ((depth / depth_per_distance - expected) * (expected > 0) / width).square())
 
 
 def eikonal_error(gradients: Tensor, valid: Tensor | None = None) -> Tensor:
     """Each ray's mean (B, R) of (‖∇f‖ − 1)², from (B, R, S, 3). Points beyond those that `valid` covers all count."""
-    errors = (gradients.norm(dim=-1) - 1).square()
     if valid is None:
-        return errors.mean(-1)
+        return _mean_eikonal_error(gradients)
+    errors = _mean_eikonal_error(gradients[..., None, :])
     valid = F.pad(valid, (0, errors.shape[-1] - valid.shape[-1]), value=True)
     return (errors * valid).sum(-1) / valid.sum(-1)
+
+
+@fused("losses.eikonal_error", "s 3 -> .", gradients=1)
+def _mean_eikonal_error(gradients: Tensor) -> Tensor:
+    return (gradients.norm(dim=-1) - 1).square().mean(-1)
 
 
 def mask_error(opacity: Tensor, covered: Tensor) -> Tensor:
@@ -115,7 +155,7 @@ def s3im_loss(rgb: Tensor, target: Tensor, noise: Noise, repeats: int = 10) -> T
     """1 - SSIM between pictures made of each image's rays (B, R, 3), in order and shuffled (Xie et al. 2023)."""
     images, rays, _ = rgb.shape
     in_order = torch.arange(rays, device=rgb.device).expand(images, 1, rays)
-    order = torch.cat([in_order, noise.rand("s3im", repeats - 1, rays).argsort(-1)], 1).view(images, -1, 1)
+    order = torch.cat([in_order, rand(noise, "s3im", repeats - 1, rays).argsort(-1)], 1).view(images, -1, 1)
     rows = max(fold_shape(rays)[0], 2)  # a prime count would give one row, too few for the window
     a, b = (colors.take_along_dim(order, 1).mT.unflatten(-1, (rows, -1)) for colors in (rgb, target))
     return 1 - patch_ssim(a, b)
@@ -135,6 +175,7 @@ def patch_ssim(a: Tensor, b: Tensor) -> Tensor:
     return (brightness * (2 * covariance + 9e-4) / (variances + 9e-4)).mean()
 
 
+@fused("losses.normal_change", "3, 3 -> .", gradients=2)
 def normal_change(gradients: Tensor, neighbour_gradients: Tensor) -> Tensor:
     """(..., 3) twice to (...): the L2 distance between the unit normals at neighbouring points."""
     a, b = (g / (g.norm(dim=-1, keepdim=True) + 1e-6) for g in (gradients, neighbour_gradients))

@@ -1,6 +1,7 @@
 """All-reducing and applying the gradients of hash tables, which are large and mostly zero."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from toolkit.common.private_names import exclude_from_ddp
 from toolkit.surface.fields.fused_start import DistanceLattice
 from toolkit.surface.fields.hash_grid import HashGrid
-from toolkit.surface.kernels import adam_numba
+from toolkit.surface.kernels.fusing import step_kernels
 from toolkit.surface.kernels.threads import numba_can_take
 
 
@@ -33,9 +34,20 @@ class TableExchange:
         exclude_from_ddp(model, tables + [key for name, start in starts for key, _ in start.named_buffers(name)])
 
     def __call__(self) -> None:
+        with self.meanwhile():
+            pass
+
+    @contextmanager
+    def meanwhile(self) -> Iterator[None]:
+        """In place of the call: the gradients travel while the block runs, so it must not use them."""
+        transfers = []
         for grid in self._grids if self._processes > 1 else ():
             assert grid.table.grad is not None
-            torch.distributed.all_reduce(grid.table.grad[: grid.active_rows].div_(self._processes))
+            share = grid.table.grad[: grid.active_rows].div_(self._processes)
+            transfers.append(torch.distributed.all_reduce(share, async_op=True))
+        yield
+        for transfer in transfers:
+            transfer.wait()
 
 
 class LazyAdamW(torch.optim.AdamW):
@@ -87,7 +99,7 @@ class LazyAdamW(torch.optim.AdamW):
             gradient[:rows] /= scale
         settings = group["lr"], group["betas"][0], group["betas"][1], group["eps"], group["weight_decay"]
         if numba_can_take(table) and applied:
-            adam_numba.update_rows(*tensors, float(state["step"]), *settings)
+            step_kernels("adam").update_rows(*tensors, float(state["step"]), *settings)
         else:
             update_rows_plain(*tensors, applied, state["step"], *settings)
             gradient.zero_()  # all of it: clipping by a norm that is not finite spoils the inactive levels too
@@ -106,7 +118,7 @@ def update_rows_plain(
     eps: float,
     decay: float,
 ) -> None:
-    """`adam_numba.update_rows` on any device, with a flag that can skip it. The gradient stays."""
+    """The kernel `adam.update_rows` on any device, with a flag that can skip it. The gradient stays."""
     used = (gradient != 0).any(-1, keepdim=True) & applied
     torch.where(used, mean.lerp(gradient, 1 - beta1), mean, out=mean)
     torch.where(used, square.lerp(gradient.square(), 1 - beta2), square, out=square)

@@ -2,34 +2,31 @@
 
 import os
 
-import numba
 import torch
-from torch import Tensor
+
+from toolkit.common.private_names import constant_when_compiled
 
 _started_in: int | None = None
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def usable_in_this_process() -> bool:
     """OpenMP threads do not survive a fork: a child that used them would be aborted."""
     return _started_in in (None, os.getpid())
 
 
-def numba_can_take(tensor: Tensor) -> bool:
+def numba_can_take(tensor: torch.Tensor) -> bool:
     return tensor.device.type == "cpu" and tensor.dtype == torch.float32 and usable_in_this_process()
-
-
-def fuse_with_numba(*tensors: Tensor) -> bool:
-    """Whether to replace a chain of small operations. `torch.compile` fuses those itself."""
-    return not torch.compiler.is_compiling() and all(type(x) is Tensor and numba_can_take(x) for x in tensors)
 
 
 def match_torch_threads() -> int:
     """Call before a parallel kernel. Returns how many it will get."""
+    import numba
+
     global _started_in
     _started_in = os.getpid()
     threads = torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    numba.set_num_threads(usable := min(threads, numba.config.NUMBA_NUM_THREADS))
     if torch.get_num_threads() != threads:  # Numba's start-up resets the OpenMP runtime that the two share
         torch.set_num_threads(threads)
-    return numba.get_num_threads()
+    return usable

@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.surface.kernels import compositing_numba
-from toolkit.surface.kernels.threads import fuse_with_numba
+from toolkit.surface.kernels.fusing import fused
 from toolkit.surface.settings import DensitySettings
 
 # Exponents stop here. e^-40 is nothing, and smaller values lead to denormal floats, which are slow on a CPU.
@@ -23,6 +22,7 @@ def laplace_density(sdf: Tensor, beta: Tensor | float) -> Tensor:
     return torch.where(sdf >= 0, tail, 1 - tail) / beta
 
 
+@fused("rendering.unbias", "s, s, 1 -> s", gradients=2)
 def unbias(sdf: Tensor, cosines: Tensor, strength: Tensor) -> Tensor:
     """f / (1 − c + c |n·d|), for the `strength` c and the `cosines` n·d.
 
@@ -31,19 +31,38 @@ def unbias(sdf: Tensor, cosines: Tensor, strength: Tensor) -> Tensor:
     return sdf / (1 - strength + strength * (cosines.abs() + 1e-8))
 
 
+@fused("rendering.compositing_weights", "s -> s", gradients=1)
 def compositing_weights(alpha: Tensor) -> Tensor:
     """wᵢ = αᵢ Tᵢ, with the transmittance Tᵢ = Π_{j<i} (1 − αⱼ). (`cumprod`'s backward would wait for the GPU.)"""
-    if fuse_with_numba(alpha):
-        return compositing_numba.Weights.apply(alpha)
     absorbed = torch.log1p(-alpha[..., :-1].clamp(max=1 - 1e-7)).cumsum(-1)
     return alpha * F.pad(absorbed, (1, 0)).clamp(min=SMALLEST_EXPONENT).exp()
 
 
+@fused("rendering.composite", "s, s c -> c", gradients=2)
 def composite(weights: Tensor, values: Tensor) -> Tensor:
     """Σᵢ wᵢ vᵢ: weights (..., S) and values (..., S, C) to (..., C)."""
-    if fuse_with_numba(weights, values) and weights.shape == values.shape[:-1]:
-        return compositing_numba.Composite.apply(weights, values)
     return (weights[..., None] * values).sum(-2)
+
+
+def worth_shading(weights: Tensor, valid: Tensor | None, min_weight: float) -> Tensor | None:
+    """The `valid` samples whose weight reaches `min_weight`, for the heads.
+
+    Only eager code on a CPU leaves any out. A GPU would wait for their count, and compiled code needs fixed shapes.
+    """
+    if not min_weight or not weights.is_cpu or torch.compiler.is_compiling():
+        return valid
+    return weights >= min_weight if valid is None else valid & (weights >= min_weight)
+
+
+def _volsdf_alpha(sdf: Tensor, lengths: Tensor, beta: Tensor, closed: bool) -> Tensor:
+    if closed:
+        lengths = F.pad(lengths[..., :-1], (0, 1), value=1e10)
+    return -torch.expm1(-laplace_density(sdf, beta) * lengths)
+
+
+@fused("rendering.volsdf_weights", "s, s, -, - -> s", gradients=1)
+def _volsdf_weights(sdf: Tensor, lengths: Tensor, beta: Tensor, closed: bool) -> Tensor:
+    return compositing_weights(_volsdf_alpha(sdf, lengths, beta, closed))
 
 
 class _Density(nn.Module):
@@ -74,6 +93,10 @@ class _Density(nn.Module):
         final = min(self._final, self._limits[1])
         return first / (1 + (first - final) / final * torch.as_tensor(progress) ** self._power)
 
+    def weights(self, sdf: Tensor, cosines: Tensor, lengths: Tensor, progress: Tensor | float) -> Tensor:
+        """The compositing weights of the opacities α that `forward` gives."""
+        return compositing_weights(self(sdf, cosines, lengths, progress))
+
     def _to_parameter(self, beta: float) -> float:
         return beta
 
@@ -86,9 +109,12 @@ class VolSDFDensity(_Density):
 
     def forward(self, sdf: Tensor, cosines: Tensor, lengths: Tensor, progress: Tensor | float) -> Tensor:
         """α = 1 − exp(−σδ). In a closed scene the last δ is infinite, so the weights sum to 1."""
-        if self._closed:
-            lengths = F.pad(lengths[..., :-1], (0, 1), value=1e10)
-        return -torch.expm1(-laplace_density(sdf, self.width(progress)) * lengths)
+        return _volsdf_alpha(sdf, lengths, self.width(progress), self._closed)
+
+    def weights(self, sdf: Tensor, cosines: Tensor, lengths: Tensor, progress: Tensor | float) -> Tensor:
+        if type(self).forward is not VolSDFDensity.forward:  # a subclass with opacities of its own
+            return super().weights(sdf, cosines, lengths, progress)
+        return _volsdf_weights(sdf, lengths, self.width(progress), self._closed)
 
 
 class NeuSDensity(_Density):

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from toolkit.common.randomness import Noise
 from toolkit.surface.fields.sdf import SignedDistanceField
+from toolkit.surface.kernels.fusing import fused
+from toolkit.surface.kernels.noise import rand, randn
 
 _NEIGHBOUR_REACH = 0.01
 
@@ -24,13 +26,22 @@ def probe(
     sdf: SignedDistanceField, samples: Tensor, valid: Tensor | None, noise: Noise, curvature: bool = True
 ) -> Probes:
     """`samples` are the rays' points, (B, R, S, 3). Those that are not `valid` come first."""
-    _, rays, count, _ = samples.shape
-    choice, anywhere, reach = noise.rand("probes", rays, 6).split([1, 3, 2], -1)
-    padding = 0 if valid is None else (~valid).sum(-1, keepdim=True)
-    on_ray = samples.take_along_dim((padding + (choice * (count - padding)).long())[..., None], dim=2)
-    points = torch.cat([on_ray, 2 * anywhere[:, :, None] - 1], 2)
-    geometry = sdf(points)
-    tangents = torch.linalg.cross(geometry.gradient.detach(), noise.randn("tangents", rays, 2, 3))
-    neighbours = points + _NEIGHBOUR_REACH * reach[..., None] * F.normalize(tangents, dim=-1)
+    rays = samples.shape[1]
+    where, reach = rand(noise, "probes", rays, 6).split([4, 2], -1)
+    points = _probe_points(samples, where, 0 if valid is None else (~valid).sum(-1, keepdim=True))
+    geometry, random = sdf(points), randn(noise, "tangents", rays, 2, 3)
+    neighbours = _along_level_set(points, geometry.gradient.detach(), random, _NEIGHBOUR_REACH * reach)
     laplacians = sdf.laplacian(points[:, :, 0], geometry.sdf[:, :, 0]) if curvature else None
     return Probes(geometry.gradient, sdf(neighbours).gradient, laplacians)
+
+
+@fused("rendering.probe_points", "s 3, 4, - -> 2 3")
+def _probe_points(samples: Tensor, uniform: Tensor, padding: Tensor | int) -> Tensor:
+    choice, anywhere = uniform.split([1, 3], -1)
+    on_ray = samples.take_along_dim((padding + (choice * (samples.shape[2] - padding)).long())[..., None], dim=2)
+    return torch.cat([on_ray, 2 * anywhere[:, :, None] - 1], 2)
+
+
+@fused("rendering.along_level_set", "3, 3, 3, . -> 3")
+def _along_level_set(points: Tensor, gradients: Tensor, random: Tensor, reach: Tensor) -> Tensor:
+    return points + reach[..., None] * F.normalize(torch.linalg.cross(gradients, random), dim=-1)

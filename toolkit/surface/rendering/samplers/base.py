@@ -10,6 +10,8 @@ from torch import Tensor
 
 from toolkit.common.randomness import Noise
 from toolkit.surface.cameras.rays import Rays
+from toolkit.surface.kernels.fusing import fused
+from toolkit.surface.kernels.noise import rand
 
 Field = Callable[[Tensor], Tensor]
 POINTS_PER_CHUNK = 2**15
@@ -32,8 +34,12 @@ class RaySamples(NamedTuple):
 
     def cross_surface(self, sdf: Tensor) -> Tensor:
         """(B, R): whether a ray passes from free space into solid. What a sampler skips is free space."""
-        solid = (sdf < 0).any(-1)
-        return solid if self.valid is not None else solid & (sdf > 0).any(-1)
+        return _changes_sign(sdf.detach()) if self.valid is None else (sdf < 0).any(-1)
+
+
+@fused("rendering.changes_sign", "s -> ?")
+def _changes_sign(sdf: Tensor) -> Tensor:
+    return (sdf < 0).any(-1) & (sdf > 0).any(-1)
 
 
 class Sampler(ABC):
@@ -60,7 +66,7 @@ class Sampler(ABC):
 
 def stratified(count: int, like: Tensor, noise: Noise | None, name: str) -> Tensor:
     """(B, R, count) for `like` (B, R): (i + u) / count, with u uniform on (0, 1), or ½ without noise."""
-    offsets = like.new_full((*like.shape, 1), 0.5) if noise is None else noise.rand(name, like.shape[1], count)
+    offsets = like.new_full((*like.shape, 1), 0.5) if noise is None else rand(noise, name, like.shape[1], count)
     return (torch.arange(count, device=like.device) + offsets) / count
 
 

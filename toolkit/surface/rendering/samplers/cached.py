@@ -6,11 +6,13 @@ from torch import Tensor
 
 from toolkit.common.randomness import Noise
 from toolkit.surface.cameras.rays import Rays
-from toolkit.surface.kernels import sampling_numba
-from toolkit.surface.kernels.sampling_numba import HIDDEN_SHARE, LOOKUPS
-from toolkit.surface.kernels.threads import fuse_with_numba
+from toolkit.surface.kernels.fusing import can_fuse, fused, step_kernels
+from toolkit.surface.kernels.noise import rand
 from toolkit.surface.rendering.density import SMALLEST_EXPONENT, laplace_density
 from toolkit.surface.rendering.samplers.base import POINTS_PER_CHUNK, Field, RaySamples, Sampler, cell_indices
+
+LOOKUPS = 64
+HIDDEN_SHARE = 0.1  # how densely space behind a surface is sampled, next to space in front of it
 
 
 class CachedSampler(Sampler):
@@ -32,33 +34,29 @@ class CachedSampler(Sampler):
             side = len(self._cache)
             axis = (torch.arange(side, device=self._cache.device) + 0.5) * (2 / side) - 1
             centres = torch.cartesian_prod(axis, axis, axis)
-            self._cache = torch.cat([sdf(chunk) for chunk in centres.split(POINTS_PER_CHUNK)]).view_as(self._cache)
+            # In place, as a CUDA graph reads it at a fixed address.
+            self._cache.view(-1).copy_(torch.cat([sdf(chunk) for chunk in centres.split(POINTS_PER_CHUNK)]))
 
     @torch.no_grad()
     def __call__(self, sdf: Field, rays: Rays, beta: Tensor | float, noise: Noise | None = None) -> RaySamples:
-        device = rays.far.device
         near, far = rays.near[..., None], rays.far[..., None]
         if noise is None:
-            jitter = torch.full((*rays.far.shape, 3), 0.5, device=device)
+            jitter = torch.full((*rays.far.shape, 3), 0.5, device=far.device)
         else:
-            jitter = noise.rand("along the ray", rays.far.shape[1], 3)
+            jitter = rand(noise, "along the ray", rays.far.shape[1], 3)
 
-        fused, blur = fuse_with_numba(far), beta + 1 / len(self._cache)
-        first_stage = sampling_numba.place_queries if fused else place_queries
-        second_stage = sampling_numba.place_samples if fused else place_samples
-        queries = first_stage(self._cache, rays, blur, jitter[..., :2], self._queries)
+        blur = beta + 1 / len(self._cache)
+        queries = place_queries(self._cache, rays, blur, jitter[..., :2], self._queries)
         queried = torch.cat([near, queries, far], -1), sdf(rays.points_at(queries))
         if noise is None or rays.expected_distance is None:
-            distances = second_stage(*queried, beta, jitter[..., 2:], self._samples - 1)
+            distances = place_samples(*queried, beta, jitter[..., 2:], self._samples - 1)
             return RaySamples.up_to(torch.cat([distances, far], -1), rays.far)
 
         # In training, a surface that the data expects gets samples of its own, whether or not the SDF has found it.
-        distances = second_stage(*queried, beta, jitter[..., 2:], self._samples - 4)
-        offsets = noise.rand("near the measurement", rays.far.shape[1], 3)
-        expected = rays.expected_distance[..., None]
-        around = (expected + (2 * offsets - 1) * blur).clamp(near, far)
-        around = torch.where(expected > 0, around, torch.lerp(near, far, offsets))
-        return RaySamples.up_to(torch.cat([distances, around, far], -1).sort(-1).values, rays.far)
+        distances = place_samples(*queried, beta, jitter[..., 2:], self._samples - 4)
+        offsets = rand(noise, "near the measurement", rays.far.shape[1], 3)
+        distances = with_expected(distances, rays.expected_distance[..., None], near, far, offsets, blur)
+        return RaySamples.up_to(distances, rays.far)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"cache": self._cache}
@@ -69,6 +67,9 @@ def place_queries(cache: Tensor, rays: Rays, blur: Tensor | float, jitter: Tenso
 
     f is the `cache`d SDF, b = `blur` is β plus half a cell, and V = exp(min(0, lowest f so far) / b) the visibility.
     """
+    if can_fuse(cache, rays.origins, rays.directions, rays.near, rays.far):
+        lines = torch.cat([rays.origins, rays.directions, rays.near[..., None], rays.far[..., None], jitter], -1)
+        return step_kernels("sampling").place_queries(cache, lines, blur, LOOKUPS, HIDDEN_SHARE, count)
     near, far = rays.near[..., None], rays.far[..., None]
     edges = torch.lerp(near, far, torch.linspace(0, 1, LOOKUPS + 1, device=far.device))
     cells = cell_indices(rays.points_at(edges[..., :-1] + jitter[..., :1] * (far - near) / LOOKUPS), len(cache))
@@ -83,6 +84,8 @@ def place_samples(edges: Tensor, sdf: Tensor, beta: Tensor | float, jitter: Tens
 
     T is the transmittance at β. `sdf` holds the values at all but the outer `edges`.
     """
+    if can_fuse(edges, sdf):
+        return step_kernels("sampling").place_samples(edges, sdf, beta, jitter, HIDDEN_SHARE, count)
     sdf, lengths = torch.cat([sdf[..., :1], sdf, sdf[..., -1:]], -1), edges.diff(dim=-1)
     optical_depths = _mean_density(sdf, beta) * lengths
     # The root of the transmittance keeps samples on what lies behind a surface that is still faint.
@@ -90,6 +93,16 @@ def place_samples(edges: Tensor, sdf: Tensor, beta: Tensor | float, jitter: Tens
     opacity = -torch.expm1(-_mean_density(sdf, 2 * beta) * lengths)
     mass = 3 * _normalized(opacity * visible) + _normalized((visible + HIDDEN_SHARE) * lengths)
     return draw_from_intervals(edges, mass, count, jitter)
+
+
+@fused("sampling.with_expected", "s, 1, 1, 1, 3, - -> s+4")
+def with_expected(
+    distances: Tensor, expected: Tensor, near: Tensor, far: Tensor, offsets: Tensor, blur: Tensor | float
+) -> Tensor:
+    """Ascending `distances`, `far`, and three more: within `blur` of the `expected` one, or anywhere if that is 0."""
+    around = (expected + (2 * offsets - 1) * blur).clamp(near, far)
+    around = torch.where(expected > 0, around, torch.lerp(near, far, offsets))
+    return torch.cat([distances, around, far], -1).sort(-1).values
 
 
 def draw_from_intervals(edges: Tensor, mass: Tensor, count: int, jitter: Tensor) -> Tensor:

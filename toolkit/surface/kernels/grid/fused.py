@@ -4,6 +4,7 @@ Features and their Jacobian are both linear in the table. Returning them togethe
 SDF's gradient needs one scatter into the table, and no double backward through the grid.
 """
 
+import functools
 import importlib
 from types import ModuleType
 from typing import Any
@@ -11,13 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.surface.kernels.grid_layout import FEATURES_PER_LEVEL, make_layout
+from toolkit.surface.kernels.grid.layout import FEATURES_PER_LEVEL, make_layout
 
 
-def encode(points: Tensor, table: Tensor, active: Tensor, shape: list[int], jacobian: bool, in_place: bool) -> Tensor:
-    """Like `grid_plain.encode`, but with no gradient for the points. `shape` holds `make_layout`'s arguments.
+def encode(points: Tensor, table: Tensor, active: int, shape: list[int], jacobian: bool, in_place: bool) -> Tensor:
+    """Like `plain.encode`, but with no gradient for the points. `shape` holds `make_layout`'s arguments.
 
-    The count of `active` levels is a tensor on the host, so that compiled code does not depend on its value.
     With `in_place`, the backward pass may add straight to an existing `table.grad`, and so pass over no other row.
     """
     if torch.compiler.is_compiling() or type(points) is not Tensor:  # such as a fake tensor
@@ -25,26 +25,27 @@ def encode(points: Tensor, table: Tensor, active: Tensor, shape: list[int], jaco
     return _Encode.apply(points, table, active, shape, jacobian, in_place)
 
 
+@functools.cache
 def _kernels(device: torch.device) -> ModuleType:
-    return importlib.import_module(f"{__package__}.grid_{'triton' if device.type == 'cuda' else 'numba'}")
+    return importlib.import_module(f"{__package__}.{'gpu' if device.type == 'cuda' else 'cpu'}")
 
 
-def _features(points: Tensor, table: Tensor, active: Tensor, shape: list[int], jacobian: bool) -> Tensor:
-    layout, levels = make_layout(*shape), int(active)
+def _features(points: Tensor, table: Tensor, active: int, shape: list[int], jacobian: bool) -> Tensor:
+    layout = make_layout(*shape)
     out = table.new_empty(4 if jacobian else 1, layout.levels * FEATURES_PER_LEVEL, len(points))
-    if levels < layout.levels:
-        out[:, levels * FEATURES_PER_LEVEL :] = 0
-    _kernels(table.device).gather(points.detach().contiguous(), table.detach().contiguous(), layout, levels, out)
+    if active < layout.levels:
+        out[:, active * FEATURES_PER_LEVEL :] = 0
+    _kernels(table.device).gather(points.detach().contiguous(), table.detach().contiguous(), layout, active, out)
     return out
 
 
-def _add_gradient(points: Tensor, upstream: Tensor, active: Tensor, shape: list[int], gradient: Tensor) -> Tensor:
+def _add_gradient(points: Tensor, upstream: Tensor, active: int, shape: list[int], gradient: Tensor) -> Tensor:
     scatter = _kernels(gradient.device).scatter
-    scatter(points.detach().contiguous(), upstream.detach().contiguous(), make_layout(*shape), int(active), gradient)
+    scatter(points.detach().contiguous(), upstream.detach().contiguous(), make_layout(*shape), active, gradient)
     return gradient
 
 
-def _gradient(points: Tensor, upstream: Tensor, active: Tensor, shape: list[int]) -> Tensor:
+def _gradient(points: Tensor, upstream: Tensor, active: int, shape: list[int]) -> Tensor:
     gradient = upstream.new_zeros(int(make_layout(*shape).offsets[-1]), FEATURES_PER_LEVEL)
     return _add_gradient(points, upstream, active, shape, gradient)
 
@@ -54,16 +55,16 @@ class _Encode(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, points: Tensor, table: Tensor, active: Tensor, shape: list[int], jacobian: bool, in_place: bool
+        ctx: Any, points: Tensor, table: Tensor, active: int, shape: list[int], jacobian: bool, in_place: bool
     ) -> Tensor:
-        ctx.save_for_backward(points, active)
-        ctx.shape, ctx.accumulator = shape, table if in_place else None
+        ctx.save_for_backward(points)
+        ctx.active, ctx.shape, ctx.accumulator = active, shape, table if in_place else None
         return _features(points, table, active, shape, jacobian)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        points, active = ctx.saved_tensors
+        (points,), active = ctx.saved_tensors, ctx.active
         if ctx.accumulator is None or ctx.accumulator.grad is None:
             return None, _gradient(points, upstream, active, ctx.shape), None, None, None, None
         _add_gradient(points, upstream, active, ctx.shape, ctx.accumulator.grad)
@@ -75,23 +76,22 @@ _gradient_operator = torch.library.custom_op("plainloop::grid_gradient", _gradie
 
 
 @_features_operator.register_fake
-def _fake_features(points: Tensor, table: Tensor, active: Tensor, shape: list[int], jacobian: bool) -> Tensor:
+def _fake_features(points: Tensor, table: Tensor, active: int, shape: list[int], jacobian: bool) -> Tensor:
     return table.new_empty(4 if jacobian else 1, shape[0] * FEATURES_PER_LEVEL, points.shape[0])
 
 
 @_gradient_operator.register_fake
-def _fake_gradient(points: Tensor, upstream: Tensor, active: Tensor, shape: list[int]) -> Tensor:
+def _fake_gradient(points: Tensor, upstream: Tensor, active: int, shape: list[int]) -> Tensor:
     return upstream.new_empty(int(make_layout(*shape).offsets[-1]), FEATURES_PER_LEVEL)
 
 
 def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    points, _, active, ctx.shape, _ = inputs
-    ctx.save_for_backward(points, active)
+    points, _, ctx.active, ctx.shape, _ = inputs
+    ctx.save_for_backward(points)
 
 
 def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    points, active = ctx.saved_tensors
-    return None, _gradient_operator(points, upstream, active, ctx.shape), None, None, None
+    return None, _gradient_operator(*ctx.saved_tensors, upstream, ctx.active, ctx.shape), None, None, None
 
 
 _features_operator.register_autograd(_backward, setup_context=_remember)

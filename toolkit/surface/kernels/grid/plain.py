@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toolkit.surface.kernels.grid_layout import HASH_Y, HASH_Z, GridLayout
+from toolkit.surface.kernels.grid.layout import HASH_Y, HASH_Z, GridLayout
 
 
 def encode(points: Tensor, table: Tensor, layout: GridLayout, active_levels: int, jacobian: bool) -> Tensor:

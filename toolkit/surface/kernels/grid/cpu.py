@@ -1,4 +1,4 @@
-"""The hash grid as fused CPU kernels, with the same results as `grid_plain`.
+"""The hash grid as fused CPU kernels, with the same results as `plain`.
 
 They take eight points at a time, and finish a level before the next, so that its rows stay in the cache.
 A cell's corner c lies at the offset (c & 1, c >> 1 & 1, c >> 2).
@@ -10,10 +10,10 @@ import numpy as np
 from numba import njit, prange
 from torch import Tensor
 
-from toolkit.surface.kernels import lanes
 from toolkit.surface.kernels.caching import cached_njit
-from toolkit.surface.kernels.grid_layout import HASH_Y, HASH_Z, GridLayout
-from toolkit.surface.kernels.lanes import LANES
+from toolkit.surface.kernels.grid import lanes
+from toolkit.surface.kernels.grid.lanes import LANES
+from toolkit.surface.kernels.grid.layout import HASH_Y, HASH_Z, GridLayout
 from toolkit.surface.kernels.threads import match_torch_threads
 
 Lanes = Any

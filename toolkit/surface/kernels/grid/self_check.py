@@ -7,8 +7,8 @@ from types import ModuleType
 
 import torch
 
-from toolkit.surface.kernels import grid_plain
-from toolkit.surface.kernels.grid_layout import FEATURES_PER_LEVEL, GridLayout, make_layout
+from toolkit.surface.kernels.grid import plain
+from toolkit.surface.kernels.grid.layout import FEATURES_PER_LEVEL, GridLayout, make_layout
 
 
 @functools.cache
@@ -18,7 +18,7 @@ def triton_works(device: torch.device, smoothstep: bool, deterministic: bool) ->
     `deterministic` says which scatter PyTorch's current mode selects, so that each is checked.
     """
     try:
-        kernels = importlib.import_module(f"{__package__}.grid_triton")
+        kernels = importlib.import_module(f"{__package__}.gpu")
         _compare_with_plain(kernels, make_layout(4, 4, 96, 10, smoothstep), device)
     except Exception as error:  # a compiler can fail in any way
         reason = f"{type(error).__name__}: {error}".strip()
@@ -34,7 +34,7 @@ def _compare_with_plain(kernels: ModuleType, layout: GridLayout, device: torch.d
         points = (torch.rand(count, 3, generator=generator) * 2.2 - 1.1).to(device)
         table = torch.randn(int(layout.offsets[-1]), FEATURES_PER_LEVEL, generator=generator).to(device)
         for jacobian in (False, True):
-            expected = grid_plain.encode(points, table.requires_grad_(), layout, layout.levels, jacobian)
+            expected = plain.encode(points, table.requires_grad_(), layout, layout.levels, jacobian)
             upstream = torch.randn(expected.shape, generator=generator).to(device)
             (expected_gradient,) = torch.autograd.grad(expected, table, upstream)
             out, gradient = torch.zeros_like(upstream), torch.zeros_like(table)

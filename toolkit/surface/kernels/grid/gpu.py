@@ -1,4 +1,4 @@
-"""The hash grid as Triton kernels, with the interface of `grid_numba`. A program takes one level of a block of points.
+"""The hash grid as Triton kernels, with the interface of `cpu`. A program takes one level of a block of points.
 
 Tensors in a kernel are (points, 1) or (points, features), so that a table row moves in one access.
 """
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from toolkit.surface.kernels.grid_layout import FEATURES_PER_LEVEL, HASH_Y, HASH_Z, GridLayout
+from toolkit.surface.kernels.grid.layout import FEATURES_PER_LEVEL, HASH_Y, HASH_Z, GridLayout
 
 BLOCK = 128
 # A fused multiply-add would put a point near a cell's face into another cell than the plain version does.

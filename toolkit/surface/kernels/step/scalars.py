@@ -1,0 +1,67 @@
+"""Arithmetic on single numbers and 3-vectors, which the kernels share.
+
+Numba's cache does not watch this file: after a change here, delete the package's `__pycache__`.
+"""
+
+import numpy as np
+from numba import float32, njit
+
+from toolkit.surface.kernels.caching import cached_njit
+
+Vector = tuple[float, float, float]
+
+kernel = cached_njit(error_model="numpy", _nrt=False)  # it allocates nothing, and 1 / 0 is infinite
+inlined = njit(error_model="numpy", _nrt=False, forceinline=True)
+
+
+@inlined
+def relu(x: float) -> float:
+    """A NaN stays one, so that the run can report it."""
+    return float32(0) if x < 0 else x
+
+
+@inlined
+def sign(x: float) -> float:
+    return (x > 0) - (x < 0) + 0.0
+
+
+@inlined
+def from_half(bits: int) -> float:
+    """A finite float16, which Numba lacks. As a float32, its bits are too small by 2^(127 − 15)."""
+    return np.uint32((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13).view(np.float32) * float32(2.0**112)
+
+
+@inlined
+def get(vectors: np.ndarray, row: int, first: int = 0) -> Vector:
+    return float(vectors[row, first]) + 0.0, float(vectors[row, first + 1]) + 0.0, float(vectors[row, first + 2]) + 0.0
+
+
+@inlined
+def put(vectors: np.ndarray, row: int, a: Vector, first: int = 0) -> None:
+    vectors[row, first], vectors[row, first + 1], vectors[row, first + 2] = a
+
+
+@inlined
+def times(a: Vector, factor: float) -> Vector:
+    return a[0] * factor, a[1] * factor, a[2] * factor
+
+
+@inlined
+def plus(a: Vector, b: Vector, factor: float) -> Vector:
+    """a + factor · b"""
+    return a[0] + factor * b[0], a[1] + factor * b[1], a[2] + factor * b[2]
+
+
+@inlined
+def dot(a: Vector, b: Vector) -> float:
+    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
+
+
+@inlined
+def cross(a: Vector, b: Vector) -> Vector:
+    return a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]
+
+
+@inlined
+def norm(a: Vector) -> float:
+    return np.sqrt(dot(a, a))
