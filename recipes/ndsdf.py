@@ -228,7 +228,7 @@ class Model(nn.Module):
         landmarks: Landmarks | None = None,
     ) -> Render:
         """Volume-render rays at their samples. `known_angles` (B, R) are their θ from the angle map."""
-        points, schedule = rays.points_at(samples.distances), self.schedule  # (B, R, S, 3)
+        cfg, schedule, points = self.cfg, self.schedule, rays.points_at(samples.distances)  # (B, R, S, 3)
         sdf, gradients, features = self.sdf(points, samples.valid)
         normals = surface.unit(gradients)
         density_input, cosines = sdf, rays.cosines(normals)
@@ -237,20 +237,19 @@ class Model(nn.Module):
         weights = self.density.weights(density_input, cosines, samples.lengths, schedule.progress)
         opacity = weights.sum(-1)  # (B, R)
 
-        shaded = surface.worth_shading(weights, samples.valid, self.cfg.sampler.min_weight)
-        head_inputs = (torch.cat([points, normals, features], -1), rays.directions, rays.images, shaded)
-        rgb = composite(weights, self.radiance(*head_inputs))
+        head_inputs = (points, normals, features), rays.directions, rays.images, samples.valid, cfg.sampler.min_weight
+        rgb = self.radiance.composited(weights, *head_inputs)
         if not self.closed:
             beyond: Any = self.backdrop if self.background is None else self.background(rays, noise)
             rgb = rgb + (1 - opacity[..., None]) * beyond
         deflected = normal = surface.unit(composite(weights, normals), 1e-6)  # (B, R, 3)
         quaternion = probes = point_errors = start_errors = None
         if self.deflection is not None:
-            quaternion = composite(weights, self.deflection(*head_inputs))
+            quaternion = self.deflection.composited(weights, *head_inputs)
             deflected = surface.deflect(normal, quaternion, schedule.annealing)
 
         if noise is not None:  # the losses' further SDF queries, which DDP needs inside `forward`
-            probes = surface.probe(self.sdf, points.detach(), samples.valid, noise, bool(self.cfg.loss.curvature))
+            probes = surface.probe(self.sdf, points.detach(), samples.valid, noise, bool(cfg.loss.curvature))
             start_errors = surface.start_errors(self.sdf, points.shape[1], noise)
             if landmarks is not None:
                 drawn = landmarks.draw(points.shape[1], noise)

@@ -56,7 +56,6 @@ if TYPE_CHECKING:
         compositing_weights,
         make_density,
         unbias,
-        worth_shading,
     )
     from toolkit.surface.rendering.probes import probe
     from toolkit.surface.rendering.render import Render, Renderer
@@ -182,5 +181,4 @@ __all__ = [
     "with_fused_poses",
     "with_prepared_scene",
     "with_trained_cell",
-    "worth_shading",
 ]

@@ -180,7 +180,7 @@ class SamplerSettings(Settings):
     samples_per_ray: PositiveInt | None = None
     """With occupancy: adapt the ray count, so that an image has this many times rays_per_image samples."""
     min_weight: Annotated[float, Field(ge=0, le=0.05), Formerly(0.0)] = 0.001
-    """On a CPU, without run.compile: samples of less weight skip the radiance and deflection fields."""
+    """Samples of less weight add no colour or deflection to their ray, so a CPU need not shade them."""
     cached: CachedSettings = CachedSettings()
     error_bounded: ErrorBoundedSettings = ErrorBoundedSettings()
     hierarchical: HierarchicalSettings = HierarchicalSettings()

@@ -54,11 +54,11 @@ OPERATIONS = {
     "cosines": (lambda n, d: surface.Rays(*[d] * 15).cosines(n), 2, lambda: (units(S), units())),
     "unbias": (surface.unbias, 2, lambda: (normal(S), units(S)[..., 0], uniform(1))),
     "compositing_weights": (surface.compositing_weights, 1, lambda: (holed(uniform(S)),)),
-    "volsdf_weights": (density._volsdf_weights, 1, lambda: (normal(S, scale=0.1), uniform(S, scale=0.1), 0.05, False)),
-    "volsdf_weights, closed and sharp": (
+    "volsdf_weights": (density._volsdf_weights, 1, lambda: (normal(S, scale=0.1), uniform(S, scale=0.1), 0.05, True)),
+    "volsdf_weights, open and sharp": (
         density._volsdf_weights,
         1,
-        lambda: (normal(S, scale=0.1) + 0.1, uniform(S, scale=0.01), torch.tensor(0.004), True),
+        lambda: (normal(S, scale=0.1) + 0.1, uniform(S, scale=0.01), torch.tensor(0.004), False),
     ),
     "composite": (surface.composite, 2, lambda: (uniform(S), normal(S, 4))),
     "changes_sign": (base._changes_sign, 0, lambda: (holed(normal(2)),)),
@@ -193,24 +193,26 @@ def random_field(start, **options):
 @pytest.mark.parametrize(("start", "share_grid"), [(False, False), (True, False), (True, True)])
 def test_the_fused_sdf_matches_the_plain_one(start, share_grid, count):
     field, points = random_field(start, share_grid=share_grid), torch.rand(count, 3) * 2.1 - 1.05
-    assert "Network" in field.distance(points).grad_fn.next_functions[0][0].name()
+    assert "Network" in field.distance(points).grad_fn.name()
     for function in (field, field.distance, lambda points: field(points).gradient):
         assert_as_plain(function, [points], list(field.parameters()))
 
 
-def random_head(kind, rays=R, masked=True):
+def random_head(kind, rays=R, min_weight=0.3):
     head = randomised(kind(5, 4, width=24, depth=1, code_size=2))
-    samples, directions = torch.randn(B, rays, S, 10, requires_grad=True), surface.unit(torch.randn(B, rays, 3))
-    valid = torch.rand(B, rays, S) > 0.4 if masked else None
-    return head, [samples, directions, torch.tensor([4, 0, 4]), valid], [samples, *head.parameters()]
+    weights = torch.rand(B, rays, S, requires_grad=True)
+    samples = tuple(torch.randn(B, rays, S, size, requires_grad=True) for size in (3, 3, 4))
+    directions = surface.unit(torch.randn(B, rays, 3)).requires_grad_()
+    arguments = [weights, samples, directions, torch.tensor([4, 0, 4]), None, min_weight]
+    return head.composited, arguments, [weights, *samples, directions, *head.parameters()]
 
 
-@pytest.mark.parametrize(("rays", "masked"), [(1, False), (R, True), (150, True), (150, False)])
+@pytest.mark.parametrize(("rays", "min_weight"), [(1, 0), (R, 0.3), (R, 2), (400, 0.3)])
 @pytest.mark.parametrize("kind", [surface.RadianceField, surface.DeflectionField])
-def test_a_fused_head_matches_the_plain_one(kind, rays, masked):
-    head, arguments, leaves = random_head(kind, rays, masked)
-    assert "Network" in head(*arguments).grad_fn.next_functions[0][0].name()
-    assert_as_plain(head, arguments, leaves)
+def test_a_fused_head_matches_the_plain_one(kind, rays, min_weight):
+    composited, arguments, leaves = random_head(kind, rays, min_weight)
+    assert "Composited" in composited(*arguments).grad_fn.name()
+    assert_as_plain(composited, arguments, leaves)
 
 
 def test_the_thread_count_changes_no_bit_of_the_networks():

@@ -5,8 +5,8 @@ import torch
 
 from tests.surface.scenes_on_disk import small_room
 from toolkit import Noise, surface
+from toolkit.surface.kernels import fusing
 from toolkit.surface.rendering import samplers
-from toolkit.surface.rendering.samplers import cached
 
 CPU = torch.device("cpu")
 
@@ -127,7 +127,7 @@ def test_the_fused_sampler_places_what_the_plain_one_does(beta, noise, monkeypat
     rays, sampler = parallel_rays(torch.rand(333) * 0.4 - 0.1), make_sampler("cached", pole_before_wall, beta)
     rays.far[0, 0] = 0
     fused = sampler(pole_before_wall, rays, beta, noise)
-    monkeypatch.setattr(cached, "fuse_with_numba", lambda tensor: False)
+    monkeypatch.setattr(fusing, "_enabled", False)
     torch.testing.assert_close(fused, sampler(pole_before_wall, rays, beta, noise), rtol=0, atol=2e-4)
 
 

@@ -25,6 +25,8 @@ class DistanceLattice(nn.Module):
     def __init__(self, lattice: Lattice) -> None:
         super().__init__()
         self.cell, self._block = lattice.cell, BLOCK * lattice.cell
+        self._frame = np.array([lattice.origin, lattice.blocks, [lattice.cell] * 3], np.float32)
+        self.filled = False
         coarse = np.add(lattice.blocks, 1)
         strides = np.array([[coarse[1] * coarse[2], coarse[2], 1], [(BLOCK + 1) ** 2, BLOCK + 1, 1]])
         self._origin = nn.Buffer(torch.tensor(lattice.origin, dtype=torch.float32), persistent=False)
@@ -50,6 +52,7 @@ class DistanceLattice(nn.Module):
         self.surface, self.thin, self.poses = (
             torch.tensor(array, dtype=torch.float32, device=device) for array in (volume.surface, volume.thin, poses)
         )
+        self.filled = len(volume.surface) > 0
 
     def _resize_for(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
         theirs = state.get(prefix + "placement") if prefix + "firsts" in state else None
@@ -60,11 +63,13 @@ class DistanceLattice(nn.Module):
                 if state[prefix + name].isposinf().all():
                     state[prefix + name] = state[prefix + name][:0]
                 setattr(self, name, getattr(self, name).new_empty(state[prefix + name].shape))
+        self.filled = len(self.surface) > 0
 
     def forward(self, points: Tensor, gradient: bool = False) -> tuple[Tensor, Tensor | None]:
         """(N, 3) to distances (N,) and their gradients (N, 3). The points come last throughout, which vectorises."""
         if can_fuse(points) and can_fuse(self.values, dtype=torch.float16) and not needs_gradient(points):
-            return self._fused(points, gradient)
+            distances, gradients = map(torch.from_numpy, self.look_up(points, gradient))
+            return distances, gradients if gradient else None
         place = (points.T.contiguous().nan_to_num(0) - self._origin[:, None]) / self._block
         place = torch.minimum(place.clamp(min=0), self._ends[:, None])
         block = place.detach().floor()
@@ -83,19 +88,14 @@ class DistanceLattice(nn.Module):
             parts += [high - low] * gradient
         return self.cell * parts[0], (torch.stack(parts[1:], 1) * (zoom / BLOCK)[:, None] if gradient else None)
 
-    def _fused(self, points: Tensor, gradient: bool) -> tuple[Tensor, Tensor | None]:
-        distances, gradients = np.empty(len(points), np.float32), np.empty((len(points) * gradient, 3), np.float32)
-        inputs = (
-            points.view(len(points), 3),
-            self.values.view(torch.uint16),
-            self.firsts,
-            self._origin,
-            self._ends,
-            self._strides,
-        )
+    def look_up(self, points: Tensor, gradient: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The same on a CPU in one kernel, for (..., 3) points. Without `gradient` the second array is empty."""
+        flat = as_array(points).reshape(math.prod(points.shape[:-1]), 3)
+        distances, gradients = np.empty(len(flat), np.float32), np.empty((len(flat) * gradient, 3), np.float32)
+        lattice = as_array(self.values).view(np.uint16), as_array(self.firsts), self._frame, BLOCK
         match_torch_threads()
-        step_kernels("encodings").look_up_lattice(*map(as_array, inputs), self.cell, BLOCK, distances, gradients)
-        return torch.from_numpy(distances), torch.from_numpy(gradients) if gradient else None
+        step_kernels("lattice").look_up(flat, *lattice, distances, gradients)
+        return distances, gradients
 
 
 def _fill_empties(lattice: DistanceLattice, state: dict[str, Tensor], prefix: str, _: Any) -> None:
@@ -114,7 +114,8 @@ class FusedField(SignedDistanceField):
 
     @property
     def cell(self) -> float:  # type: ignore[override]
-        return self.start.cell if len(self.start.surface) else math.inf
+        start = self.start
+        return start.cell if start.filled else math.inf
 
     def start_from(self, volume: Volume, poses: np.ndarray) -> None:
         """The network's output becomes 0, so the first surface is fusion's."""
@@ -123,20 +124,18 @@ class FusedField(SignedDistanceField):
         nn.init.zeros_(self.to_sdf.bias)
 
     def distance(self, points: Tensor) -> Tensor:
-        if self.cell == math.inf:
+        if (gain := RESIDUAL_CELLS * self.cell) == math.inf:
             return super().distance(points)
-        start, gain = self.start(points.reshape(-1, 3)), RESIDUAL_CELLS * self.cell
         if self._can_fuse(points):
-            return self._fused(points, False, start, gain).sdf
-        return start[0].view(points.shape[:-1]).add(super().distance(points), alpha=gain)
+            return self._fused(points, False, self.start.look_up(points, False), gain)[0]
+        return self.start(points.reshape(-1, 3))[0].view(points.shape[:-1]).add(super().distance(points), alpha=gain)
 
     def forward(self, points: Tensor, valid: Tensor | None = None) -> Geometry:
-        if valid is not None or self.cell == math.inf:
+        if valid is not None or (gain := RESIDUAL_CELLS * self.cell) == math.inf:
             return super().forward(points, valid)  # which calls this again, on the valid points
-        gain = RESIDUAL_CELLS * self.cell
+        if self._can_fuse(points) and not self._numerical:
+            return Geometry(*self._fused(points, True, self.start.look_up(points, True), gain))
         start, gradient = self.start(points.reshape(-1, 3), gradient=not self._numerical)
-        if gradient is not None and self._can_fuse(points):
-            return self._fused(points, True, (start, gradient), gain)
         residual, slope, features = super().forward(points)
         if gradient is not None:  # finite differences are of the sum already
             slope = gradient.view_as(slope).add(slope, alpha=gain)

@@ -11,7 +11,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 from toolkit.surface.fields.encodings import cubic_harmonics, unit, with_four_octaves
 from toolkit.surface.fields.sdf import spread
-from toolkit.surface.kernels.fusing import can_fuse, is_small, step_kernels
+from toolkit.surface.kernels.fusing import can_fuse, is_small, layer_parameters, step_kernels
 
 
 class _Head(nn.Module):
@@ -36,20 +36,49 @@ class _Head(nn.Module):
         with torch.no_grad():
             layers[-1].bias.copy_(torch.tensor(output_bias))
         self.layers = nn.ModuleList(map(weight_norm, layers))
-        self._tiled = depth == 1 and is_small(sample_inputs, width) and is_small(width, len(output_bias))
+        self._tiled = depth == 1 and is_small(max(self._split), width)
+
+    def composited(
+        self,
+        weights: Tensor,
+        samples: tuple[Tensor, Tensor, Tensor],
+        directions: Tensor,
+        images: Tensor | None,
+        valid: Tensor | None = None,
+        min_weight: float = 0.0,
+    ) -> Tensor:
+        """Σᵢ wᵢ · `forward` (B, R, outputs), over the samples whose `weights` (B, R, S) reach `min_weight`.
+
+        `samples` are the positions, unit normals and features. On a CPU, the other samples cost nothing.
+        """
+        shapes = [(*weights.shape, size) for size in (3, 3, self._split[0] - 6)] + [(*weights.shape[:-1], 3)]
+        own = type(self).forward in (RadianceField.forward, DeflectionField.forward) and self._tiled and valid is None
+        if (
+            own
+            and can_fuse(weights, *samples)
+            and not torch.is_autocast_enabled("cpu")
+            and [x.shape for x in (*samples, directions)] == shapes
+        ):
+            inputs = weights, self._with_codes(self._encode(directions), images), *samples
+            options = float(min_weight), self._leak, isinstance(self, DeflectionField)
+            return step_kernels("heads").Composited.apply(options, *inputs, *layer_parameters(*self.layers))
+        weights = weights.masked_fill(weights < min_weight, 0) if min_weight else weights
+        return (weights[..., None] * self(torch.cat(samples, -1), directions, images, valid)).sum(-2)
+
+    def _encode(self, directions: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _with_codes(self, encoded: Tensor, images: Tensor | None) -> Tensor:
+        if (codes := self.codes) is None:
+            return encoded
+        codes = codes.new_zeros(1, codes.shape[1]) if images is None else codes[images]
+        return torch.cat([encoded, codes[:, None].expand(*encoded.shape[:2], -1)], -1)
 
     def _run(self, samples: Tensor, directions: Tensor, images: Tensor | None, valid: Tensor | None) -> Tensor:
-        if self.codes is not None:
-            codes = self.codes.new_zeros(1, self.codes.shape[1]) if images is None else self.codes[images]
-            directions = torch.cat([directions, codes[:, None].expand(*directions.shape[:2], -1)], -1)
         first, *others = cast(Iterable[nn.Linear], self.layers)
         # Direction and code are the same along a ray, so their part of the first layer is computed once.
         sample_weight, ray_weight = first.weight.split(self._split, 1)
-        per_ray = F.linear(directions, ray_weight, first.bias)
-        fits = (*samples.shape[:-2], samples.shape[-1]) == (*per_ray.shape[:-1], self._split[0])  # nothing broadcasts
-        if self._tiled and can_fuse(samples, per_ray) and fits:
-            network, (last,) = step_kernels("heads").Network, others
-            return network.apply(samples, per_ray, sample_weight, last.weight, last.bias, valid, self._leak)
+        per_ray = F.linear(self._with_codes(self._encode(directions), images), ray_weight, first.bias)
         if valid is None:
             hidden = (F.linear(samples, sample_weight) + per_ray[..., None, :]).flatten(0, -2)
         else:
@@ -74,7 +103,10 @@ class RadianceField(_Head):
             images: (B,) indices of training images, or None for a view that has no appearance code.
             valid: (B, R, S), if only some samples are to be evaluated.
         """
-        return self._run(samples, cubic_harmonics(directions), images, valid).sigmoid()
+        return self._run(samples, directions, images, valid).sigmoid()
+
+    def _encode(self, directions: Tensor) -> Tensor:
+        return cubic_harmonics(directions)
 
 
 class DeflectionField(_Head):
@@ -91,4 +123,7 @@ class DeflectionField(_Head):
         self, samples: Tensor, directions: Tensor, images: Tensor | None, valid: Tensor | None = None
     ) -> Tensor:
         """Unit quaternions (B, R, S, 4), as (w, x, y, z). The arguments are those of `RadianceField`."""
-        return unit(self._run(samples, with_four_octaves(directions), images, valid))
+        return unit(self._run(samples, directions, images, valid))
+
+    def _encode(self, directions: Tensor) -> Tensor:
+        return with_four_octaves(directions)

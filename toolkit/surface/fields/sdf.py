@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from torch.nn.utils.parametrizations import weight_norm
 from toolkit.surface.fields.derivatives import finite_differences
 from toolkit.surface.fields.encodings import frequency_encoding, frequency_gradient
 from toolkit.surface.fields.hash_grid import HashGrid
-from toolkit.surface.kernels.fusing import can_fuse, is_small, needs_gradient, step_kernels
+from toolkit.surface.kernels.fusing import can_fuse, is_small, layer_parameters, needs_gradient, step_kernels
 
 _SOFTPLUS_SHARPNESS = 100
 
@@ -69,7 +70,7 @@ class SignedDistanceField(nn.Module):
             self.to_sdf.bias.fill_(-outwards * radius)
         self.hidden = nn.ModuleList(map(weight_norm, layers[:-1]))
         self.to_features = weight_norm(layers[-1])
-        simple = (depth, octaves, activation) == (1, 0, "relu")
+        simple = (depth, octaves, activation) == (1, 0, "relu") and grid.width > 0
         self._tiled = simple and is_small(encoded, width) and is_small(width, features)
 
     @torch.no_grad()
@@ -82,7 +83,7 @@ class SignedDistanceField(nn.Module):
     def distance(self, points: Tensor) -> Tensor:
         """(..., 3) to (...): the signed distance alone, at a fraction of the cost of `forward`."""
         if self._can_fuse(points):
-            return self._fused(points, full=False).sdf
+            return self._fused(points, full=False)[0]
         with _float32(points):
             flat = points.reshape(-1, 3)
             hidden = encoding = self._encode(flat, self.grid(flat)[0])
@@ -95,7 +96,7 @@ class SignedDistanceField(nn.Module):
         if valid is not None:
             return Geometry(*(spread(values, valid) for values in self.forward(points[valid])))
         if self._can_fuse(points) and not self._numerical:
-            return self._fused(points, full=True)
+            return Geometry(*self._fused(points, full=True))
         with _float32(points):
             flat = points.reshape(-1, 3)
             from_grid = self.grid(flat, jacobian=not self._numerical)
@@ -124,22 +125,20 @@ class SignedDistanceField(nn.Module):
         return finite_differences(self.distance, points, sdf, self.grid.epsilon, self._taps)[1]
 
     def _can_fuse(self, points: Tensor) -> bool:
-        return self._tiled and can_fuse(points) and self.grid.backend == "numba" and not needs_gradient(points)
+        fits = self._tiled and can_fuse(points) and self.grid.backend == "numba" and points.shape[-1] == 3
+        return fits and not needs_gradient(points)
 
     def _fused(
-        self, points: Tensor, full: bool, start: tuple[Tensor, Tensor | None] | None = None, gain: float = 1
-    ) -> Geometry:
-        """start + gain · network in one kernel. Unless `full`, the gradient and the features are empty."""
-        flat, shape = points.reshape(-1, 3), points.shape[:-1]
-        from_grid = self.grid(flat, jacobian=full)
-        layers = cast(list[nn.Linear], [self.hidden[0], self.to_sdf, self.to_features])[: 2 + full]
-        parameters = [parameter for layer in layers for parameter in (layer.weight, layer.bias)]
-        sdf, gradient, features = step_kernels("sdf").Network.apply(flat, from_grid, start, gain, *parameters)
-        if not full:
-            return Geometry(sdf.view(shape), gradient, features)
-        if self._share_grid:
-            features = torch.cat([features, from_grid[0].T], 1)
-        return Geometry(sdf.view(shape), gradient.view(*shape, 3), features.view(*shape, self.feature_count))
+        self, points: Tensor, full: bool, start: tuple[np.ndarray, np.ndarray] | None = None, gain: float = 1.0
+    ) -> tuple[Tensor, ...]:
+        """start + gain · network in one kernel: all of `Geometry` if `full`, or else the distance alone."""
+        from_grid = self.grid(points.reshape(-1, 3), jacobian=full)
+        start = start or (np.zeros(count := from_grid.shape[2], np.float32), np.zeros((count * full, 3), np.float32))
+        parameters = layer_parameters(*self.hidden, self.to_sdf, *([self.to_features] if full else []))
+        results = step_kernels("sdf").Network.apply(points, from_grid, start, gain, *parameters)
+        if full and self._share_grid:
+            return *results[:2], torch.cat([results[2], from_grid[0].T.view(*points.shape[:-1], self.grid.width)], -1)
+        return results
 
     def _encode(self, points: Tensor, grid_features: Tensor) -> Tensor:
         """(N, 3) and (channels, N) to (N, inputs). It is stored channel by channel, as the grid writes it."""

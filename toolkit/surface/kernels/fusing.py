@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from toolkit.surface.kernels.threads import usable_in_this_process
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Shape = tuple[int, ...]
+_ORDINARY = Tensor, nn.Parameter  # unlike a fake tensor, say
 _enabled = True
 
 
@@ -37,9 +38,10 @@ def plain_versions() -> Iterator[None]:
 def can_fuse(*tensors: Tensor, dtype: torch.dtype = torch.float32) -> bool:
     if torch.compiler.is_compiling() or not _enabled:
         return False
-    return all(type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype == dtype for x in tensors) and (
-        usable_in_this_process()
-    )
+    for tensor in tensors:
+        if type(tensor) not in _ORDINARY or not tensor.is_cpu or tensor.dtype != dtype:
+            return False
+    return usable_in_this_process()
 
 
 def needs_gradient(*tensors: Tensor) -> bool:
@@ -49,6 +51,18 @@ def needs_gradient(*tensors: Tensor) -> bool:
 def is_small(inputs: int, outputs: int) -> bool:
     """Whether to run a layer by tiles. A larger one's time goes into its products, for which BLAS starts threads."""
     return (inputs + 1) * (outputs + 1) <= 4096
+
+
+def layer_parameters(*layers: Any) -> list[Tensor | None]:
+    """For each linear layer: the lengths and directions of its weight norm, or None and its weight; then its bias."""
+    found: list[Tensor | None] = []
+    for layer in layers:
+        if type(layer) is nn.Linear:
+            found += None, layer.weight, layer.bias
+        else:
+            weight = layer.parametrizations.weight
+            found += weight.original0, weight.original1, layer.bias
+    return found
 
 
 @functools.cache
@@ -85,45 +99,40 @@ def fused(kernel: str, signature: str, gradients: int = 0) -> Callable[[Function
     return decorate
 
 
+class _Layout(NamedTuple):
+    inputs: list[Shape]  # as the kernel sees them; () for a number
+    results: list[tuple[Shape, Shape, type]]  # each one's shape, its shape for the kernel, and its type
+
+
 class _Operator:
     def __init__(self, plain: Callable[..., Any], kernel: str, signature: str, gradients: int) -> None:
         self.plain, self.gradients, self._kernel = plain, gradients, kernel.split(".")
         self._inputs, self._outputs = (tuple(map(str.strip, side.split(","))) for side in signature.split("->"))
+        self._layout = functools.lru_cache(64)(self._find_layout)
 
     def __call__(self, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
         if named or len(arguments) != len(self._inputs):
             bound = inspect.signature(self.plain).bind(*arguments, **named)
             bound.apply_defaults()
             arguments = bound.args
-        kinds = tuple((x.shape, x.dtype) if isinstance(x, Tensor) else x is None for x in arguments)
-        tensors = [x for x in arguments if isinstance(x, Tensor)]
-        layout = _layout(self._inputs, self._outputs, kinds) if _enabled else None
-        if layout is None or not all(can_fuse(x, dtype=x.dtype) for x in tensors):
+        kinds = [(x.shape, x.dtype, x.is_cpu, x.requires_grad) if type(x) in _ORDINARY else type(x) for x in arguments]
+        layout, differentiable = self._layout(torch.is_grad_enabled(), *kinds)
+        if layout is None or not _enabled or not usable_in_this_process():
             return self.plain(*arguments)
-        if needs_gradient(*tensors[self.gradients :]):
-            return self.plain(*arguments)
-        if needs_gradient(*tensors):
+        if differentiable:
             results = _Differentiable.apply(self, layout, *arguments)
         else:
-            results = self.forward(layout, self.arrays(layout, arguments))
+            results = self.forward(layout, _arrays(layout, arguments))
         return results[0] if len(results) == 1 else results
 
-    def arrays(self, layout: "_Layout", arguments: Sequence[Any]) -> list[Any]:
-        return [
-            as_array(x).reshape(shape) if shape else float(x.numpy(force=True) if isinstance(x, Tensor) else x)
-            for x, shape in zip(arguments, layout[0], strict=True)
-        ]
+    def forward(self, layout: _Layout, arrays: list[Any]) -> tuple[Tensor, ...]:
+        flat = [np.empty(shape, dtype) for _, shape, dtype in layout.results]
+        self._run(*arrays, *flat, *([*arrays[: self.gradients], False] if self.gradients else ()))
+        return tuple([torch.from_numpy(x.reshape(shapes[0])) for x, shapes in zip(flat, layout.results, strict=True)])
 
-    def forward(self, layout: "_Layout", arrays: list[Any]) -> tuple[Tensor, ...]:
-        results = [np.empty(shape, dtype) for shape, _, dtype in layout[1]]
-        flat = [result.reshape(shape) for result, (_, shape, _) in zip(results, layout[1], strict=True)]
-        unused = [*arrays[: self.gradients], False] if self.gradients else []
-        self._run(*arrays, *flat, *unused)
-        return tuple(map(torch.from_numpy, results))
-
-    def backward(self, layout: "_Layout", arrays: list[Any], upstream: Sequence[Tensor]) -> list[np.ndarray]:
-        flat = [as_array(each).reshape(shape) for each, (_, shape, _) in zip(upstream, layout[1], strict=True)]
-        gradients = [np.empty_like(array) for array in arrays[: self.gradients]]
+    def backward(self, layout: _Layout, arrays: list[Any], upstream: Sequence[Tensor]) -> list[np.ndarray]:
+        flat = [as_array(each).reshape(shapes[1]) for each, shapes in zip(upstream, layout.results, strict=True)]
+        gradients = [np.empty(shape, np.float32) for shape in layout.inputs[: self.gradients]]
         self._run(*arrays, *flat, *gradients, True)
         return gradients
 
@@ -131,43 +140,49 @@ class _Operator:
         module, name = self._kernel
         getattr(step_kernels(module), name)(*arguments)
 
+    def _find_layout(self, with_gradients: bool, *kinds: Any) -> tuple[_Layout | None, bool]:
+        """None unless the kernel can take arguments of these kinds; and whether any needs a gradient."""
+        sizes: dict[str, Any] = {}
+        inputs: list[Shape] = []
+        differentiable = False
+        for index, (axes, kind) in enumerate(zip(self._inputs, kinds, strict=True)):
+            if axes == "-" and kind in (int, float, bool):
+                inputs.append(())
+                continue
+            if isinstance(kind, type):
+                return None, False
+            (shape, dtype, on_cpu, requires_grad), names = kind, axes.strip(".?*-").split()
+            split = len(shape) - len(names)
+            fits = on_cpu and dtype == (torch.bool if "?" in axes else torch.float32) and split >= 0 and 0 not in shape
+            if not fits or (axes == "-" and shape) or (requires_grad and with_gradients and index >= self.gradients):
+                return None, False
+            differentiable |= requires_grad and with_gradients
+            for name, size in (
+                () if axes == "-" else zip(["first", *names], [shape[:split], *shape[split:]], strict=True)
+            ):
+                if size != (int(name) if name.isdigit() else sizes.setdefault(name, size)):
+                    return None, False
+            inputs.append(() if axes == "-" else (math.prod(shape[:split]), *shape[split:]))
+        first, results = () if "*" in self._inputs else sizes["first"], []
+        for axes in self._outputs:
+            sums = [name.split("+") for name in axes.strip(".?").split()]
+            own = [sum(int(part) if part.isdigit() else sizes[part] for part in parts) for parts in sums]
+            results.append(((*first, *own), (math.prod(first), *own), np.bool_ if "?" in axes else np.float32))
+        return _Layout(inputs, results), differentiable
 
-# The arguments' shapes for the kernel; and for each result its shape, its shape for the kernel, and its type.
-_Layout = tuple[list[Shape], list[tuple[Shape, Shape, type]]]
 
-
-@functools.lru_cache(512)
-def _layout(inputs: tuple[str, ...], outputs: tuple[str, ...], kinds: tuple[Any, ...]) -> _Layout | None:
-    """None unless the arguments fit. A kind is a tensor's shape and type, or else whether the argument is None."""
-    sizes: dict[str, Any] = {}
-    shapes: list[Shape] = []
-    for axes, kind in zip(inputs, kinds, strict=True):
-        if isinstance(kind, bool) or axes == "-":
-            if axes != "-" or kind is True or (kind and len(kind[0])):
-                return None
-            shapes.append(())
-            continue
-        names, (shape, dtype) = axes.strip(".?*").split(), kind
-        split = len(shape) - len(names)
-        if split < 0 or 0 in shape or dtype != (torch.bool if "?" in axes else torch.float32):
-            return None
-        for name, size in zip(["first", *names], [shape[:split], *shape[split:]], strict=True):
-            if size != (int(name) if name.isdigit() else sizes.setdefault(name, size)):
-                return None
-        shapes.append((math.prod(shape[:split]), *shape[split:]))
-    first, results = () if "*" in inputs else sizes["first"], []
-    for axes in outputs:
-        names = axes.strip(".?").split()
-        own = [sum(int(part) if part.isdigit() else sizes[part] for part in name.split("+")) for name in names]
-        results.append(((*first, *own), (math.prod(first), *own), np.bool_ if "?" in axes else np.float32))
-    return shapes, results
+def _arrays(layout: _Layout, arguments: Sequence[Any]) -> list[Any]:
+    return [
+        as_array(x).reshape(shape) if shape else float(x.tolist() if type(x) in _ORDINARY else x)
+        for x, shape in zip(arguments, layout.inputs, strict=True)
+    ]
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operator: _Operator, layout: _Layout, *arguments: Any) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in arguments))
-        ctx.operator, ctx.layout, ctx.arrays = operator, layout, operator.arrays(layout, arguments)
+        ctx.save_for_backward(*[x if type(x) in _ORDINARY else None for x in arguments])
+        ctx.operator, ctx.layout, ctx.arrays = operator, layout, _arrays(layout, arguments)
         return operator.forward(layout, ctx.arrays)
 
     @staticmethod

@@ -44,16 +44,6 @@ def composite(weights: Tensor, values: Tensor) -> Tensor:
     return (weights[..., None] * values).sum(-2)
 
 
-def worth_shading(weights: Tensor, valid: Tensor | None, min_weight: float) -> Tensor | None:
-    """The `valid` samples whose weight reaches `min_weight`, for the heads.
-
-    Only eager code on a CPU leaves any out. A GPU would wait for their count, and compiled code needs fixed shapes.
-    """
-    if not min_weight or not weights.is_cpu or torch.compiler.is_compiling():
-        return valid
-    return weights >= min_weight if valid is None else valid & (weights >= min_weight)
-
-
 def _volsdf_alpha(sdf: Tensor, lengths: Tensor, beta: Tensor, closed: bool) -> Tensor:
     if closed:
         lengths = F.pad(lengths[..., :-1], (0, 1), value=1e10)

@@ -4,6 +4,7 @@ They take eight points at a time, and finish a level before the next, so that it
 A cell's corner c lies at the offset (c & 1, c >> 1 & 1, c >> 2).
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from numba import njit, prange
 from torch import Tensor
 
 from toolkit.surface.kernels.caching import cached_njit
+from toolkit.surface.kernels.fusing import as_array
 from toolkit.surface.kernels.grid import lanes
 from toolkit.surface.kernels.grid.lanes import LANES
 from toolkit.surface.kernels.grid.layout import HASH_Y, HASH_Z, GridLayout
@@ -32,15 +34,19 @@ def scatter(points: Tensor, upstream: Tensor, layout: GridLayout, active_levels:
 
 
 def _run(points: Tensor, table: Tensor, layout: GridLayout, active: int, channels: Tensor, backward: bool) -> None:
-    threads = match_torch_threads()
+    coordinates, rows, planes = np.ascontiguousarray(as_array(points).T), as_array(table), as_array(channels)
+    grid = planes[0].size if len(planes) == 4 else 0, layout.scales, layout.sides, layout.offsets, layout.smoothstep
+    tasks = _tasks(active, match_torch_threads(), backward)
+    _each_level(coordinates, rows.reshape(-1), planes.reshape(-1), *grid, *tasks, backward)
+
+
+@functools.cache
+def _tasks(levels: int, threads: int, backward: bool) -> tuple[np.ndarray, int]:
+    """Their order, and into how many each level's points are split."""
     # Going backward, one thread takes a whole level. So threads never race, and their number changes no bit.
-    parts = 1 if backward else -(-2 * threads // active)
+    parts = 1 if backward else -(-2 * threads // levels)
     # Each thread takes a run of tasks, and should get both cheap coarse levels and costly fine ones.
-    tasks = np.concatenate([np.arange(first, active * parts, threads) for first in range(threads)])
-    plane = channels.stride(0) if len(channels) == 4 else 0
-    arrays = np.ascontiguousarray(points.numpy().T), table.view(-1).numpy(), channels.view(-1).numpy()
-    grid = layout.scales, layout.sides, layout.offsets, layout.smoothstep
-    _each_level(*arrays, plane, *grid, tasks, parts, backward)
+    return np.concatenate([np.arange(first, levels * parts, threads) for first in range(threads)]), parts
 
 
 @cached_njit(parallel=True)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from toolkit.surface.kernels.fusing import needs_gradient
 from toolkit.surface.kernels.grid.layout import FEATURES_PER_LEVEL, make_layout
 
 
@@ -22,6 +23,8 @@ def encode(points: Tensor, table: Tensor, active: int, shape: list[int], jacobia
     """
     if torch.compiler.is_compiling() or type(points) is not Tensor:  # such as a fake tensor
         return _features_operator(points, table, active, shape, jacobian)
+    if not needs_gradient(table):
+        return _features(points, table, active, shape, jacobian)
     return _Encode.apply(points, table, active, shape, jacobian, in_place)
 
 
@@ -32,16 +35,16 @@ def _kernels(device: torch.device) -> ModuleType:
 
 def _features(points: Tensor, table: Tensor, active: int, shape: list[int], jacobian: bool) -> Tensor:
     layout = make_layout(*shape)
-    out = table.new_empty(4 if jacobian else 1, layout.levels * FEATURES_PER_LEVEL, len(points))
+    out = table.new_empty(4 if jacobian else 1, layout.levels * FEATURES_PER_LEVEL, points.shape[0])
     if active < layout.levels:
         out[:, active * FEATURES_PER_LEVEL :] = 0
-    _kernels(table.device).gather(points.detach().contiguous(), table.detach().contiguous(), layout, active, out)
+    _kernels(table.device).gather(points.contiguous(), table.contiguous(), layout, active, out)
     return out
 
 
 def _add_gradient(points: Tensor, upstream: Tensor, active: int, shape: list[int], gradient: Tensor) -> Tensor:
     scatter = _kernels(gradient.device).scatter
-    scatter(points.detach().contiguous(), upstream.detach().contiguous(), make_layout(*shape), active, gradient)
+    scatter(points.contiguous(), upstream.contiguous(), make_layout(*shape), active, gradient)
     return gradient
 
 

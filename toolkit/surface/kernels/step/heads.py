@@ -1,199 +1,253 @@
-"""A head with one hidden layer, at chosen samples. N samples, S per ray, K inputs, W units, C outputs.
+"""A head with one hidden layer, composited along rays. S samples per ray, W units, C outputs.
 
-    h = leaky_relu(A x + the ray's own term)    out = B h + b
+    h = leaky_relu(Aᵀ [the sample's inputs, the ray's inputs, 1])    out = Σ weight · activation(B h + b)
 
-A tile's arrays hold one sample per row.
+A tile's arrays have a row per sample, and it holds only those whose weight counts.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import njit, prange
+from numba import float32, njit, prange, uint64
 from numpy import ndarray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from toolkit.surface.kernels.caching import cached_njit
 from toolkit.surface.kernels.fusing import as_array
-from toolkit.surface.kernels.step.scalars import inlined
-from toolkit.surface.kernels.step.tiles import PARTS, TILE, add_product, rectify, scratch, through_rectifier
+from toolkit.surface.kernels.step.scalars import exp
+from toolkit.surface.kernels.step.tiles import PARTS, TILE, Layer, add_to, rectify, scratch, through_rectifier
 from toolkit.surface.kernels.threads import match_torch_threads
 
+_RAYS_AT_ONCE = 32
 
-class Network(torch.autograd.Function):
-    """From samples (..., S, K) and the rays' terms (..., W) to (..., S, C), with zeros where they are not `valid`."""
+
+class _Given(NamedTuple):
+    weights: ndarray  # (rays, S)
+    per_ray: ndarray  # (rays, inputs)
+    points: ndarray  # (rays · S, 3)
+    normals: ndarray
+    features: ndarray
+    first: ndarray  # A
+    last: ndarray  # B
+    bias: ndarray
+    min_weight: float
+    leak: float
+    unit: bool  # whether the activation scales the outputs to unit length; otherwise it is a sigmoid
+
+
+class Composited(torch.autograd.Function):
+    """`options` are the last three fields of `_Given`. `tensors` are its first five, and two layers' parameters."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        samples: Tensor,
-        per_ray: Tensor,
-        first: Tensor,
-        last: Tensor,
-        bias: Tensor,
-        valid: Tensor | None,
-        leak: float,
-    ) -> Tensor:
-        ctx.save_for_backward(samples, per_ray, first, last)
-        shape = per_ray.numel() // len(first), samples.shape[-2]
-        ctx.valid, ctx.leak = np.ones(shape, bool) if valid is None else as_array(valid).reshape(shape).copy(), leak
-        out = np.zeros((*samples.shape[:-1], len(last)), np.float32)
+    def forward(ctx: Any, options: tuple[float, float, bool], *tensors: Any) -> Tensor:
+        ctx.save_for_backward(*tensors)  # so that a change in place is noticed
+        ctx.layers = hidden, last = Layer(*tensors[5:8]), Layer(*tensors[8:])
+        arrays = [as_array(tensor).reshape(-1, tensor.shape[-1]) for tensor in tensors[:5]]
+        ctx.given = *arrays, hidden.by_inputs(), last.weight, last.bias, *options
+        ctx.raw = np.empty((arrays[0].size, len(last.bias)), np.float32)
+        out = np.zeros((*tensors[0].shape[:-1], len(last.bias)), np.float32)
         match_torch_threads()
-        matrices = np.ascontiguousarray(as_array(first).T), as_array(last), as_array(bias)
-        _forward(_rows(as_array(samples)), _rows(as_array(per_ray)), ctx.valid, leak, *matrices, _rows(out))
+        _forward(*ctx.given, ctx.raw, out.reshape(-1, len(last.bias)))
         return torch.from_numpy(out)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        samples, per_ray, first, last = map(as_array, ctx.saved_tensors)
-        by_samples, by_ray = np.empty_like(samples), np.zeros_like(per_ray)
-        parts = [np.zeros((PARTS, *shape), np.float32) for shape in (first.T.shape, last.shape, (len(last),))]
+        (hidden, last), inputs = ctx.layers, len(ctx.given[5])
+        by_inputs = [np.empty(tensor.shape, np.float32) for tensor in ctx.saved_tensors[:5]]
+        flat = [gradient.reshape(-1, gradient.shape[-1]) for gradient in by_inputs]
+        sums = np.zeros((PARTS, inputs + len(last.bias), len(hidden.bias)), np.float32)
+        by_bias = np.zeros((PARTS, len(last.bias)), np.float32)
         match_torch_threads()
-        given = _rows(samples), _rows(per_ray), ctx.valid, ctx.leak, np.ascontiguousarray(first.T), first, last
-        _backward(*given, _rows(as_array(upstream)), _rows(by_samples), _rows(by_ray), *parts)
-        by_first, by_last, by_bias = (part.sum(0) for part in parts)
-        return *map(torch.from_numpy, (by_samples, by_ray, by_first.T, by_last, by_bias)), None, None
-
-
-def _rows(array: ndarray) -> ndarray:
-    return array.reshape(-1, array.shape[-1])
+        _backward(*ctx.given, ctx.raw, as_array(upstream).reshape(-1, len(last.bias)), *flat, sums, by_bias)
+        sums = sums.sum(0)
+        found = hidden.gradients(sums[: inputs - 1].T, sums[inputs - 1]) + last.gradients(sums[inputs:], by_bias.sum(0))
+        wanted = zip(by_inputs, ctx.needs_input_grad[1:], strict=False)
+        return None, *(torch.from_numpy(gradient) if needed else None for gradient, needed in wanted), *found
 
 
 @cached_njit(parallel=True)
 def _forward(
-    samples: ndarray,
+    weights: ndarray,
     per_ray: ndarray,
-    valid: ndarray,
-    leak: float,
-    first_transposed: ndarray,
+    points: ndarray,
+    normals: ndarray,
+    features: ndarray,
+    first: ndarray,
     last: ndarray,
     bias: ndarray,
+    min_weight: float,
+    leak: float,
+    unit: bool,
+    raw: ndarray,
     out: ndarray,
 ) -> None:
     for part in prange(PARTS):
-        _forward_part(np.int64(part), samples, per_ray, valid, leak, first_transposed, last, bias, out)
+        given = _Given(weights, per_ray, points, normals, features, first, last, bias, min_weight, leak, unit)
+        _forward_part(np.int64(part), given, raw, out)
 
 
 @cached_njit(parallel=True)
 def _backward(
-    samples: ndarray,
+    weights: ndarray,
     per_ray: ndarray,
-    valid: ndarray,
-    leak: float,
-    first_transposed: ndarray,
+    points: ndarray,
+    normals: ndarray,
+    features: ndarray,
     first: ndarray,
     last: ndarray,
+    bias: ndarray,
+    min_weight: float,
+    leak: float,
+    unit: bool,
+    raw: ndarray,
     upstream: ndarray,
-    by_samples: ndarray,
+    by_weight: ndarray,
     by_ray: ndarray,
-    by_first: ndarray,
-    by_last: ndarray,
+    by_point: ndarray,
+    by_normal: ndarray,
+    by_feature: ndarray,
+    sums: ndarray,
     by_bias: ndarray,
 ) -> None:
     for part in prange(PARTS):
-        _backward_part(
-            np.int64(part),
-            *(samples, per_ray, valid, leak, first_transposed, first, last, upstream, by_samples, by_ray),
-            *(by_first[part], by_last[part], by_bias[part]),
-        )
+        given = _Given(weights, per_ray, points, normals, features, first, last, bias, min_weight, leak, unit)
+        gradients = by_weight, by_ray, by_point, by_normal, by_feature
+        _backward_part(np.int64(part), given, raw, upstream, gradients, sums[part], by_bias[part])
 
 
 @njit
-def _chosen(valid: ndarray, part: int) -> tuple[ndarray, int, int]:
-    """The valid samples (2, count) of a part's rays, each with its ray; and where all of its samples start and stop."""
-    start, stop, per_ray = len(valid) * part // PARTS, len(valid) * (part + 1) // PARTS, valid.shape[1]
-    chosen, count = np.empty(((stop - start) * per_ray + 1, 2), np.uint64), 0
+def _begin_rays(given: _Given, start: int, stop: int, first: ndarray) -> tuple[ndarray, ndarray, ndarray]:
+    """For some rays: the index, ray and place on it of each sample that counts; their inputs; and their part of h."""
+    samples, own = given.weights.shape[1], given.per_ray.shape[1]
+    chosen, count = np.empty(((stop - start) * samples + 1, 3), np.uint64), 0
+    z, ray_terms = scratch(stop - start, own + 1), scratch(stop - start, first.shape[1])
     for ray in range(start, stop):
-        for s in range(per_ray):
-            chosen[count, 0], chosen[count, 1] = ray * per_ray + s, ray
-            count += valid[ray, s]
-    return chosen[:count], start * per_ray, stop * per_ray
+        for s in range(samples):
+            chosen[count, 0], chosen[count, 1], chosen[count, 2] = ray * samples + s, ray, s
+            count += not given.weights[ray, s] < given.min_weight
+        for column in range(own + 1):
+            z[ray - start, column] = given.per_ray[ray, column] if column < own else 1
+    return chosen[:count], z, np.dot(z, first[-own - 1 :], ray_terms)
 
 
 @njit
 def _fill_hidden(
-    samples: ndarray, per_ray: ndarray, chosen: ndarray, leak: float, first_transposed: ndarray, x: ndarray, h: ndarray
+    given: _Given, tile: ndarray, start: int, first: ndarray, ray_terms: ndarray, x: ndarray, h: ndarray
 ) -> None:
-    for t in range(len(chosen)):
-        _copy_row(samples, chosen[t, 0], x, np.uint64(t))
-    np.dot(x, first_transposed, h)
-    for t in range(len(chosen)):
-        _add_row(per_ray, chosen[t, 1], h, np.uint64(t))
-    rectify(h, leak)
+    points, normals, features = given.points, given.normals, given.features
+    for t in range(len(tile)):
+        n = tile[t, 0]
+        for axis in range(3):
+            x[t, axis], x[t, 3 + axis] = points[n, axis], normals[n, axis]
+        for column in range(features.shape[1]):
+            x[t, 6 + column] = features[n, column]
+    np.dot(x, first[: x.shape[1]], h)
+    for t in range(len(tile)):
+        ray = tile[t, 1] - uint64(start)
+        for column in range(h.shape[1]):
+            h[t, column] += ray_terms[ray, column]
+    rectify(h, given.leak)
 
 
-@inlined
-def _copy_row(source: ndarray, row: int, target: ndarray, to: int) -> None:
-    for column in range(source.shape[1]):
-        target[to, column] = source[row, column]
+@njit(_nrt=False, error_model="numpy", forceinline=True)
+def _inverse_length(raw: ndarray, n: int) -> float:
+    squares = float32(0)
+    for c in range(raw.shape[1]):
+        squares += raw[n, c] * raw[n, c]
+    return float32(1) / max(np.sqrt(squares), float32(1e-12))
 
 
-@inlined
-def _add_row(source: ndarray, row: int, target: ndarray, to: int) -> None:
-    for column in range(source.shape[1]):
-        target[to, column] += source[row, column]
+@njit(error_model="numpy")
+def _forward_part(part: int, given: _Given, raw: ndarray, out: ndarray) -> None:
+    """`raw` gets the outputs of the samples that count: after a sigmoid, but before a scaling."""
+    weights, units, bias, end = given.weights, given.first.shape[1], given.bias, len(out) * (part + 1) // PARTS
+    first, result = scratch(*given.first.shape), scratch(len(bias), TILE)
+    x, h = scratch(TILE, 6 + given.features.shape[1]), scratch(TILE, units)
+    add_to(first, given.first)
+    for start in range(len(out) * part // PARTS, end, _RAYS_AT_ONCE):
+        chosen, _, ray_terms = _begin_rays(given, start, min(start + _RAYS_AT_ONCE, end), first)
+        for index in range(0, len(chosen), TILE):
+            tile = chosen[index : index + TILE]
+            _fill_hidden(given, tile, start, first, ray_terms, x[: len(tile)], h[: len(tile)])
+            np.dot(given.last, h.T, result)
+            for c in range(len(bias)):
+                for t in range(TILE):
+                    value = result[c, t] + bias[c]
+                    result[c, t] = value if given.unit else float32(1) / (float32(1) + exp(-value))
+            for t in range(len(tile)):
+                n, ray = tile[t, 0], tile[t, 1]
+                for c in range(len(bias)):
+                    raw[n, c] = result[c, t]
+                share = weights[ray, tile[t, 2]] * (_inverse_length(raw, n) if given.unit else float32(1))
+                for c in range(len(bias)):
+                    out[ray, c] += share * raw[n, c]
 
 
-@njit
-def _forward_part(
-    part: int,
-    samples: ndarray,
-    per_ray: ndarray,
-    valid: ndarray,
-    leak: float,
-    first_transposed: ndarray,
-    last: ndarray,
-    bias: ndarray,
-    out: ndarray,
+@njit(_nrt=False, error_model="numpy")
+def _through_activation(
+    given: _Given, tile: ndarray, raw: ndarray, upstream: ndarray, by_weight: ndarray, by_out: ndarray, by_bias: ndarray
 ) -> None:
-    (inputs, units), chosen = first_transposed.shape, _chosen(valid, part)[0]
-    x, h, result = scratch(TILE, inputs), scratch(TILE, units), scratch(len(last), TILE)
-    for index in range(0, len(chosen), TILE):
-        tile = chosen[index : index + TILE]
-        _fill_hidden(samples, per_ray, tile, leak, first_transposed, x, h)
-        np.dot(last, h.T, result)
-        for t in range(len(tile)):
-            for c in range(len(last)):
-                out[tile[t, 0], c] = result[c, t] + bias[c]
+    for t in range(len(tile)):
+        n, ray, s = tile[t, 0], tile[t, 1], tile[t, 2]
+        factor, along = _inverse_length(raw, n) if given.unit else float32(1), float32(0)
+        for c in range(len(by_bias)):
+            along += upstream[ray, c] * raw[n, c] * factor
+        by_weight[ray, s] = along
+        for c in range(len(by_bias)):
+            value, own = raw[n, c] * factor, upstream[ray, c]
+            slope = (own - along * value) * factor if given.unit else own * value * (float32(1) - value)
+            by_out[t, c] = given.weights[ray, s] * slope
+            by_bias[c] += by_out[t, c]
+
+
+@njit(_nrt=False)
+def _clear(rows: ndarray) -> None:
+    flat = rows.reshape(rows.size)
+    for n in range(len(flat)):
+        flat[n] = 0
 
 
 @njit
 def _backward_part(
-    part: int,
-    samples: ndarray,
-    per_ray: ndarray,
-    valid: ndarray,
-    leak: float,
-    first_transposed: ndarray,
-    first: ndarray,
-    last: ndarray,
-    upstream: ndarray,
-    by_samples: ndarray,
-    by_ray: ndarray,
-    by_first: ndarray,
-    by_last: ndarray,
-    by_bias: ndarray,
+    part: int, given: _Given, raw: ndarray, upstream: ndarray, gradients: tuple, sums: ndarray, by_bias: ndarray
 ) -> None:
-    (units, inputs), (chosen, start, stop) = first.shape, _chosen(valid, part)
-    xs, hs, by_hs, by_xs = scratch(TILE, inputs), scratch(TILE, units), scratch(TILE, units), scratch(TILE, inputs)
-    by_outs, products = scratch(TILE, len(last)), (scratch(inputs, units), scratch(len(last), units))
-    by_samples[start:stop] = 0
-    for index in range(0, len(chosen), TILE):
-        tile = chosen[index : index + TILE]
-        count = len(tile)
-        x, h, by_h, by_x, by_out = xs[:count], hs[:count], by_hs[:count], by_xs[:count], by_outs[:count]
-        _fill_hidden(samples, per_ray, tile, leak, first_transposed, x, h)
-        for t in range(count):
-            for c in range(len(last)):
-                by_out[t, c] = upstream[tile[t, 0], c]
-                by_bias[c] += by_out[t, c]
-        add_product(by_out.T, h, products[1], by_last)
-        np.dot(by_out, last, by_h)
-        through_rectifier(by_h, h, leak)
-        add_product(x.T, by_h, products[0], by_first)
-        np.dot(by_h, first, by_x)
-        for t in range(count):
-            _copy_row(by_x, np.uint64(t), by_samples, tile[t, 0])
-            _add_row(by_h, np.uint64(t), by_ray, tile[t, 1])
+    """`sums` gains the gradients of A and B."""
+    by_weight, by_ray, by_point, by_normal, by_feature = gradients
+    (rows, units), inputs, (rays, samples) = given.first.shape, 6 + given.features.shape[1], given.weights.shape
+    first, transposed, terms = scratch(rows, units), scratch(units, inputs), scratch(*sums.shape)
+    xs, by_xs, hs, by_hs = scratch(TILE, inputs), scratch(TILE, inputs), scratch(TILE, units), scratch(TILE, units)
+    by_outs, end = scratch(TILE, len(by_bias)), rays * (part + 1) // PARTS
+    add_to(first, given.first)
+    for unit in range(units):
+        for column in range(inputs):
+            transposed[unit, column] = first[column, unit]
+    for start in range(rays * part // PARTS, end, _RAYS_AT_ONCE):
+        stop = min(start + _RAYS_AT_ONCE, end)
+        chosen, z, ray_terms = _begin_rays(given, start, stop, first)
+        by_terms = scratch(stop - start, units)
+        _clear(by_weight[start:stop])
+        for gradient in (by_point, by_normal, by_feature):
+            _clear(gradient[start * samples : stop * samples])
+        for index in range(0, len(chosen), TILE):
+            tile = chosen[index : index + TILE]
+            count = len(tile)
+            x, h, by_h, by_x, by_out = xs[:count], hs[:count], by_hs[:count], by_xs[:count], by_outs[:count]
+            _fill_hidden(given, tile, start, first, ray_terms, x, h)
+            _through_activation(given, tile, raw, upstream, by_weight, by_out, by_bias)
+            add_to(sums[rows:], np.dot(by_out.T, h, terms[rows:]))
+            through_rectifier(np.dot(by_out, given.last, by_h), h, given.leak)
+            add_to(sums[:inputs], np.dot(x.T, by_h, terms[:inputs]))
+            np.dot(by_h, transposed, by_x)
+            for t in range(count):
+                n, ray = tile[t, 0], tile[t, 1] - uint64(start)
+                for axis in range(3):
+                    by_point[n, axis], by_normal[n, axis] = by_x[t, axis], by_x[t, 3 + axis]
+                for column in range(inputs - 6):
+                    by_feature[n, column] = by_x[t, 6 + column]
+                for column in range(units):
+                    by_terms[ray, column] += by_h[t, column]
+        add_to(sums[inputs:rows], np.dot(z.T, by_terms, terms[inputs:rows]))
+        np.dot(by_terms, first[inputs:-1].T, by_ray[start:stop])

@@ -7,7 +7,20 @@ from numba import float32
 from numpy import ndarray
 
 from toolkit.surface.kernels.caching import cached_njit
-from toolkit.surface.kernels.step.scalars import cross, dot, get, inlined, kernel, norm, plus, put, sign, times
+from toolkit.surface.kernels.step.scalars import (
+    cross,
+    dot,
+    exp,
+    get,
+    inlined,
+    kernel,
+    norm,
+    opacity,
+    plus,
+    put,
+    sign,
+    times,
+)
 
 _MAX_OPAQUE, _DIMMEST = float32(1 - 1e-7), float32(np.exp(-40))
 
@@ -91,12 +104,11 @@ def volsdf_weights(
     for n in range(len(sdf)):
         for s in range(count):
             exponent = -abs(sdf[n, s]) * sharpness
-            tail = float32(0.5) * np.exp(float32(-40) if exponent < -40 else exponent)
+            tail = float32(0.5) * exp(exponent)
             length = (float32(1e10) if closed and s == count - 1 else lengths[n, s]) * sharpness
             depth = (tail if sdf[n, s] >= 0 else float32(1) - tail) * length
-            clear = float32(0) if depth > 40 else np.exp(-depth)
-            alpha[s] = depth * (1 - depth / 2 * (1 - depth / 3)) if depth < 0.01 else 1 - clear  # expm1 is slow
-            slope[s] = 0 if exponent < -40 else (alpha[s] - 1) * length * tail * sharpness
+            alpha[s] = opacity(depth)
+            slope[s] = float32(0) if exponent < -40 else (alpha[s] - float32(1)) * length * tail * sharpness
         _weigh(alpha, out[n], by_sdf[n], backward)
         for s in range(count if backward else 0):
             by_sdf[n, s] *= slope[s]
@@ -174,7 +186,7 @@ def angle_between(a: ndarray, b: ndarray, out: ndarray) -> None:
 @kernel
 def angle_gate(angles: ndarray, slope: float, midpoint_degrees: float, out: ndarray) -> None:
     for n in range(len(angles)):
-        out[n] = 1 / (1 + np.exp(float32(slope * (math.radians(midpoint_degrees) - angles[n]))))
+        out[n] = 1 / (1 + exp(float32(slope * (math.radians(midpoint_degrees) - angles[n]))))
 
 
 @kernel

@@ -2,12 +2,12 @@
 
 import numpy as np
 import torch
-from numba import float32, njit, prange
+from numba import float32, njit, prange, uint32
 from torch import Tensor
 
 from toolkit.surface.kernels.caching import cached_njit
 from toolkit.surface.kernels.fusing import as_array
-from toolkit.surface.kernels.step.scalars import kernel
+from toolkit.surface.kernels.step.scalars import exp, inlined, kernel, opacity, relu
 from toolkit.surface.kernels.threads import match_torch_threads
 
 _RAYS_PER_TASK = 32
@@ -17,102 +17,145 @@ def place_queries(
     cache: Tensor, lines: Tensor, blur: Tensor | float, lookups: int, hidden: float, count: int
 ) -> Tensor:
     """A line is a ray's origin, direction, near, far and two jitters."""
-    out = torch.empty(*lines.shape[:-1], count)
+    out = np.empty((*lines.shape[:-1], count), np.float32)
     match_torch_threads()
-    _place_queries(cache.numpy(), _per_ray(lines), float32(float(blur)), lookups, float32(hidden), _per_ray(out))
-    return out
+    _place_queries(
+        cache.numpy(), _per_ray(lines), np.float32(float(blur)), lookups, np.float32(hidden), out.reshape(-1, count)
+    )
+    return torch.from_numpy(out)
 
 
 def place_samples(
     edges: Tensor, sdf: Tensor, beta: Tensor | float, jitter: Tensor, hidden: float, count: int
 ) -> Tensor:
-    out = torch.empty(*edges.shape[:-1], count)
+    out = np.empty((*edges.shape[:-1], count), np.float32)
     match_torch_threads()
-    _place_samples(*map(_per_ray, (edges, sdf, jitter, out)), float32(float(beta)), float32(hidden))
-    return out
+    _place_samples(
+        *map(_per_ray, (edges, sdf, jitter)), out.reshape(-1, count), np.float32(float(beta)), np.float32(hidden)
+    )
+    return torch.from_numpy(out)
 
 
 def _per_ray(values: Tensor) -> np.ndarray:
     return as_array(values).reshape(-1, values.shape[-1])
 
 
-@njit(error_model="numpy")
-def _exp(exponent: float) -> float:
-    return np.exp(max(exponent, float32(-40)))
+@njit(error_model="numpy", _nrt=False, fastmath={"reassoc"})
+def _total(values: np.ndarray) -> float:
+    total = float32(0)
+    for n in range(len(values)):
+        total += values[n]
+    return max(total, float32(1e-30))
 
 
 @njit(error_model="numpy", _nrt=False)
 def _draw(edges: np.ndarray, a: np.ndarray, a_share: float, b: np.ndarray, jitter: float, out: np.ndarray) -> None:
-    """From a mixture of the masses `a` and `b`, which count `a_share` to 1."""
-    a_total = b_total = 0.0
+    """From a mixture of the masses `a` and `b`, which count `a_share` to 1. It overwrites both."""
+    a_factor, b_factor, count, total = float32(a_share) / _total(a), float32(1) / _total(b), len(out), float32(0)
     for n in range(len(a)):
-        a_total, b_total = a_total + a[n], b_total + b[n]
-    a_factor, b_factor = a_share / max(a_total, 1e-30), 1 / max(b_total, 1e-30)
-    total, n, before = a_total * a_factor + b_total * b_factor, 0, 0.0
-    mass = a[0] * a_factor + b[0] * b_factor
-    for sample in range(len(out)):
-        quantile = (sample + jitter) * total / len(out)
-        while before + mass <= quantile and n < len(a) - 1:
-            before, n = before + mass, n + 1
-            mass = a[n] * a_factor + b[n] * b_factor
-        out[sample] = edges[n] + min((quantile - before) / max(mass, 1e-12), 1) * (edges[n + 1] - edges[n])
+        a[n] = a[n] * a_factor + b[n] * b_factor
+    for n in range(len(a)):
+        b[n], total = total, total + a[n]
+    # A search would mispredict a branch for each sample. So each interval marks the first sample from its start on.
+    per_mass = float32(count) / total
+    for sample in range(count):
+        out[sample] = 0
+    for n in range(len(a)):
+        sample = np.ceil(b[n] * per_mass - jitter)
+        if sample < count:
+            out[uint32(max(int(sample), 0))] = n
+    n = uint32(0)
+    for sample in range(count):
+        n = max(n, uint32(out[sample]))
+        within = ((float32(sample) + jitter) * (total / float32(count)) - b[n]) / max(a[n], float32(1e-12))
+        out[sample] = edges[n] + min(max(within, float32(0)), float32(1)) * (edges[n + 1] - edges[n])
 
 
-@njit(error_model="numpy")
+@inlined
 def _cell(x: float, side: int) -> int:
     position = (x + float32(1)) * float32(side / 2)
-    return int(min(position, side - 1)) if position > 0 else 0  # false for NaN
+    return np.int32(min(position, float32(side - 1)) if position > 0 else float32(0))  # false for NaN
 
 
-@cached_njit(parallel=True, error_model="numpy")
+@cached_njit(parallel=True)
 def _place_queries(
     cache: np.ndarray, lines: np.ndarray, blur: float, lookups: int, hidden: float, out: np.ndarray
 ) -> None:
-    side = len(cache)
     for task in prange(-(-len(lines) // _RAYS_PER_TASK)):
-        edges = np.empty(lookups + 1, np.float32)
-        close, spread = np.empty(lookups, np.float32), np.empty(lookups, np.float32)
-        for ray in range(task * _RAYS_PER_TASK, min((task + 1) * _RAYS_PER_TASK, len(lines))):
-            x, y, z, dx, dy, dz, near, far, look_up_jitter, draw_jitter = lines[ray]
-            stride, lowest, visible = (far - near) / float32(lookups), float32(0), float32(1)
-            for n in range(lookups):
-                edges[n] = near + float32(n) * stride
-                t = edges[n] + look_up_jitter * stride
-                sdf = cache[_cell(x + t * dx, side), _cell(y + t * dy, side), _cell(z + t * dz, side)]
-                if sdf < lowest:
-                    lowest, visible = sdf, _exp(sdf / blur)
-                close[n], spread[n] = _exp(-abs(sdf) / blur) * visible, visible + hidden
-            edges[lookups] = far
-            _draw(edges, close, 1, spread, draw_jitter, out[ray])
+        own = slice(task * _RAYS_PER_TASK, (task + 1) * _RAYS_PER_TASK)
+        _queries_of(cache, lines[own], blur, lookups, hidden, out[own])
 
 
 @njit(error_model="numpy")
-def _mean_density(first: float, second: float, first_tail: float, second_tail: float, beta: float) -> float:
-    """Between two values of the SDF. A tail is exp(-|value| / beta) / 2."""
-    if abs(second - first) > 0.01 * beta:
-        return max(((max(-first, 0) - max(-second, 0)) / beta + first_tail - second_tail) / (second - first), 0)
-    return (second_tail if second >= 0 else 1 - second_tail) / beta
+def _queries_of(
+    cache: np.ndarray, lines: np.ndarray, blur: float, lookups: int, hidden: float, out: np.ndarray
+) -> None:
+    side, values, sharpness = len(cache), cache.reshape(cache.size), float32(1) / blur
+    edges, cells = np.empty(lookups + 1, np.float32), np.empty(lookups, np.uint32)
+    close, spread = np.empty(lookups, np.float32), np.empty(lookups, np.float32)
+    for ray in range(len(lines)):
+        x, y, z, dx, dy, dz, near, far, look_up_jitter, draw_jitter = lines[ray]
+        stride, lowest = (far - near) / float32(lookups), float32(0)
+        for n in range(lookups):
+            edges[n] = near + float32(np.int32(n)) * stride
+            t = edges[n] + look_up_jitter * stride
+            cells[n] = (_cell(x + t * dx, side) * side + _cell(y + t * dy, side)) * side + _cell(z + t * dz, side)
+        edges[lookups] = far
+        for n in range(lookups):
+            close[n] = values[cells[n]]
+            spread[n] = lowest = close[n] if close[n] < lowest else lowest
+        for n in range(lookups):
+            visible = exp(spread[n] * sharpness)
+            close[n], spread[n] = exp(-abs(close[n]) * sharpness) * visible, visible + hidden
+        _draw(edges, close, 1.0, spread, draw_jitter, out[ray])
 
 
-@cached_njit(parallel=True, error_model="numpy")
+@inlined
+def _mean_density(first: float, second: float, first_tail: float, second_tail: float, sharpness: float) -> float:
+    """Between two values of the SDF. A tail is exp(-|value| · sharpness) / 2."""
+    exact = ((relu(-first) - relu(-second)) * sharpness + first_tail - second_tail) / (second - first)
+    at_second = (second_tail if second >= 0 else float32(1) - second_tail) * sharpness
+    return relu(exact) if abs(second - first) * sharpness > float32(0.01) else at_second
+
+
+@cached_njit(parallel=True)
 def _place_samples(
     edges: np.ndarray, sdf: np.ndarray, jitter: np.ndarray, out: np.ndarray, beta: float, hidden: float
 ) -> None:
-    intervals = edges.shape[1] - 1
     for task in prange(-(-len(edges) // _RAYS_PER_TASK)):
-        solid, spread = np.empty(intervals, np.float32), np.empty(intervals, np.float32)
-        for ray in range(task * _RAYS_PER_TASK, min((task + 1) * _RAYS_PER_TASK, len(edges))):
-            second, optical_depth = sdf[ray, 0], 0.0
-            b = _exp(-abs(second) / (beta + beta))  # at 2β; its square is that at β
-            for n in range(intervals):
-                first, a = second, b
-                second = sdf[ray, min(n, intervals - 2)]
-                b = _exp(-abs(second) / (beta + beta))
-                length, visible = edges[ray, n + 1] - edges[ray, n], _exp(float32(-0.5 * optical_depth))
-                optical_depth += _mean_density(first, second, 0.5 * a * a, 0.5 * b * b, beta) * length
-                opacity = -np.expm1(float32(-_mean_density(first, second, 0.5 * a, 0.5 * b, beta + beta) * length))
-                solid[n], spread[n] = opacity * visible, (visible + hidden) * length
-            _draw(edges[ray], solid, 3, spread, jitter[ray, 0], out[ray])
+        own = slice(task * _RAYS_PER_TASK, (task + 1) * _RAYS_PER_TASK)
+        _samples_of(edges[own], sdf[own], jitter[own], out[own], beta, hidden)
+
+
+@njit(error_model="numpy")
+def _samples_of(
+    edges: np.ndarray, sdf: np.ndarray, jitter: np.ndarray, out: np.ndarray, beta: float, hidden: float
+) -> None:
+    intervals, sharpness, half = edges.shape[1] - 1, float32(1) / beta, float32(0.5)
+    values, tails = np.empty(intervals + 1, np.float32), np.empty(intervals + 1, np.float32)
+    solid, spread = np.empty(intervals, np.float32), np.empty(intervals, np.float32)
+    for ray in range(len(edges)):
+        for n in range(intervals + 1):
+            values[n] = sdf[ray, min(max(n - 1, 0), intervals - 2)]
+        for n in range(intervals + 1):
+            tails[n] = exp(-abs(values[n]) * sharpness * half)  # at 2β; its square is that at β
+        for n in range(intervals):
+            first, second, a, b, length = (
+                values[n],
+                values[n + 1],
+                tails[n],
+                tails[n + 1],
+                edges[ray, n + 1] - edges[ray, n],
+            )
+            spread[n] = _mean_density(first, second, half * a * a, half * b * b, sharpness) * length
+            solid[n] = _mean_density(first, second, half * a, half * b, half * sharpness) * length
+        optical_depth = float32(0)
+        for n in range(intervals):
+            spread[n], optical_depth = optical_depth, optical_depth + spread[n]
+        for n in range(intervals):
+            visible = exp(-half * spread[n])
+            solid[n], spread[n] = opacity(solid[n]) * visible, (visible + hidden) * (edges[ray, n + 1] - edges[ray, n])
+        _draw(edges[ray], solid, 3.0, spread, jitter[ray, 0], out[ray])
 
 
 @kernel

@@ -1,9 +1,9 @@
 """The SDF's network with one hidden layer of ReLUs, and its gradient by position. N points, C grid channels, W units.
 
-    x = [point, grid features, 1]    h = relu(A x)    [f, features] = B h    ∇f = Jᵀ V [h > 0]
+    x = [point, grid features, 1]    h = relu(Aᵀ x)    [f, features] = B h + b    ∇f = Jᵀ V [h > 0]
 
-The last unit of h is 1, so A and B hold the biases. V is Aᵀ scaled by B's first row, and J is the Jacobian of x.
-A tile's arrays hold one point per column.
+V is A with its columns scaled by B's first row, and J is the Jacobian of x. A tile's arrays have a column per point,
+except those of the backward pass that have a row: BLAS is slow where it has to sum along both arrays' rows.
 """
 
 from typing import Any
@@ -18,63 +18,67 @@ from torch.autograd.function import once_differentiable
 from toolkit.surface.kernels.caching import cached_njit
 from toolkit.surface.kernels.fusing import as_array
 from toolkit.surface.kernels.step.scalars import inlined, relu
-from toolkit.surface.kernels.step.tiles import PARTS, TILE, add_product, rectify, scratch, share_of, through_rectifier
+from toolkit.surface.kernels.step.tiles import PARTS, TILE, Layer, add_to, rectify, scratch, through_rectifier
 from toolkit.surface.kernels.threads import match_torch_threads
 
 
 class Network(torch.autograd.Function):
-    """From points (N, 3) and the grid's output (1 or 4, C, N) to f (N,), ∇f (N, 3) and features (N, F).
+    """From points (..., 3) and the grid's output (1 or 4, C, N) to f (...), ∇f (..., 3) and features (..., F).
 
-    f and ∇f are `gain` times the network's, plus those of a `start`. Without the grid's Jacobian and the features'
-    layer, the last two results are empty. `layers` are the weight and bias for h, for f and for the features.
+    `start` holds arrays (N,) and (N, 3), which become f and ∇f when `gain` times the network's are added.
+    `parameters` are those of the layers for h, for f and for the features. f alone takes two, and no Jacobian.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, points: Tensor, grid: Tensor, start: tuple[Tensor, Tensor | None] | None, gain: float, *layers: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        hidden_weight, hidden_bias, *outputs = map(as_array, layers)
-        (width, inputs), rows, count = hidden_weight.shape, sum(map(len, outputs[1::2])), len(points)
-        first, last = np.zeros((width + 1, inputs + 1), np.float32), np.empty((rows, width + 1), np.float32)
-        first[:-1, :-1], first[:-1, -1], first[-1, -1] = hidden_weight, hidden_bias, 1
-        last[:, :-1], last[:, -1] = np.concatenate(outputs[::2]), np.concatenate(outputs[1::2])
+        ctx: Any, points: Tensor, grid: Tensor, start: tuple[ndarray, ndarray], gain: float, *parameters: Any
+    ) -> tuple[Tensor, ...]:
+        ctx.layers = hidden, *outputs = [Layer(*parameters[n : n + 3]) for n in range(0, len(parameters), 3)]
+        first, last = hidden.by_inputs(), np.concatenate([layer.weight for layer in outputs])
+        bias = np.concatenate([layer.bias for layer in outputs])
         last[0] *= gain
-        slopes = np.ascontiguousarray(first.T[:-1] * last[0])
-        sdf, gradient = np.zeros(count, np.float32), np.zeros((count * (len(grid) > 1), 3), np.float32)
-        for total, given in zip((sdf, gradient), start or (), strict=False):
-            if given is not None:
-                total[:] = as_array(given)
-        features = np.empty((count, rows - 1), np.float32)
+        bias[0] *= gain
+        (sdf, gradient), shape = start, points.shape[:-1]
+        features = np.empty((len(sdf), len(last) - 1), np.float32)
+        ctx.arrays, ctx.gain = (
+            (as_array(points).reshape(-1, 3), as_array(grid), first, last, first[:-1] * last[0]),
+            gain,
+        )
         match_torch_threads()
-        _forward(as_array(points), as_array(grid), first, last, slopes, sdf, gradient, features)
-        results = torch.from_numpy(sdf), torch.from_numpy(gradient), torch.from_numpy(features)
-        ctx.save_for_backward(points, grid, results[2])
+        _forward(*ctx.arrays, bias, sdf, gradient, features)
+        results = [sdf.reshape(shape)]
+        results += [gradient.reshape(*shape, 3), features.reshape(*shape, len(last) - 1)] if len(last) > 1 else []
+        tensors = tuple(map(torch.from_numpy, results))
+        ctx.save_for_backward(points, grid, *tensors[2:], *parameters)  # so that a change in place is noticed
         ctx.set_materialize_grads(False)
-        ctx.matrices, ctx.gain, ctx.layers = (first, last, slopes), gain, len(layers)
-        return results
+        ctx.features = features
+        return tensors
 
     @staticmethod
     @once_differentiable
     def backward(
-        ctx: Any, by_sdf: Tensor | None, by_gradient: Tensor | None, by_features: Tensor | None
+        ctx: Any, by_sdf: Tensor | None, by_gradient: Tensor | None = None, by_features: Tensor | None = None
     ) -> tuple[Tensor | None, ...]:
-        (points, grid, features), (first, last, slopes) = map(as_array, ctx.saved_tensors), ctx.matrices
-        last = last[:1] if by_features is None else last
+        _, (points, grid, first, last, slopes) = ctx.saved_tensors, ctx.arrays
+        hidden, to_sdf, *to_features = ctx.layers
+        last, count, full = last[:1] if by_features is None else last, len(points), len(grid) > 1
         upstream = (
-            np.zeros(len(points), np.float32) if by_sdf is None else as_array(by_sdf),
-            np.zeros((len(points) * (len(grid) > 1), 3), np.float32) if by_gradient is None else as_array(by_gradient),
-            features[:0] if by_features is None else as_array(by_features),
+            np.zeros(count, np.float32) if by_sdf is None else as_array(by_sdf).reshape(count),
+            np.zeros((count * full, 3), np.float32) if by_gradient is None else as_array(by_gradient).reshape(-1, 3),
+            ctx.features if by_features is None else as_array(by_features).reshape(ctx.features.shape),
         )
-        by_grid, parts = np.empty_like(grid), [np.zeros((PARTS, *x.shape), np.float32) for x in (first, last, slopes)]
+        rows = np.cumsum([len(first), len(slopes), len(last)])
+        by_grid, sums = np.empty_like(grid), np.zeros((PARTS, rows[2], first.shape[1]), np.float32)
+        by_bias = np.zeros((PARTS, len(last)), np.float32)
         match_torch_threads()
-        _backward(points, grid, first, last, slopes, features, *upstream, by_grid, *parts)
-        by_first, by_last, by_slopes = (part.sum(0) for part in parts)
-        by_first[:, :-1] += (by_slopes * last[0]).T
-        by_last[0] = ctx.gain * (by_last[0] + (by_slopes * first.T[:-1]).sum(0))
-        found = [by_first[:-1, :-1], by_first[:-1, -1], by_last[:1, :-1], by_last[:1, -1]]
-        found += [] if by_features is None else [by_last[1:, :-1], by_last[1:, -1]]
-        by_layers = [torch.from_numpy(gradient.copy()) for gradient in found] + [None] * (ctx.layers - len(found))
-        return None, torch.from_numpy(by_grid), None, None, *by_layers
+        _backward(points, grid, first, last, slopes, ctx.features, *upstream, by_grid, sums, by_bias)
+        sums, by_bias = sums.sum(0), by_bias.sum(0)
+        by_first, by_slopes, by_last = sums[: rows[0]], sums[rows[0] : rows[1]], sums[rows[1] :]
+        found = hidden.gradients((by_first[:-1] + by_slopes * last[0]).T, by_first[-1])
+        found += to_sdf.gradients(ctx.gain * (by_last[:1] + (by_slopes * first[:-1]).sum(0)), ctx.gain * by_bias[:1])
+        for layer in to_features:
+            found += (None,) * 3 if by_features is None else layer.gradients(by_last[1:], by_bias[1:])
+        return None, torch.from_numpy(by_grid), None, None, *found
 
 
 @cached_njit(parallel=True)
@@ -84,12 +88,13 @@ def _forward(
     first: ndarray,
     last: ndarray,
     slopes: ndarray,
+    bias: ndarray,
     sdf: ndarray,
     gradient: ndarray,
     features: ndarray,
 ) -> None:
     for part in prange(PARTS):
-        _forward_part(np.int64(part), points, grid, first, last, slopes, sdf, gradient, features)
+        _forward_part(np.int64(part), points, grid, first, last, slopes, bias, sdf, gradient, features)
 
 
 @cached_njit(parallel=True)
@@ -104,35 +109,36 @@ def _backward(
     by_gradient: ndarray,
     by_features: ndarray,
     by_grid: ndarray,
-    by_first: ndarray,
-    by_last: ndarray,
-    by_slopes: ndarray,
+    sums: ndarray,
+    by_bias: ndarray,
 ) -> None:
     for part in prange(PARTS):
-        _backward_part(
-            np.int64(part),
-            *(points, grid, first, last, slopes, features, by_sdf, by_gradient, by_features, by_grid),
-            *(by_first[part], by_last[part], by_slopes[part]),
-        )
+        given = points, grid, first, last, slopes, features, by_sdf, by_gradient, by_features
+        _backward_part(np.int64(part), *given, by_grid, sums[part], by_bias[part])
 
 
-@njit
-def _fill_hidden(points: ndarray, grid: ndarray, n: int, count: int, first: ndarray, x: ndarray, h: ndarray) -> None:
+@inlined
+def _share_of(total: int, part: int) -> tuple[int, int]:
+    """Where a part starts and stops. All but the last have whole tiles."""
+    tiles = (total + TILE - 1) // TILE
+    return tiles * part // PARTS * TILE, min(tiles * (part + 1) // PARTS * TILE, total)
+
+
+@njit(_nrt=False)
+def _fill_inputs(points: ndarray, grid: ndarray, n: int, count: int, x: ndarray) -> None:
     """The tile has `count` points from n on. Both are unsigned, as a test for negative indices would not vectorise."""
     for t in range(count):
         x[0, t], x[1, t], x[2, t], x[-1, t] = points[n + t, 0], points[n + t, 1], points[n + t, 2], 1
     for c in range(grid.shape[1]):
         for t in range(count):
             x[3 + c, t] = grid[0, c, n + t]
-    np.dot(first, x, h)
-    rectify(h, 0.0)
 
 
-@inlined
+@njit(_nrt=False)
 def _to_steps(h: ndarray) -> None:
-    for unit in range(len(h)):
-        for t in range(h.shape[1]):
-            h[unit, t] = float32(1) if h[unit, t] > 0 else float32(0)
+    flat = h.reshape(h.size)
+    for n in range(len(flat)):
+        flat[n] = float32(1) if flat[n] > 0 else float32(0)
 
 
 @njit
@@ -143,30 +149,34 @@ def _forward_part(
     first: ndarray,
     last: ndarray,
     slopes: ndarray,
+    bias: ndarray,
     sdf: ndarray,
     gradient: ndarray,
     features: ndarray,
 ) -> None:
-    x, h = scratch(first.shape[1], TILE), scratch(len(first), TILE)
+    x, h = scratch(len(first), TILE), scratch(first.shape[1], TILE)
     out, by_x = scratch(len(last), TILE), scratch(len(slopes), TILE)
-    start, stop = share_of(len(points), part)
+    start, stop = _share_of(len(points), part)
     for index in range(start, stop, TILE):
         n, count = uint64(index), uint64(min(TILE, stop - index))
-        _fill_hidden(points, grid, n, count, first, x, h)
+        _fill_inputs(points, grid, n, count, x)
+        rectify(np.dot(first.T, x, h), 0.0)
         np.dot(last, h, out)
         for t in range(count):
-            sdf[n + t] += out[0, t]
+            sdf[n + t] += out[0, t] + bias[0]
+        if len(grid) == 1:
+            continue
+        for t in range(count):
             for feature in range(features.shape[1]):
-                features[n + t, feature] = relu(out[1 + feature, t])
-        if len(gradient):
-            _to_steps(h)
-            np.dot(slopes, h, by_x)
-            for axis in range(3):
-                for c in range(grid.shape[1]):
-                    for t in range(count):
-                        by_x[axis, t] += grid[1 + axis, c, n + t] * by_x[3 + c, t]
+                features[n + t, feature] = relu(out[1 + feature, t] + bias[1 + feature])
+        _to_steps(h)
+        np.dot(slopes, h, by_x)
+        for axis in range(3):
+            for c in range(grid.shape[1]):
                 for t in range(count):
-                    gradient[n + t, axis] += by_x[axis, t]
+                    by_x[axis, t] += grid[1 + axis, c, n + t] * by_x[3 + c, t]
+            for t in range(count):
+                gradient[n + t, axis] += by_x[axis, t]
 
 
 @njit
@@ -182,47 +192,62 @@ def _backward_part(
     by_gradient: ndarray,
     by_features: ndarray,
     by_grid: ndarray,
-    by_first: ndarray,
-    by_last: ndarray,
-    by_slopes: ndarray,
+    sums: ndarray,
+    by_bias: ndarray,
 ) -> None:
-    """The hidden layer is computed again, which costs less than reading it from memory."""
-    (units, inputs), channels = first.shape, grid.shape[1]
-    x, h, by_h, by_out = scratch(inputs, TILE), scratch(units, TILE), scratch(units, TILE), scratch(len(last), TILE)
-    by_x, along = scratch(inputs, TILE), scratch(len(slopes), TILE)
-    products = scratch(units, inputs), scratch(len(last), units), scratch(len(slopes), units)
-    start, stop = share_of(len(points), part)
+    """`sums` gains the gradients of A, V and B. h is computed again, which costs less than reading it from memory."""
+    (inputs, units), channels = first.shape, grid.shape[1]
+    x, along, by_x = scratch(inputs, TILE), scratch(inputs - 1, TILE), scratch(channels, TILE)
+    h, by_h, by_out, terms = scratch(TILE, units), scratch(TILE, units), scratch(TILE, len(last)), scratch(*sums.shape)
+    aligned = scratch(inputs, units), scratch(len(last), units)
+    add_to(aligned[0], first)
+    add_to(aligned[1], last)
+    start, stop = _share_of(len(points), part)
     for index in range(start, stop, TILE):
         n, count = uint64(index), uint64(min(TILE, stop - index))
-        if count < TILE:  # the other columns must add nothing to the weights' gradients
-            by_out, along = scratch(len(last), TILE), scratch(len(slopes), TILE)
-        _fill_hidden(points, grid, n, count, first, x, h)
-        for t in range(count):
-            by_out[0, t] = by_sdf[n + t]
-            for feature in range(len(last) - 1):
-                by_out[1 + feature, t] = by_features[n + t, feature] * float32(features[n + t, feature] > 0)
-        add_product(by_out, h.T, products[1], by_last)
-        np.dot(last.T, by_out, by_h)
-        through_rectifier(by_h, h, 0.0)
-        add_product(by_h, x.T, products[0], by_first)
-        np.dot(first.T, by_h, by_x)
+        if count < TILE:  # the other points must add nothing to the sums
+            by_out, along = scratch(TILE, len(last)), scratch(inputs - 1, TILE)
+        _fill_inputs(points, grid, n, count, x)
+        rectify(np.dot(x.T, aligned[0], h), 0.0)
+        _fill_upstream(by_sdf, by_features, features, n, count, by_out, by_bias)
+        np.dot(by_out.T, h, terms[2 * inputs - 1 :])
+        through_rectifier(np.dot(by_out, aligned[1], by_h), h, 0.0)
+        np.dot(x, by_h, terms[:inputs])
+        np.dot(aligned[0][3:-1], by_h.T, by_x)
         for c in range(channels):
             for t in range(count):
-                by_grid[0, c, n + t] = by_x[3 + c, t]
-        if not len(by_gradient):
-            continue
+                by_grid[0, c, n + t] = by_x[c, t]
+        if len(grid) > 1:
+            _to_steps(h)
+            _through_jacobian(grid, by_gradient, np.dot(slopes[3:], h.T, by_x), n, count, along, by_grid)
+            np.dot(along, h, terms[inputs : 2 * inputs - 1])
+        add_to(sums, terms)
 
-        _to_steps(h)
-        slope = by_x[:-1]  # of f by x
-        np.dot(slopes, h, slope)
-        for t in range(count):  # `along` is J times the upstream gradient of ∇f
-            along[0, t], along[1, t], along[2, t] = by_gradient[n + t, 0], by_gradient[n + t, 1], by_gradient[n + t, 2]
-        for c in range(channels):
+
+@njit(_nrt=False)
+def _fill_upstream(
+    by_sdf: ndarray, by_features: ndarray, features: ndarray, n: int, count: int, by_out: ndarray, by_bias: ndarray
+) -> None:
+    for t in range(count):
+        by_out[t, 0] = by_sdf[n + t]
+        for feature in range(by_out.shape[1] - 1):
+            by_out[t, 1 + feature] = by_features[n + t, feature] * float32(features[n + t, feature] > 0)
+    for t in range(count):
+        for column in range(len(by_bias)):
+            by_bias[column] += by_out[t, column]
+
+
+@njit(_nrt=False)
+def _through_jacobian(
+    grid: ndarray, by_gradient: ndarray, slope: ndarray, n: int, count: int, along: ndarray, by_grid: ndarray
+) -> None:
+    """From the upstream gradient g of ∇f and f's `slope` by the grid's features: `along` = J g, and J's gradient."""
+    for t in range(count):
+        along[0, t], along[1, t], along[2, t] = by_gradient[n + t, 0], by_gradient[n + t, 1], by_gradient[n + t, 2]
+    for c in range(grid.shape[1]):
+        row, x, y, z = along[3 + c], along[0], along[1], along[2]
+        for t in range(count):
+            row[t] = grid[1, c, n + t] * x[t] + grid[2, c, n + t] * y[t] + grid[3, c, n + t] * z[t]
+        for axis in range(3):
             for t in range(count):
-                along[3 + c, t] = (
-                    grid[1, c, n + t] * along[0, t] + grid[2, c, n + t] * along[1, t] + grid[3, c, n + t] * along[2, t]
-                )
-            for axis in range(3):
-                for t in range(count):
-                    by_grid[1 + axis, c, n + t] = along[axis, t] * slope[3 + c, t]
-        add_product(along, h.T, products[2], by_slopes)
+                by_grid[1 + axis, c, n + t] = along[axis, t] * slope[c, t]

@@ -4,14 +4,69 @@ Numba's cache does not watch this file: after a change here, delete the package'
 """
 
 import numpy as np
+import torch
 from numba import float32, njit
 from numpy import ndarray
+from torch import Tensor
 
-from toolkit.surface.kernels.step.scalars import inlined
+from toolkit.surface.kernels.fusing import as_array
+from toolkit.surface.kernels.step.scalars import inlined, kernel
 
 TILE = 64  # points
 # A part of the points sums its own weight gradients. Their count is fixed, so that the threads' count changes no bit.
 PARTS = 16
+
+
+class Layer:
+    """A linear layer as arrays, from the tensors that `fusing.layer_parameters` gives."""
+
+    def __init__(self, lengths: Tensor | None, directions: Tensor, bias: Tensor) -> None:
+        self._lengths, self._directions = None if lengths is None else as_array(lengths), as_array(directions)
+        self.weight, self.bias = self._directions, as_array(bias)
+        if self._lengths is not None:
+            self.weight = np.empty_like(self._directions)
+            _weight_norm(self._lengths, self._directions, self.weight)
+
+    def by_inputs(self) -> ndarray:
+        """(inputs + 1, outputs), for inputs that end in a 1."""
+        matrix = np.empty((self.weight.shape[1] + 1, len(self.bias)), np.float32)
+        matrix[:-1], matrix[-1] = self.weight.T, self.bias
+        return matrix
+
+    def gradients(self, by_weight: ndarray, by_bias: ndarray) -> tuple[Tensor | None, Tensor, Tensor]:
+        """Of the three tensors."""
+        by_direction, by_length = by_weight.copy(), None
+        if self._lengths is not None:
+            _through_weight_norm(self._lengths, self._directions, by_direction, found := np.empty_like(self._lengths))
+            by_length = torch.from_numpy(found)
+        return by_length, torch.from_numpy(by_direction), torch.from_numpy(by_bias.copy())
+
+
+@inlined
+def _inner(a: ndarray, b: ndarray, row: int) -> float:
+    total = float32(0)
+    for column in range(a.shape[1]):
+        total += a[row, column] * b[row, column]
+    return total
+
+
+@kernel
+def _weight_norm(lengths: ndarray, directions: ndarray, weight: ndarray) -> None:
+    for row in range(len(weight)):
+        factor = lengths[row, 0] / np.sqrt(_inner(directions, directions, row))
+        for column in range(weight.shape[1]):
+            weight[row, column] = factor * directions[row, column]
+
+
+@kernel
+def _through_weight_norm(lengths: ndarray, directions: ndarray, gradient: ndarray, by_length: ndarray) -> None:
+    """The weight's `gradient` becomes that of its directions."""
+    for row in range(len(gradient)):
+        norm = np.sqrt(_inner(directions, directions, row))
+        by_length[row, 0] = _inner(gradient, directions, row) / norm
+        along, factor = by_length[row, 0] / norm, lengths[row, 0] / norm
+        for column in range(gradient.shape[1]):
+            gradient[row, column] = factor * (gradient[row, column] - along * directions[row, column])
 
 
 @njit
@@ -22,32 +77,23 @@ def scratch(rows: int, columns: int) -> ndarray:
     return memory[first : first + rows * columns].reshape(rows, columns)
 
 
-@inlined
-def share_of(total: int, part: int) -> tuple[int, int]:
-    """Where a part starts and stops. All but the last have whole tiles."""
-    tiles = (total + TILE - 1) // TILE
-    return tiles * part // PARTS * TILE, min(tiles * (part + 1) // PARTS * TILE, total)
-
-
-@inlined
+@njit(_nrt=False)
 def rectify(hidden: ndarray, leak: float) -> None:
     """A leaky ReLU, in place."""
-    for row in range(len(hidden)):
-        for column in range(hidden.shape[1]):
-            value = hidden[row, column]
-            hidden[row, column] = value * float32(leak) if value < 0 else value
+    flat = hidden.reshape(hidden.size)
+    for n in range(len(flat)):
+        flat[n] = flat[n] * float32(leak) if flat[n] < 0 else flat[n]
 
 
-@inlined
+@njit(_nrt=False)
 def through_rectifier(gradient: ndarray, hidden: ndarray, leak: float) -> None:
-    for row in range(len(hidden)):
-        for column in range(hidden.shape[1]):
-            gradient[row, column] *= float32(1) if hidden[row, column] > 0 else float32(leak)
+    flat, outputs = gradient.reshape(gradient.size), hidden.reshape(hidden.size)
+    for n in range(len(flat)):
+        flat[n] *= float32(1) if outputs[n] > 0 else float32(leak)
 
 
-@njit
-def add_product(a: ndarray, b: ndarray, product: ndarray, total: ndarray) -> None:
-    np.dot(a, b, product)
-    for row in range(len(total)):
-        for column in range(total.shape[1]):
-            total[row, column] += product[row, column]
+@njit(_nrt=False)
+def add_to(total: ndarray, term: ndarray) -> None:
+    flat, terms = total.reshape(total.size), term.reshape(term.size)
+    for n in range(len(flat)):
+        flat[n] += terms[n]

@@ -1,0 +1,92 @@
+"""The kernel of `DistanceLattice`. N points.
+
+Most of its time would be spent waiting for memory. So a run of points goes through each stage together: the loads
+then overlap, and the arithmetic vectorises.
+"""
+
+import numpy as np
+from numba import float32, int32, njit, prange, uint32
+from numpy import ndarray
+
+from toolkit.surface.kernels.caching import cached_njit
+from toolkit.surface.kernels.step.scalars import from_half, inlined
+
+_RUN = 256
+
+
+@cached_njit(parallel=True)
+def look_up(
+    points: ndarray, values: ndarray, firsts: ndarray, frame: ndarray, side: int, distances: ndarray, gradients: ndarray
+) -> None:
+    """`frame` (3, 3) is the origin, the blocks along each axis and the cell. A block has `side` cells along each axis.
+
+    `gradients` (N, 3) may be empty.
+    """
+    for run in prange(-(-len(points) // _RUN)):
+        own = slice(run * _RUN, (run + 1) * _RUN)
+        _look_up_run(points[own], values, firsts, frame, side, distances[own], gradients[own])
+
+
+@inlined
+def _lerp(low: float, high: float, share: float) -> float:
+    return low + share * (high - low)
+
+
+@njit(error_model="numpy")
+def _look_up_run(
+    points: ndarray, values: ndarray, firsts: ndarray, frame: ndarray, side: int, distances: ndarray, gradients: ndarray
+) -> None:
+    count, cell = len(points), frame[2, 0]
+    shares, zoom = np.empty((3, count), np.float32), np.empty(count, np.float32)
+    index, starts, corners = np.zeros(count, np.int32), np.empty(count, np.int32), np.empty((8, count), np.uint16)
+    for axis in range(3):
+        origin, size, end, share = (
+            frame[0, axis],
+            float32(side * cell),
+            float32(frame[1, axis] * float32(1 - 1e-6)),
+            shares[axis],
+        )
+        corners_along = int32(frame[1, axis] + 1)
+        for n in range(count):
+            share[n] = points[n, axis]
+        for n in range(count):
+            place = ((share[n] if share[n] == share[n] else float32(0)) - origin) / size
+            place = float32(0) if place < 0 else end if place > end else place
+            index[n], share[n] = index[n] * corners_along + int32(place), place - np.floor(place)
+    for n in range(count):
+        starts[n] = firsts[uint32(index[n])]
+        zoom[n] = side if starts[n] > 0 else 1
+    for axis in range(3):
+        stride, share = int32((side + 1) ** (2 - axis)), shares[axis]
+        for n in range(count):
+            place = share[n] * zoom[n]
+            starts[n], share[n] = starts[n] + int32(place) * stride, place - np.floor(place)
+
+    coarse_down = uint32(frame[1, 2] + 1)
+    coarse_across = coarse_down * uint32(frame[1, 1] + 1)
+    for n in range(count):
+        fine = zoom[n] > 1
+        first, down = uint32(starts[n] if fine else index[n]), uint32(side + 1 if fine else coarse_down)
+        across = uint32((side + 1) * (side + 1) if fine else coarse_across)
+        for corner in range(8):
+            corners[corner, n] = values[
+                uint32(first + (corner >> 2) * across + (corner >> 1 & 1) * down + (corner & 1))
+            ]
+
+    c, slopes = np.empty((8, count), np.float32), np.empty(count, np.float32)
+    for corner in range(8):
+        for n in range(count):
+            c[corner, n] = from_half(corners[corner, n])
+    for n in range(count):
+        u, v, w = shares[0, n], shares[1, n], shares[2, n]
+        low = _lerp(_lerp(c[0, n], c[1, n], w), _lerp(c[2, n], c[3, n], w), v)
+        distances[n] = cell * _lerp(low, _lerp(_lerp(c[4, n], c[5, n], w), _lerp(c[6, n], c[7, n], w), v), u)
+    for axis in range(3 if len(gradients) else 0):
+        up, p, q = uint32(4 >> axis), uint32(4 >> (axis + 1) % 3), uint32(4 >> (axis + 2) % 3)  # the axes' bits
+        by_p, by_q = shares[(axis + 1) % 3], shares[(axis + 2) % 3]
+        for n in range(count):
+            low = _lerp(c[up, n] - c[0, n], c[q + up, n] - c[q, n], by_q[n])
+            high = _lerp(c[p + up, n] - c[p, n], c[7, n] - c[p + q, n], by_q[n])
+            slopes[n] = _lerp(low, high, by_p[n]) * zoom[n] * float32(1 / side)
+        for n in range(count):
+            gradients[n, axis] = slopes[n]
