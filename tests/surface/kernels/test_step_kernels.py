@@ -3,6 +3,7 @@
 import contextlib
 import math
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -166,7 +167,8 @@ def test_the_noise_has_the_same_bits():
 def test_every_finite_half_is_read_exactly():
     halves = np.arange(2**16, dtype=np.uint16)[::7]
     halves = halves[np.isfinite(halves.view(np.float16))]
-    assert [from_half(bits) for bits in halves] == halves.view(np.float16).tolist()
+    read = numba.njit(lambda bits: from_half(bits))
+    assert [read(bits) for bits in halves] == halves.view(np.float16).tolist()
 
 
 def randomised(network):

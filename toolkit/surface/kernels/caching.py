@@ -13,7 +13,7 @@ def cached_njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 
     def compile_lazily(function: Callable[..., Any]) -> Any:
         try:
-            return njit(cache=True, **options)(function)
+            return njit(cache=True, no_cfunc_wrapper=True, **options)(function)
         except RuntimeError:
             _warn_once()
             return njit(**options)(function)
@@ -24,3 +24,8 @@ def cached_njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 @functools.cache
 def _warn_once() -> None:
     warnings.warn("Numba has no writable cache, so each start compiles the kernels. Set NUMBA_CACHE_DIR.", stacklevel=1)
+
+
+def helper(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """`njit` for a function that only kernels call. Its wrappers for Python would double the time that it compiles."""
+    return njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", **options)

@@ -1,6 +1,6 @@
 """The hash grid as fused CPU kernels, with the same results as `plain`.
 
-They take eight points at a time, and finish a level before the next, so that its rows stay in the cache.
+They take 8 or 16 points at a time, and finish a level before the next, so that its rows stay in the cache.
 A cell's corner c lies at the offset (c & 1, c >> 1 & 1, c >> 2).
 """
 
@@ -8,10 +8,10 @@ import functools
 from typing import Any
 
 import numpy as np
-from numba import njit, prange
+from numba import prange
 from torch import Tensor
 
-from toolkit.surface.kernels.caching import cached_njit
+from toolkit.surface.kernels.caching import cached_njit, helper
 from toolkit.surface.kernels.fusing import as_array
 from toolkit.surface.kernels.grid import lanes
 from toolkit.surface.kernels.grid.lanes import LANES
@@ -20,7 +20,7 @@ from toolkit.surface.kernels.threads import match_torch_threads
 
 Lanes = Any
 # Without reference counts, which threads would contend for.
-_called, _inlined = (njit(_nrt=False, forceinline=inline) for inline in (False, True))
+_called, _inlined = (helper(_nrt=False, forceinline=inline) for inline in (False, True))
 
 
 def gather(points: Tensor, table: Tensor, layout: GridLayout, active_levels: int, out: Tensor) -> None:
@@ -104,7 +104,7 @@ def _cell(coordinates: np.ndarray, n: int, count: int, scale: float, side: int, 
 @_inlined
 def _look_ahead(coordinates: np.ndarray, n: int, stop: int, scale: float, side: int, table: np.ndarray) -> None:
     """Prefetch the rows of later points. Corners that differ in x alone mostly share a cache line."""
-    if n + 3 * LANES <= stop and len(table) > 2**15:
+    if n + 3 * LANES <= stop and len(table) > 2**18:  # a smaller level stays in the second cache
         rows = _cell(coordinates, n + 2 * LANES, LANES, scale, side, len(table) // 2, False)[0]
         for row in (rows[0], rows[2], rows[4], rows[6]):
             lanes.prefetch_pairs(table, row)
@@ -212,5 +212,4 @@ def _scatter(
         rows, weights, slopes = _cell(coordinates, n, count, scale, side, len(gradient) // 2, smoothstep)
         first = _corner_gradients(weights, slopes, upstream, n, count, plane)
         second = _corner_gradients(weights, slopes, upstream, n + coordinates.shape[1], count, plane)
-        for corner in range(8):
-            lanes.add_to_pairs(gradient, rows[corner], first[corner], second[corner])
+        lanes.add_to_pairs(gradient, rows, first, second)

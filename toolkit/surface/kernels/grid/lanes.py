@@ -1,4 +1,4 @@
-"""Eight-lane SIMD for Numba, whose own vectoriser gives up on loops that index a table.
+"""Explicit SIMD for Numba, whose own vectoriser gives up on loops that index a table.
 
 benchmarks/lanes.py measures the gain over ordinary Numba.
 The vectors lower to LLVM's portable instructions. Arithmetic takes the type of its vector operand, a float32 or a
@@ -8,17 +8,22 @@ Numba's cache does not watch this file: after a change here, delete the package'
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES = 8
+_FEATURES = binding.get_host_cpu_features()
+LANES = 16 if _FEATURES.get("avx512f") else 8
+# Gather instructions halve the time of a look-up on Intel's CPUs from Sapphire Rapids on, which this feature marks.
+# On earlier ones, a microcode fix has made them slow.
+_FAST_GATHERS = bool(_FEATURES.get("avx512fp16"))
 _INT, _FLOAT = ir.IntType(32), ir.FloatType()
 _PAIR = ir.VectorType(_FLOAT, 2)
+_DOUBLES = ir.VectorType(ir.DoubleType(), LANES)  # a pair moves as one double
 
 
 class _Lanes(types.Type):
@@ -156,15 +161,35 @@ def prefetch_pairs(typing: Any, table: types.Array, rows: types.Type) -> Any:
     return types.void(table, rows), generate
 
 
+def _load_each(context: Any, builder: Any, kind: types.Array, table: Any, rows: Any) -> Any:
+    pairs = _DOUBLES(ir.Undefined)
+    for lane, address in enumerate(_row_addresses(context, builder, kind, table, rows)):
+        pair = builder.load(builder.bitcast(address, _DOUBLES.element.as_pointer()), align=4)
+        pairs = builder.insert_element(pairs, pair, _INT(lane))
+    return pairs
+
+
+def _gather(context: Any, builder: Any, kind: types.Array, table: Any, rows: Any) -> Any:
+    first, wide = (
+        _address(context, builder, kind, table, _INT(0), _DOUBLES.element),
+        ir.VectorType(ir.IntType(64), LANES),
+    )
+    base = builder.insert_element(wide(ir.Undefined), builder.ptrtoint(first, wide.element), _INT(0))
+    offsets = builder.mul(builder.zext(rows, wide), wide([8] * LANES))
+    addresses = builder.add(_shuffle(builder, base, base, [0] * LANES), offsets)
+    alignment, every_lane = _INT(4), ir.VectorType(ir.IntType(1), LANES)([1] * LANES)
+    arguments = [builder.inttoptr(addresses, ir.VectorType(first.type, LANES)), alignment, every_lane, _DOUBLES(None)]
+    signature = ir.FunctionType(_DOUBLES, [argument.type for argument in arguments])
+    name = f"llvm.masked.gather.v{LANES}f64.v{LANES}p0"
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
 @intrinsic
 def read_pairs(typing: Any, table: types.Array, rows: types.Type) -> Any:
     """Both columns of a table of pairs, at `rows`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        pairs = ir.Constant(ir.VectorType(ir.DoubleType(), LANES), ir.Undefined)  # a pair moves as one double
-        for lane, address in enumerate(_row_addresses(context, builder, table, *values)):
-            pair = builder.load(builder.bitcast(address, ir.DoubleType().as_pointer()), align=4)
-            pairs = builder.insert_element(pairs, pair, _INT(lane))
+        pairs = (_gather if _FAST_GATHERS else _load_each)(context, builder, table, *values)
         both = builder.bitcast(pairs, ir.VectorType(_FLOAT, 2 * LANES))
         columns = [_shuffle(builder, both, both, range(column, 2 * LANES, 2)) for column in (0, 1)]
         return context.make_tuple(builder, signature.return_type, columns)
@@ -172,13 +197,26 @@ def read_pairs(typing: Any, table: types.Array, rows: types.Type) -> Any:
     return types.UniTuple(_FLOATS, 2)(table, rows), generate
 
 
+def _through_memory(builder: Any, vector: Any, of: ir.Type) -> Iterator[Any]:
+    """Each lane's part of a vector. Loading it from the stack is cheaper than the shuffles that would extract it."""
+    place = cgutils.alloca_once(builder, vector.type)
+    builder.store(vector, place)
+    builder.asm(ir.FunctionType(ir.VoidType(), [place.type]), "", "r,~{memory}", [place], True)  # or LLVM would shuffle
+    first = builder.bitcast(place, of.as_pointer())
+    return (builder.load(builder.gep(first, [_INT(lane)]), align=4) for lane in range(LANES))
+
+
 @intrinsic
-def add_to_pairs(typing: Any, table: types.Array, rows: types.Type, first: types.Type, second: types.Type) -> Any:
-    """Lane by lane, so rows may repeat."""
+def add_to_pairs(typing: Any, table: types.Array, rows: types.Type, firsts: types.Type, seconds: types.Type) -> Any:
+    """For tuples of rows, and of what their two columns gain. It goes lane by lane, so rows may repeat."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        for lane, address in enumerate(_row_addresses(context, builder, table, *values[:2])):
-            pair = _shuffle(builder, values[2], values[3], [lane, LANES + lane])
-            builder.store(builder.fadd(builder.load(address, align=4), pair), address, align=4)
+        start, paired = _address(context, builder, table, values[0], _INT(0), _PAIR), []
+        for row, first, second in zip(*(cgutils.unpack_tuple(builder, each) for each in values[1:]), strict=True):
+            both = _shuffle(builder, first, second, [n // 2 + n % 2 * LANES for n in range(2 * LANES)])
+            paired.append((_through_memory(builder, row, _INT), _through_memory(builder, both, _PAIR)))
+        for indices, pairs in paired * LANES:
+            address = builder.gep(start, [builder.zext(next(indices), ir.IntType(64))])
+            builder.store(builder.fadd(builder.load(address, align=4), next(pairs)), address, align=4)
 
-    return types.void(table, rows, first, second), generate
+    return types.void(table, rows, firsts, seconds), generate

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import float32, njit, prange, uint64
+from numba import float32, prange, uint64
 from numpy import ndarray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from toolkit.surface.kernels.caching import cached_njit
+from toolkit.surface.kernels.caching import cached_njit, helper
 from toolkit.surface.kernels.fusing import as_array
 from toolkit.surface.kernels.step.scalars import exp
-from toolkit.surface.kernels.step.tiles import PARTS, TILE, Layer, add_to, rectify, scratch, through_rectifier
+from toolkit.surface.kernels.step.tiles import TILE, Layer, add_to, count_parts, rectify, scratch, through_rectifier
 from toolkit.surface.kernels.threads import match_torch_threads
 
 _RAYS_AT_ONCE = 32
@@ -49,7 +49,7 @@ class Composited(torch.autograd.Function):
         ctx.raw = np.empty((arrays[0].size, len(last.bias)), np.float32)
         out = np.zeros((*tensors[0].shape[:-1], len(last.bias)), np.float32)
         match_torch_threads()
-        _forward(*ctx.given, ctx.raw, out.reshape(-1, len(last.bias)))
+        _forward(count_parts(len(ctx.raw)), *ctx.given, ctx.raw, out.reshape(-1, len(last.bias)))
         return torch.from_numpy(out)
 
     @staticmethod
@@ -58,8 +58,8 @@ class Composited(torch.autograd.Function):
         (hidden, last), inputs = ctx.layers, len(ctx.given[5])
         by_inputs = [np.empty(tensor.shape, np.float32) for tensor in ctx.saved_tensors[:5]]
         flat = [gradient.reshape(-1, gradient.shape[-1]) for gradient in by_inputs]
-        sums = np.zeros((PARTS, inputs + len(last.bias), len(hidden.bias)), np.float32)
-        by_bias = np.zeros((PARTS, len(last.bias)), np.float32)
+        sums = np.zeros((count_parts(len(ctx.raw)), inputs + len(last.bias), len(hidden.bias)), np.float32)
+        by_bias = np.zeros((len(sums), len(last.bias)), np.float32)
         match_torch_threads()
         _backward(*ctx.given, ctx.raw, as_array(upstream).reshape(-1, len(last.bias)), *flat, sums, by_bias)
         sums = sums.sum(0)
@@ -70,6 +70,7 @@ class Composited(torch.autograd.Function):
 
 @cached_njit(parallel=True)
 def _forward(
+    parts: int,
     weights: ndarray,
     per_ray: ndarray,
     points: ndarray,
@@ -84,9 +85,9 @@ def _forward(
     raw: ndarray,
     out: ndarray,
 ) -> None:
-    for part in prange(PARTS):
+    for part in prange(parts):
         given = _Given(weights, per_ray, points, normals, features, first, last, bias, min_weight, leak, unit)
-        _forward_part(np.int64(part), given, raw, out)
+        _forward_part(len(out) * np.int64(part) // parts, len(out) * np.int64(part + 1) // parts, given, raw, out)
 
 
 @cached_njit(parallel=True)
@@ -112,13 +113,14 @@ def _backward(
     sums: ndarray,
     by_bias: ndarray,
 ) -> None:
-    for part in prange(PARTS):
+    for part in prange(len(sums)):
         given = _Given(weights, per_ray, points, normals, features, first, last, bias, min_weight, leak, unit)
         gradients = by_weight, by_ray, by_point, by_normal, by_feature
-        _backward_part(np.int64(part), given, raw, upstream, gradients, sums[part], by_bias[part])
+        begin, end = len(weights) * np.int64(part) // len(sums), len(weights) * np.int64(part + 1) // len(sums)
+        _backward_part(begin, end, given, raw, upstream, gradients, sums[part], by_bias[part])
 
 
-@njit
+@helper()
 def _begin_rays(given: _Given, start: int, stop: int, first: ndarray) -> tuple[ndarray, ndarray, ndarray]:
     """For some rays: the index, ray and place on it of each sample that counts; their inputs; and their part of h."""
     samples, own = given.weights.shape[1], given.per_ray.shape[1]
@@ -133,7 +135,7 @@ def _begin_rays(given: _Given, start: int, stop: int, first: ndarray) -> tuple[n
     return chosen[:count], z, np.dot(z, first[-own - 1 :], ray_terms)
 
 
-@njit
+@helper()
 def _fill_hidden(
     given: _Given, tile: ndarray, start: int, first: ndarray, ray_terms: ndarray, x: ndarray, h: ndarray
 ) -> None:
@@ -152,7 +154,7 @@ def _fill_hidden(
     rectify(h, given.leak)
 
 
-@njit(_nrt=False, error_model="numpy", forceinline=True)
+@helper(_nrt=False, forceinline=True)
 def _inverse_length(raw: ndarray, n: int) -> float:
     squares = float32(0)
     for c in range(raw.shape[1]):
@@ -160,14 +162,14 @@ def _inverse_length(raw: ndarray, n: int) -> float:
     return float32(1) / max(np.sqrt(squares), float32(1e-12))
 
 
-@njit(error_model="numpy")
-def _forward_part(part: int, given: _Given, raw: ndarray, out: ndarray) -> None:
+@helper()
+def _forward_part(begin: int, end: int, given: _Given, raw: ndarray, out: ndarray) -> None:
     """`raw` gets the outputs of the samples that count: after a sigmoid, but before a scaling."""
-    weights, units, bias, end = given.weights, given.first.shape[1], given.bias, len(out) * (part + 1) // PARTS
+    weights, units, bias = given.weights, given.first.shape[1], given.bias
     first, result = scratch(*given.first.shape), scratch(len(bias), TILE)
     x, h = scratch(TILE, 6 + given.features.shape[1]), scratch(TILE, units)
     add_to(first, given.first)
-    for start in range(len(out) * part // PARTS, end, _RAYS_AT_ONCE):
+    for start in range(begin, end, _RAYS_AT_ONCE):
         chosen, _, ray_terms = _begin_rays(given, start, min(start + _RAYS_AT_ONCE, end), first)
         for index in range(0, len(chosen), TILE):
             tile = chosen[index : index + TILE]
@@ -186,7 +188,7 @@ def _forward_part(part: int, given: _Given, raw: ndarray, out: ndarray) -> None:
                     out[ray, c] += share * raw[n, c]
 
 
-@njit(_nrt=False, error_model="numpy")
+@helper(_nrt=False)
 def _through_activation(
     given: _Given, tile: ndarray, raw: ndarray, upstream: ndarray, by_weight: ndarray, by_out: ndarray, by_bias: ndarray
 ) -> None:
@@ -203,28 +205,35 @@ def _through_activation(
             by_bias[c] += by_out[t, c]
 
 
-@njit(_nrt=False)
+@helper(_nrt=False)
 def _clear(rows: ndarray) -> None:
     flat = rows.reshape(rows.size)
     for n in range(len(flat)):
         flat[n] = 0
 
 
-@njit
+@helper()
 def _backward_part(
-    part: int, given: _Given, raw: ndarray, upstream: ndarray, gradients: tuple, sums: ndarray, by_bias: ndarray
+    begin: int,
+    end: int,
+    given: _Given,
+    raw: ndarray,
+    upstream: ndarray,
+    gradients: tuple,
+    sums: ndarray,
+    by_bias: ndarray,
 ) -> None:
     """`sums` gains the gradients of A and B."""
     by_weight, by_ray, by_point, by_normal, by_feature = gradients
-    (rows, units), inputs, (rays, samples) = given.first.shape, 6 + given.features.shape[1], given.weights.shape
+    (rows, units), inputs, samples = given.first.shape, 6 + given.features.shape[1], given.weights.shape[1]
     first, transposed, terms = scratch(rows, units), scratch(units, inputs), scratch(*sums.shape)
     xs, by_xs, hs, by_hs = scratch(TILE, inputs), scratch(TILE, inputs), scratch(TILE, units), scratch(TILE, units)
-    by_outs, end = scratch(TILE, len(by_bias)), rays * (part + 1) // PARTS
+    by_outs = scratch(TILE, len(by_bias))
     add_to(first, given.first)
     for unit in range(units):
         for column in range(inputs):
             transposed[unit, column] = first[column, unit]
-    for start in range(rays * part // PARTS, end, _RAYS_AT_ONCE):
+    for start in range(begin, end, _RAYS_AT_ONCE):
         stop = min(start + _RAYS_AT_ONCE, end)
         chosen, z, ray_terms = _begin_rays(given, start, stop, first)
         by_terms = scratch(stop - start, units)

@@ -5,10 +5,10 @@ then overlap, and the arithmetic vectorises.
 """
 
 import numpy as np
-from numba import float32, int32, njit, prange, uint32
+from numba import float32, int32, prange, uint32
 from numpy import ndarray
 
-from toolkit.surface.kernels.caching import cached_njit
+from toolkit.surface.kernels.caching import cached_njit, helper
 from toolkit.surface.kernels.step.scalars import from_half, inlined
 
 _RUN = 256
@@ -32,7 +32,7 @@ def _lerp(low: float, high: float, share: float) -> float:
     return low + share * (high - low)
 
 
-@njit(error_model="numpy")
+@helper()
 def _look_up_run(
     points: ndarray, values: ndarray, firsts: ndarray, frame: ndarray, side: int, distances: ndarray, gradients: ndarray
 ) -> None:

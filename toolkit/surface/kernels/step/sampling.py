@@ -2,10 +2,10 @@
 
 import numpy as np
 import torch
-from numba import float32, njit, prange, uint32
+from numba import float32, prange, uint32
 from torch import Tensor
 
-from toolkit.surface.kernels.caching import cached_njit
+from toolkit.surface.kernels.caching import cached_njit, helper
 from toolkit.surface.kernels.fusing import as_array
 from toolkit.surface.kernels.step.scalars import exp, inlined, kernel, opacity, relu
 from toolkit.surface.kernels.threads import match_torch_threads
@@ -40,7 +40,7 @@ def _per_ray(values: Tensor) -> np.ndarray:
     return as_array(values).reshape(-1, values.shape[-1])
 
 
-@njit(error_model="numpy", _nrt=False, fastmath={"reassoc"})
+@helper(_nrt=False, fastmath={"reassoc"})
 def _total(values: np.ndarray) -> float:
     total = float32(0)
     for n in range(len(values)):
@@ -48,7 +48,7 @@ def _total(values: np.ndarray) -> float:
     return max(total, float32(1e-30))
 
 
-@njit(error_model="numpy", _nrt=False)
+@helper(_nrt=False)
 def _draw(edges: np.ndarray, a: np.ndarray, a_share: float, b: np.ndarray, jitter: float, out: np.ndarray) -> None:
     """From a mixture of the masses `a` and `b`, which count `a_share` to 1. It overwrites both."""
     a_factor, b_factor, count, total = float32(a_share) / _total(a), float32(1) / _total(b), len(out), float32(0)
@@ -86,7 +86,7 @@ def _place_queries(
         _queries_of(cache, lines[own], blur, lookups, hidden, out[own])
 
 
-@njit(error_model="numpy")
+@helper()
 def _queries_of(
     cache: np.ndarray, lines: np.ndarray, blur: float, lookups: int, hidden: float, out: np.ndarray
 ) -> None:
@@ -127,7 +127,7 @@ def _place_samples(
         _samples_of(edges[own], sdf[own], jitter[own], out[own], beta, hidden)
 
 
-@njit(error_model="numpy")
+@helper()
 def _samples_of(
     edges: np.ndarray, sdf: np.ndarray, jitter: np.ndarray, out: np.ndarray, beta: float, hidden: float
 ) -> None:

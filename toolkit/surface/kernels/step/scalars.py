@@ -4,14 +4,14 @@ Numba's cache does not watch this file: after a change here, delete the package'
 """
 
 import numpy as np
-from numba import float32, njit
+from numba import float32
 
-from toolkit.surface.kernels.caching import cached_njit
+from toolkit.surface.kernels.caching import cached_njit, helper
 
 Vector = tuple[float, float, float]
 
 kernel = cached_njit(error_model="numpy", _nrt=False)  # it allocates nothing, and 1 / 0 is infinite
-inlined = njit(error_model="numpy", _nrt=False, forceinline=True)
+inlined = helper(_nrt=False, forceinline=True)
 
 
 @inlined

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import float32, njit, prange, uint64
+from numba import float32, prange, uint64
 from numpy import ndarray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from toolkit.surface.kernels.caching import cached_njit
+from toolkit.surface.kernels.caching import cached_njit, helper
 from toolkit.surface.kernels.fusing import as_array
 from toolkit.surface.kernels.step.scalars import inlined, relu
-from toolkit.surface.kernels.step.tiles import PARTS, TILE, Layer, add_to, rectify, scratch, through_rectifier
+from toolkit.surface.kernels.step.tiles import TILE, Layer, add_to, count_parts, rectify, scratch, through_rectifier
 from toolkit.surface.kernels.threads import match_torch_threads
 
 
@@ -45,7 +45,7 @@ class Network(torch.autograd.Function):
             gain,
         )
         match_torch_threads()
-        _forward(*ctx.arrays, bias, sdf, gradient, features)
+        _forward(count_parts(len(sdf)), *ctx.arrays, bias, sdf, gradient, features)
         results = [sdf.reshape(shape)]
         results += [gradient.reshape(*shape, 3), features.reshape(*shape, len(last) - 1)] if len(last) > 1 else []
         tensors = tuple(map(torch.from_numpy, results))
@@ -67,9 +67,9 @@ class Network(torch.autograd.Function):
             np.zeros((count * full, 3), np.float32) if by_gradient is None else as_array(by_gradient).reshape(-1, 3),
             ctx.features if by_features is None else as_array(by_features).reshape(ctx.features.shape),
         )
-        rows = np.cumsum([len(first), len(slopes), len(last)])
-        by_grid, sums = np.empty_like(grid), np.zeros((PARTS, rows[2], first.shape[1]), np.float32)
-        by_bias = np.zeros((PARTS, len(last)), np.float32)
+        rows = len(first), len(first) + len(slopes), len(first) + len(slopes) + len(last)
+        by_grid, sums = np.empty_like(grid), np.zeros((count_parts(count), rows[2], first.shape[1]), np.float32)
+        by_bias = np.zeros((len(sums), len(last)), np.float32)
         match_torch_threads()
         _backward(points, grid, first, last, slopes, ctx.features, *upstream, by_grid, sums, by_bias)
         sums, by_bias = sums.sum(0), by_bias.sum(0)
@@ -83,6 +83,7 @@ class Network(torch.autograd.Function):
 
 @cached_njit(parallel=True)
 def _forward(
+    parts: int,
     points: ndarray,
     grid: ndarray,
     first: ndarray,
@@ -93,8 +94,9 @@ def _forward(
     gradient: ndarray,
     features: ndarray,
 ) -> None:
-    for part in prange(PARTS):
-        _forward_part(np.int64(part), points, grid, first, last, slopes, bias, sdf, gradient, features)
+    for part in prange(parts):
+        start, stop = _share_of(len(points), part, parts)
+        _forward_part(start, stop, points, grid, first, last, slopes, bias, sdf, gradient, features)
 
 
 @cached_njit(parallel=True)
@@ -112,19 +114,20 @@ def _backward(
     sums: ndarray,
     by_bias: ndarray,
 ) -> None:
-    for part in prange(PARTS):
+    for part in prange(len(sums)):
+        start, stop = _share_of(len(points), part, len(sums))
         given = points, grid, first, last, slopes, features, by_sdf, by_gradient, by_features
-        _backward_part(np.int64(part), *given, by_grid, sums[part], by_bias[part])
+        _backward_part(start, stop, *given, by_grid, sums[part], by_bias[part])
 
 
 @inlined
-def _share_of(total: int, part: int) -> tuple[int, int]:
+def _share_of(total: int, part: int, parts: int) -> tuple[int, int]:
     """Where a part starts and stops. All but the last have whole tiles."""
     tiles = (total + TILE - 1) // TILE
-    return tiles * part // PARTS * TILE, min(tiles * (part + 1) // PARTS * TILE, total)
+    return tiles * np.int64(part) // parts * TILE, min(tiles * np.int64(part + 1) // parts * TILE, total)
 
 
-@njit(_nrt=False)
+@helper(_nrt=False)
 def _fill_inputs(points: ndarray, grid: ndarray, n: int, count: int, x: ndarray) -> None:
     """The tile has `count` points from n on. Both are unsigned, as a test for negative indices would not vectorise."""
     for t in range(count):
@@ -134,16 +137,17 @@ def _fill_inputs(points: ndarray, grid: ndarray, n: int, count: int, x: ndarray)
             x[3 + c, t] = grid[0, c, n + t]
 
 
-@njit(_nrt=False)
+@helper(_nrt=False)
 def _to_steps(h: ndarray) -> None:
     flat = h.reshape(h.size)
     for n in range(len(flat)):
         flat[n] = float32(1) if flat[n] > 0 else float32(0)
 
 
-@njit
+@helper()
 def _forward_part(
-    part: int,
+    start: int,
+    stop: int,
     points: ndarray,
     grid: ndarray,
     first: ndarray,
@@ -156,7 +160,6 @@ def _forward_part(
 ) -> None:
     x, h = scratch(len(first), TILE), scratch(first.shape[1], TILE)
     out, by_x = scratch(len(last), TILE), scratch(len(slopes), TILE)
-    start, stop = _share_of(len(points), part)
     for index in range(start, stop, TILE):
         n, count = uint64(index), uint64(min(TILE, stop - index))
         _fill_inputs(points, grid, n, count, x)
@@ -179,9 +182,10 @@ def _forward_part(
                 gradient[n + t, axis] += by_x[axis, t]
 
 
-@njit
+@helper()
 def _backward_part(
-    part: int,
+    start: int,
+    stop: int,
     points: ndarray,
     grid: ndarray,
     first: ndarray,
@@ -202,7 +206,6 @@ def _backward_part(
     aligned = scratch(inputs, units), scratch(len(last), units)
     add_to(aligned[0], first)
     add_to(aligned[1], last)
-    start, stop = _share_of(len(points), part)
     for index in range(start, stop, TILE):
         n, count = uint64(index), uint64(min(TILE, stop - index))
         if count < TILE:  # the other points must add nothing to the sums
@@ -224,7 +227,7 @@ def _backward_part(
         add_to(sums, terms)
 
 
-@njit(_nrt=False)
+@helper(_nrt=False)
 def _fill_upstream(
     by_sdf: ndarray, by_features: ndarray, features: ndarray, n: int, count: int, by_out: ndarray, by_bias: ndarray
 ) -> None:
@@ -237,7 +240,7 @@ def _fill_upstream(
             by_bias[column] += by_out[t, column]
 
 
-@njit(_nrt=False)
+@helper(_nrt=False)
 def _through_jacobian(
     grid: ndarray, by_gradient: ndarray, slope: ndarray, n: int, count: int, along: ndarray, by_grid: ndarray
 ) -> None:

@@ -5,16 +5,20 @@ Numba's cache does not watch this file: after a change here, delete the package'
 
 import numpy as np
 import torch
-from numba import float32, njit
+from numba import float32
 from numpy import ndarray
 from torch import Tensor
 
+from toolkit.surface.kernels.caching import helper
 from toolkit.surface.kernels.fusing import as_array
 from toolkit.surface.kernels.step.scalars import inlined, kernel
 
 TILE = 64  # points
-# A part of the points sums its own weight gradients. Their count is fixed, so that the threads' count changes no bit.
-PARTS = 16
+
+
+def count_parts(points: int) -> int:
+    """Each part of the points sums its own weight gradients. The threads' count plays no role, so it changes no bit."""
+    return min(2 ** max(points // 512, 1).bit_length() // 2, 16)
 
 
 class Layer:
@@ -69,7 +73,7 @@ def _through_weight_norm(lengths: ndarray, directions: ndarray, gradient: ndarra
             gradient[row, column] = factor * (gradient[row, column] - along * directions[row, column])
 
 
-@njit
+@helper()
 def scratch(rows: int, columns: int) -> ndarray:
     """Zeros that start on a cache line, where BLAS is twice as fast."""
     memory = np.zeros(rows * columns + 16, np.float32)
@@ -77,7 +81,7 @@ def scratch(rows: int, columns: int) -> ndarray:
     return memory[first : first + rows * columns].reshape(rows, columns)
 
 
-@njit(_nrt=False)
+@helper(_nrt=False)
 def rectify(hidden: ndarray, leak: float) -> None:
     """A leaky ReLU, in place."""
     flat = hidden.reshape(hidden.size)
@@ -85,14 +89,14 @@ def rectify(hidden: ndarray, leak: float) -> None:
         flat[n] = flat[n] * float32(leak) if flat[n] < 0 else flat[n]
 
 
-@njit(_nrt=False)
+@helper(_nrt=False)
 def through_rectifier(gradient: ndarray, hidden: ndarray, leak: float) -> None:
     flat, outputs = gradient.reshape(gradient.size), hidden.reshape(hidden.size)
     for n in range(len(flat)):
         flat[n] *= float32(1) if outputs[n] > 0 else float32(leak)
 
 
-@njit(_nrt=False)
+@helper(_nrt=False)
 def add_to(total: ndarray, term: ndarray) -> None:
     flat, terms = total.reshape(total.size), term.reshape(term.size)
     for n in range(len(flat)):
