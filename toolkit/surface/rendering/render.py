@@ -1,7 +1,7 @@
 """What rendering yields, for a batch of rays and for a whole view. B images, R rays per image, S samples per ray."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -17,7 +17,9 @@ from toolkit.surface.rendering.samplers.base import RaySamples
 if TYPE_CHECKING:  # it loads SciPy, which a recipe's --help does not need
     from toolkit.surface.cameras.views import Views
 
-_RAYS_PER_CHUNK = 1024
+_FEWEST_RAYS, _MOST_RAYS = 1024, 16_384  # in a chunk
+# A ray of the paper's configuration takes 1.6 MiB (benchmarks/gpu_memory.py), and pixels may fill half of the card.
+_CARD_BYTES_PER_RAY = 3.5 * 2**20
 
 
 class Render(NamedTuple):
@@ -55,14 +57,39 @@ def render_view(
     pixels = torch.arange(math.prod(size), device=views.device).view(size)[::stride, ::stride]
     image = torch.tensor([index], device=views.device)
     rank, processes = place_among_processes(accelerator)
-    chunks = (views.first_pixels[index] + pixels.reshape(1, -1)).split(_RAYS_PER_CHUNK, 1)
-    parts = []
-    for chunk in chunks[len(chunks) * rank // processes : len(chunks) * (rank + 1) // processes]:
+    # Shares are whole chunks of the smallest size, so on a CPU the chunks do not depend on the number of processes.
+    units = math.ceil(pixels.numel() / _FEWEST_RAYS)
+    start, stop = (units * each // processes * _FEWEST_RAYS for each in (rank, rank + 1))
+
+    def render_chunk(chunk: Tensor) -> dict[str, Tensor]:
         rays = views.rays(image, chunk)._replace(images=None)
         render = renderer(rays)
         part = {name: getattr(render, name) for name in _OF_RENDER}
-        parts.append(part | {name: getattr(rays, field) for name, field in _OF_RAYS.items()})
+        return part | {name: getattr(rays, field) for name, field in _OF_RAYS.items()}
+
+    parts = list(_in_chunks(render_chunk, views.first_pixels[index] + pixels.reshape(1, -1)[:, start:stop]))
     names = [name for name, values in parts[0].items() if values is not None] if parts else []
     own = {name: torch.cat([part[name][0] for part in parts]).cpu() for name in names}
     strips = gather_parts(accelerator, [own] if own else [])
     return {name: torch.cat([strip[name] for strip in strips]).unflatten(0, pixels.shape).numpy() for name in strips[0]}
+
+
+def rays_per_chunk(device: torch.device) -> int:
+    """A chunk launches hundreds of kernels whatever its size, so a GPU takes as many rays as its memory allows."""
+    if device.type != "cuda":
+        return _FEWEST_RAYS
+    rays = int(torch.cuda.get_device_properties(device).total_memory / _CARD_BYTES_PER_RAY)
+    return min(max(rays - rays % _FEWEST_RAYS, _FEWEST_RAYS), _MOST_RAYS)
+
+
+def _in_chunks(render: Callable[[Tensor], dict[str, Tensor]], pixels: Tensor) -> Iterator[dict[str, Tensor]]:
+    """Chunks of `pixels` (1, N) are halved if a larger network, or another program, leaves too little memory."""
+    done, size = 0, rays_per_chunk(pixels.device)
+    while done < pixels.shape[1]:
+        try:
+            yield render(pixels[:, done : done + size])
+            done += size
+        except torch.OutOfMemoryError:
+            if size <= _FEWEST_RAYS:
+                raise
+            size = max(size // 2, _FEWEST_RAYS)
