@@ -15,6 +15,7 @@ import torch
 from toolkit.common.errors import InputError, did_you_mean
 from toolkit.common.garbage_collection import existing_objects_frozen
 from toolkit.training.config.layers import is_override, load_config
+from toolkit.training.config.out_of_memory import advise_if_out_of_memory
 from toolkit.training.config.recipe_files import presets_of, recipe_name
 from toolkit.training.settings import RecipeConfig, flatten, leaf_fields
 
@@ -44,7 +45,11 @@ def main(train: Verb, *other_verbs: Verb) -> None:
             raise InputError(f"{verb.__name__} finds a trained run through run.dir, not run.resume.")
         if verb is train and cfg.out is not None:
             raise InputError("Training writes into its run folder. Set run.dir in place of out.")
-        verb(cfg)
+        try:
+            verb(cfg)
+        except RuntimeError as error:
+            advise_if_out_of_memory(error, cfg, training=verb is train)
+            raise
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

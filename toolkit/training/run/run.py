@@ -19,6 +19,7 @@ from toolkit.training.checkpoints.checkpointer import Checkpointer, Contents, St
 from toolkit.training.checkpoints.saving import first_unequal
 from toolkit.training.checkpoints.state_files import Stateful
 from toolkit.training.checkpoints.write_errors import cannot_write
+from toolkit.training.config.out_of_memory import advise_if_out_of_memory
 from toolkit.training.config.recipe_files import recipe_name
 from toolkit.training.run.failures import ERROR_FILE, Failures
 from toolkit.training.run.folder import choose_checkpoint, claim_folder
@@ -274,6 +275,7 @@ class Run:
         """Record a stop or a failure. Returns whether it was an orderly stop, whose exception ends here."""
         self._stopper.stop_watching()
         if not isinstance(error, Stopped | KeyboardInterrupt) or self._failures.any_recorded():
+            advise_if_out_of_memory(error, self._cfg)
             self._failures.record(error)
             return False
         if self._journal:
