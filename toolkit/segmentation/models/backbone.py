@@ -1,6 +1,7 @@
 """Any timm network as a pyramid of feature maps."""
 
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from torch import Tensor, nn
 
 from toolkit.common.errors import InputError, did_you_mean
+from toolkit.segmentation.models.deterministic import DeterministicResizing
 from toolkit.segmentation.models.layers import Standardize, resize
 
 
@@ -55,7 +57,9 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         size = images.shape[-2:]
-        maps = self.network(self.standardize(resize(images, self.fixed_size or size)))
+        strict = not images.is_cpu and torch.are_deterministic_algorithms_enabled()
+        with DeterministicResizing() if strict else nullcontext():
+            maps = self.network(self.standardize(resize(images, self.fixed_size or size)))
         if getattr(self.network, "output_fmt", "NCHW") == "NHWC":
             maps = [level.permute(0, 3, 1, 2) for level in maps]
         if self.single_stride:  # strides 4 to 32, as from a convolutional network
