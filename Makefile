@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/installed
+OUT ?= runs/gpu
+# Another environment, as in `make gpu BIN=/path/to/bin`, is used as it is.
+INSTALLED := $(if $(filter .venv/bin,$(BIN)),.venv/installed)
 
 # Modules are compiled on first use. Compiling all that is installed would take minutes.
 unexport PYTHONDONTWRITEBYTECODE
@@ -19,15 +21,11 @@ test: $(INSTALLED)
 
 # The GPU tests and shortened benchmarks, on built-in data.
 gpu: $(INSTALLED)
-	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch finds no CUDA device")'
-	$(BIN)/pytest -m gpu --numprocesses 4; tests=$$?; \
-	$(BIN)/python benchmarks/overhead.py --rounds 5 --long 0 && \
-	$(BIN)/python benchmarks/speed.py runs/speed/$$(date +%Y%m%d-%H%M%S) --paper-minutes 0.5 \
-		--settings steps=2000 mesh.resolution=192 preview_downscale=4 && exit $$tests
+	$(BIN)/python benchmarks/gpu.py "$(OUT)"
 
 install: $(INSTALLED)
 
-$(INSTALLED): setup.cfg pyproject.toml
+.venv/installed: setup.cfg pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Plainloop needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --no-compile --editable '.[test]'
