@@ -8,8 +8,8 @@ A real run adds its pixels, the CUDA context, the libraries' workspaces and what
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -19,7 +19,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from toolkit import Noise, load_config, surface
 from toolkit.recipes import ndsdf
-from toolkit.surface.kernels import grid_fused
 
 META, PREVIEW_RAYS = torch.device("meta"), 1024
 PUBLISHED = ["scannet", "scannetpp", "replica", "tnt", "custom", "scannetpp_light", "replica_light", "tnt_light"]
@@ -54,20 +53,17 @@ def _storages(values: Any) -> list[torch.UntypedStorage]:
     return [value.untyped_storage() for value in values if isinstance(value, torch.Tensor) and value.is_meta]
 
 
-@contextmanager
-def _as_with_triton() -> Iterator[None]:
-    """The fused kernels write into tensors that PyTorch has made, so the trace may skip them."""
-    kernels = mock.Mock(gather=lambda *_: None, scatter=lambda *_: None)
-    backend = property(lambda grid: "triton" if grid._fused else "plain")
-    with (
-        mock.patch.object(grid_fused, "_kernels", lambda _: kernels),
-        mock.patch.object(surface.HashGrid, "backend", backend),
-    ):
-        yield
+def _fused_grid(grid: surface.HashGrid, points: torch.Tensor, jacobian: bool = False) -> torch.Tensor:
+    """Takes the memory of the Triton kernels: their output, and the table's gradient. Meta tensors cannot run them."""
+    return grid.table.sum().expand(4 if jacobian else 1, grid.width, len(points)).contiguous()
 
 
-@_as_with_triton()
 def trace(cfg: ndsdf.Config, scene: surface.Scene) -> Peaks:
+    with mock.patch.object(surface.HashGrid, "forward", _fused_grid) if cfg.grid.kernels == "fused" else nullcontext():
+        return _trace(cfg, scene)
+
+
+def _trace(cfg: ndsdf.Config, scene: surface.Scene) -> Peaks:
     with mock.patch.object(surface.SignedDistanceField, "clear_space_around", return_value=0):  # it reads values
         model = ndsdf.build_model(cfg, scene).to(META)
     views = surface.Views(scene, scene.training_frames[:1], META, model.backdrop)
