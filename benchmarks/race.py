@@ -39,6 +39,7 @@ def race(
     fast_curve, fast_minutes = run("fast", fast, cfg.steps)
 
     paper = [str(ROOT / "configs/ndsdf/scannet.yaml"), "grid.kernels=plain", "preview_downscale=16"]
+    paper.append("microbatch_size=null")
     if device.type != "cuda":
         paper.append("rays_per_image=64")  # the published 1,024 would leave it a few dozen steps
     elif torch.cuda.mem_get_info(device)[0] < 40e9:

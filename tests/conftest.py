@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "real_data" in item.keywords and not os.environ.get("PLAINLOOP_DATA"):
             item.add_marker(pytest.mark.skip(reason="PLAINLOOP_DATA is not set"))
-        if "gpu" in item.keywords and not torch.cuda.is_available():
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
 
 
@@ -35,7 +35,7 @@ def isolated(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    if "gpu" not in request.keywords:
+    if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     torch.manual_seed(0)
 

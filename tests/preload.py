@@ -1,8 +1,10 @@
 """What the server of `helpers.forked` imports once, so that its children need not."""
 
 import importlib
+import pkgutil
 
 from toolkit.commands.ranks import import_for_later_forks
+from toolkit.surface.kernels import step
 
 LAZY_PACKAGES = "images", "surface", "segmentation", "pretraining", "video"
 
@@ -23,9 +25,7 @@ import_for_later_forks(
         "tests.helpers",
         "timm",
         "toolkit.commands",
-        "toolkit.surface.kernels.adam_numba",
-        "toolkit.surface.kernels.compositing_numba",
-        "toolkit.surface.kernels.sampling_numba",
+        *(module.name for module in pkgutil.iter_modules(step.__path__, f"{step.__name__}.")),
         "toolkit.surface.scenes.normalise",
         "toolkit.surface.scenes.readers.built_in",
         "torch._dynamo",

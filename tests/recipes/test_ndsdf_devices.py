@@ -36,8 +36,8 @@ def forward_pass(cfg, scene, model, views, compiled=lambda function: function):
     angle_map, sampler = surface.AngleMap(views), surface.make_sampler(cfg.sampler, cfg.density.kind, device)
     noise = ndsdf.Noise(images)
     sampler.refresh(model.sdf.distance, 0, model.beta)
-    pixels = angle_map.choose_pixels(images, 16, noise, gain=4)
-    rays = model.cameras.move(views.rays(images, pixels))
+    pixels = compiled(angle_map.choose_pixels)(images, 16, noise, gain=4)
+    rays = model.cameras.move(compiled(views.rays)(images, pixels))
     samples = compiled(sampler)(model.sdf.distance, rays, model.beta.detach(), noise)
     render = compiled(model)(rays, samples, angle_map.at(pixels), noise, surface.Landmarks.of(scene, device))
     angle_map.update(pixels, render.angle, render.foreground)
@@ -78,8 +78,31 @@ def test_a_step_compiles_without_a_graph_break(scene, options):
     model, counter = ndsdf.build_model(cfg, scene), CompileCounterWithBackend("eager")
     views = surface.Views(scene, scene.training_frames, torch.device("cpu"), model.backdrop)
     loss = forward_pass(cfg, scene, model, views, functools.partial(torch.compile, backend=counter, fullgraph=True))
-    assert counter.frame_count == 3
+    assert counter.frame_count == 5
     torch.testing.assert_close(loss, forward_pass(cfg, scene, model, views), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize(("scene", "options"), VARIANTS[:2])
+def test_the_compiled_parts_of_a_step_are_fit_for_cuda_graphs(scene, options, monkeypatch):
+    """Those take no host value, and replay the same kernels on buffers that keep their place."""
+
+    def checking(graph, inputs):
+        values = [node.meta.get("example_value") for node in graph.graph.nodes]
+        assert not [value for value in values if isinstance(value, torch.SymInt | torch.SymFloat)]
+        assert {value.device.type for value in values if torch.is_tensor(value)} == {"meta"}
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(surface.HashGrid, "backend", "triton")
+    cfg, scene = variant(scene, f"{options} steps=100 levels_end=1 initial_levels=1")
+    model, graphs, storages = ndsdf.build_model(cfg, scene).to("meta"), [], []
+    views = surface.Views(scene, scene.training_frames, torch.device("meta"), model.backdrop)
+    for step in (20, 55, 99):
+        model.set_step(step)
+        forward_pass(cfg, scene, model, views, functools.partial(torch.compile, backend=checking, fullgraph=True))
+        storages.append([number.untyped_storage() for number in (*model.schedule[2:], model.sdf.grid.epsilon)])
+    assert len(graphs) == 5 and all(a is b for a, b in zip(storages[0], storages[-1], strict=True))
 
 
 def test_a_compiled_run_matches_an_eager_one_and_recompiles_only_when_the_guidance_starts(monkeypatch):
@@ -95,7 +118,7 @@ def test_a_compiled_run_matches_an_eager_one_and_recompiles_only_when_the_guidan
     counter, compile = CompileCounterWithBackend("aot_eager"), torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend=counter, fullgraph=True))
     train(*words, "run.dir=compiled", "run.compile=true")
-    assert counter.frame_count == 5 and weights("compiled").keys() == weights("eager").keys()
+    assert counter.frame_count == 8 and weights("compiled").keys() == weights("eager").keys()
     a, b = (torch.load(f"{run}/checkpoints/step-00000012/optimizer.bin")["state"] for run in ("eager", "compiled"))
     for index, moments in a.items():
         assert (b[index]["exp_avg"] - moments["exp_avg"]).norm() <= 0.02 * moments["exp_avg"].norm()

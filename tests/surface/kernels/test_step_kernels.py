@@ -49,7 +49,12 @@ def depths():
 
 # The function, how many of its first arguments have gradients, and its arguments.
 OPERATIONS = {
-    "unit": (surface.unit, 1, lambda: (holed(normal(S, 4)), 1e-6)),
+    "unit": (surface.unit, 1, lambda: (holed(normal(S, 3)), 1e-6)),
+    "points_at": (
+        lambda t, o, d: surface.Rays(o, o, o, *[d] * 12).points_at(t),
+        0,
+        lambda: (uniform(S), normal(3), units()),
+    ),
     "cubic_harmonics": (encodings.cubic_harmonics, 0, lambda: (units(),)),
     "with_four_octaves": (encodings.with_four_octaves, 0, lambda: (units(),)),
     "cosines": (lambda n, d: surface.Rays(*[d] * 15).cosines(n), 2, lambda: (units(S), units())),

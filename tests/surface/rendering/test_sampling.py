@@ -139,6 +139,6 @@ def test_fused_compositing_equals_the_product_formula_in_value_and_gradient():
         surface.composite(surface.compositing_weights(alpha), values),
         ((alpha * light)[..., None] * values).sum(2),
     )
-    assert "Composite" in results[0].grad_fn.name()
+    assert "Differentiable" in results[0].grad_fn.name()
     upstream = torch.randn(2, 30, 3)
     torch.testing.assert_close(*((out, torch.autograd.grad(out, (alpha, values), upstream)) for out in results))

@@ -50,11 +50,16 @@ class Rays(NamedTuple):
 
     def points_at(self, distances: Tensor) -> Tensor:
         """(B, R, S) to (B, R, S, 3)."""
-        return torch.addcmul(self.origins[..., None, :], distances[..., None], self.directions[..., None, :])
+        return _points_at(distances, self.origins, self.directions)
 
     def cosines(self, normals: Tensor) -> Tensor:
         """n·d (B, R, S) for the unit normals (B, R, S, 3) at the rays' samples."""
         return _cosines(normals, self.directions)
+
+
+@fused("rendering.points_at", "s, 3, 3 -> s 3")
+def _points_at(distances: Tensor, origins: Tensor, directions: Tensor) -> Tensor:
+    return torch.addcmul(origins[..., None, :], distances[..., None], directions[..., None, :])
 
 
 @fused("rendering.cosines", "s 3, 3 -> s", gradients=2)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from toolkit.surface.cameras.rays import Rays, camera_directions, intersect_box, intersect_sphere, rotate
 from toolkit.surface.kernels.fusing import as_array, can_fuse, step_kernels
-from toolkit.surface.scenes.frames import Frame
 from toolkit.surface.scenes.scene import Scene
+
+if TYPE_CHECKING:
+    from toolkit.surface.scenes.frames import Frame
 
 # How each map is stored: type, shape per pixel, and the value for a frame that lacks it.
 _STORAGE = {
@@ -52,7 +55,7 @@ class Views:
     def __init__(
         self,
         scene: Scene,
-        frames: Sequence[Frame],
+        frames: Sequence["Frame"],
         device: torch.device,
         backdrop: float | None = None,
         stream: bool | None = None,
@@ -82,7 +85,7 @@ class Views:
             for name, (dtype, shape, absent) in kept.items()
         }
 
-        def pack(frame: Frame, first: int) -> None:  # one frame at a time, so that nothing is held twice
+        def pack(frame: "Frame", first: int) -> None:  # one frame at a time, so that nothing is held twice
             maps = frame.load()
             for name, packed in self._maps.items():
                 if (values := getattr(maps, name)) is not None:

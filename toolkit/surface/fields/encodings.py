@@ -57,7 +57,7 @@ def with_four_octaves(directions: Tensor) -> Tensor:
     return torch.cat([directions, frequency_encoding(directions, 4)], -1)
 
 
-@fused("rendering.unit", "c, - -> c", gradients=1)
+@fused("rendering.unit", "3, - -> 3", gradients=1)
 def unit(vectors: Tensor, eps: float = 1e-12) -> Tensor:
     """v / max(‖v‖, eps) along the last axis."""
     return F.normalize(vectors, dim=-1, eps=eps)

@@ -70,7 +70,7 @@ class SignedDistanceField(nn.Module):
             self.to_sdf.bias.fill_(-outwards * radius)
         self.hidden = nn.ModuleList(map(weight_norm, layers[:-1]))
         self.to_features = weight_norm(layers[-1])
-        simple = (depth, octaves, activation) == (1, 0, "relu") and grid.width > 0
+        simple = (depth, octaves, activation) == (1, 0, "relu") and type(grid) is HashGrid and grid.width > 0
         self._tiled = simple and is_small(encoded, width) and is_small(width, features)
 
     @torch.no_grad()
@@ -131,14 +131,14 @@ class SignedDistanceField(nn.Module):
     def _fused(
         self, points: Tensor, full: bool, start: tuple[np.ndarray, np.ndarray] | None = None, gain: float = 1.0
     ) -> tuple[Tensor, ...]:
-        """start + gain · network in one kernel: all of `Geometry` if `full`, or else the distance alone."""
-        from_grid = self.grid(points.reshape(-1, 3), jacobian=full)
-        start = start or (np.zeros(count := from_grid.shape[2], np.float32), np.zeros((count * full, 3), np.float32))
+        """start + gain · network in one operation: all of `Geometry` if `full`, or else the distance alone."""
+        grid, kernels, count = self.grid, step_kernels("sdf"), math.prod(points.shape[:-1])
+        start = start or (np.zeros(count, np.float32), np.zeros((count * full, 3), np.float32))
+        options = kernels.Options(
+            grid.layout, grid.active_levels, grid.accumulates_in_place, self._share_grid, start, gain
+        )
         parameters = layer_parameters(*self.hidden, self.to_sdf, *([self.to_features] if full else []))
-        results = step_kernels("sdf").Network.apply(points, from_grid, start, gain, *parameters)
-        if full and self._share_grid:
-            return *results[:2], torch.cat([results[2], from_grid[0].T.view(*points.shape[:-1], self.grid.width)], -1)
-        return results
+        return kernels.Network.apply(options, points, grid.table, *parameters)
 
     def _encode(self, points: Tensor, grid_features: Tensor) -> Tensor:
         """(N, 3) and (channels, N) to (N, inputs). It is stored channel by channel, as the grid writes it."""

@@ -1,19 +1,21 @@
 """Points that are known before training, and the SDF's error at them. B images, R points per image."""
 
-from typing import NamedTuple
+import math
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from toolkit.common.randomness import Noise
 from toolkit.surface.fields.encodings import unit
-from toolkit.surface.fields.fused_start import FusedField
 from toolkit.surface.fields.sdf import SignedDistanceField
 from toolkit.surface.fitting.losses import normal_error
 from toolkit.surface.kernels.fusing import fused
 from toolkit.surface.kernels.noise import rand
 from toolkit.surface.scenes.scene import Scene
-from toolkit.surface.scenes.sparse_points import oriented_normals
+
+if TYPE_CHECKING:
+    from toolkit.surface.fields.fused_start import DistanceLattice
 
 _SLACK_CELLS, _CORE_CELLS = 0.3, 0.8
 
@@ -30,6 +32,8 @@ class Landmarks(NamedTuple):
         """All of the scene's, or None if it has none."""
         if (points := scene.points) is None:
             return None
+        from toolkit.surface.scenes.sparse_points import oriented_normals  # SciPy is slow to import
+
         arrays = points.positions, oriented_normals(points, scene.camera_centres), points.confidences
         return cls(*(torch.tensor(array, dtype=torch.float32, device=device) for array in arrays))
 
@@ -51,12 +55,13 @@ def start_errors(sdf: SignedDistanceField, count: int, noise: Noise) -> dict[str
     drift       max(0, |f − f₀| − 0.3 cells), on the measured surface
     thin_parts  max(0, f − max(f₀, −0.8 cells)), within thin parts
     """
-    if not isinstance(sdf, FusedField) or not len(sdf.start.surface):
+    if sdf.cell == math.inf:
         return {}
-    known = {"drift": sdf.start.surface, "thin_parts": sdf.start.thin}
+    start = cast("DistanceLattice", sdf.start)
+    known = {"drift": start.surface, "thin_parts": start.thin}
     drawn = {name: points[_draw(name, len(points), count, noise)] for name, points in known.items() if len(points)}
     points = torch.stack(list(drawn.values())).flatten(1, 2)
-    now, before = sdf.distance(points).unbind(), sdf.start(points.flatten(0, 1))[0].view(points.shape[:2])
+    now, before = sdf.distance(points).unbind(), start(points.flatten(0, 1))[0].view(points.shape[:2])
     errors = {"drift": _drift(now[0], before[0], _SLACK_CELLS * sdf.cell)}
     if "thin_parts" in drawn:
         errors["thin_parts"] = _thinning(now[1], before[1], _CORE_CELLS * sdf.cell)

@@ -29,11 +29,10 @@ def masked_mean(values: Tensor, mask: Tensor, coverage: Tensor | None = None) ->
 def weighted_sum(terms: Mapping[str, Tensor], weights: object, progress: float) -> Tensor:
     """Each scalar term counts by the `Weight` of its name in `weights`, at this fraction of the run."""
     device = next((term.device for term in terms.values() if isinstance(term, Tensor)), None)
-    values = torch.stack(
-        [torch.as_tensor(term, dtype=torch.float32, device=device).reshape(()) for term in terms.values()]
-    )
-    factors = torch.tensor([float(ramp(getattr(weights, name), progress)) for name in terms])
-    return values @ factors.to(device, non_blocking=True)
+    scalars = [x if isinstance(x, Tensor) else torch.full((), float(x), device=device) for x in terms.values()]
+    values = torch.stack([x.squeeze() if x.ndim else x for x in scalars])
+    factors = torch.tensor([ramp(getattr(weights, name), progress) for name in terms], dtype=values.dtype)
+    return (values * factors.to(device, non_blocking=True)).sum()
 
 
 @torch.no_grad()

@@ -1,11 +1,13 @@
-"""Numba's disk cache, where there is a place for it."""
+"""Compiling with Numba, into its disk cache where there is a place for it."""
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 from numba import njit
+from numba.core import event
 
 
 def cached_njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -29,3 +31,20 @@ def _warn_once() -> None:
 def helper(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """`njit` for a function that only kernels call. Its wrappers for Python would double the time that it compiles."""
     return njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", **options)
+
+
+class _Notice(event.Listener):
+    """Says why the run seems to hang, when the first kernel is not found in the cache."""
+
+    said = False
+
+    def on_start(self, compilation: Any) -> None:
+        if not self.said and compilation.data["dispatcher"].py_func.__module__.startswith("toolkit."):
+            self.said = True
+            print("Compiling CPU kernels as they are needed: up to two minutes in all, and only once.", file=sys.stderr)
+
+    def on_end(self, compilation: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Notice())

@@ -21,7 +21,7 @@ def encode(points: Tensor, table: Tensor, active: int, shape: list[int], jacobia
 
     With `in_place`, the backward pass may add straight to an existing `table.grad`, and so pass over no other row.
     """
-    if torch.compiler.is_compiling() or type(points) is not Tensor:  # such as a fake tensor
+    if torch.compiler.is_compiling() or type(points) is not Tensor or points.is_meta:  # tensors without values
         return _features_operator(points, table, active, shape, jacobian)
     if not needs_gradient(table):
         return _features(points, table, active, shape, jacobian)

@@ -26,21 +26,26 @@ _MAX_OPAQUE, _DIMMEST = float32(1 - 1e-7), float32(np.exp(-40))
 
 
 @kernel
+def points_at(distances: ndarray, origins: ndarray, directions: ndarray, out: ndarray) -> None:
+    for n in range(len(distances)):
+        for s in range(distances.shape[1]):
+            for axis in range(3):
+                out[n, s, axis] = origins[n, axis] + distances[n, s] * directions[n, axis]
+
+
+@kernel
 def unit(vectors: ndarray, eps: float, out: ndarray, by_vector: ndarray, backward: bool) -> None:
     for n in range(len(vectors)):
-        squares = along = float32(0)
-        for c in range(vectors.shape[1]):
-            squares += vectors[n, c] * vectors[n, c]
-        length = np.sqrt(squares)
+        x, y, z = vectors[n, 0], vectors[n, 1], vectors[n, 2]
+        length = np.sqrt(x * x + y * y + z * z)
         factor = float32(1) / (float32(eps) if length < eps else length)
-        if backward and length >= eps:
-            for c in range(vectors.shape[1]):
-                along += out[n, c] * vectors[n, c] * factor
-        for c in range(vectors.shape[1]):
-            if backward:
-                by_vector[n, c] = (out[n, c] - along * vectors[n, c] * factor) * factor
-            else:
-                out[n, c] = vectors[n, c] * factor
+        vector = times((x, y, z), factor)
+        if backward:
+            upstream = out[n, 0], out[n, 1], out[n, 2]
+            along = float32(0) if length < eps else dot(upstream, vector)
+            put(by_vector, n, times(plus(upstream, vector, -along), factor))
+        else:
+            put(out, n, vector)
 
 
 @kernel

@@ -6,7 +6,7 @@ V is A with its columns scaled by B's first row, and J is the Jacobian of x. A t
 except those of the backward pass that have a row: BLAS is slow where it has to sum along both arrays' rows.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,41 +17,51 @@ from torch.autograd.function import once_differentiable
 
 from toolkit.surface.kernels.caching import cached_njit, helper
 from toolkit.surface.kernels.fusing import as_array
+from toolkit.surface.kernels.grid import cpu
+from toolkit.surface.kernels.grid.layout import FEATURES_PER_LEVEL, GridLayout
 from toolkit.surface.kernels.step.scalars import inlined, relu
 from toolkit.surface.kernels.step.tiles import TILE, Layer, add_to, count_parts, rectify, scratch, through_rectifier
 from toolkit.surface.kernels.threads import match_torch_threads
 
 
-class Network(torch.autograd.Function):
-    """From points (..., 3) and the grid's output (1 or 4, C, N) to f (...), ∇f (..., 3) and features (..., F).
+class Options(NamedTuple):
+    layout: GridLayout
+    active_levels: int
+    accumulates_in_place: bool  # whether the backward pass may add straight to an existing `table.grad`
+    share_grid: bool  # whether the features end in the grid's
+    start: tuple[ndarray, ndarray]  # (N,) and (N, 3), which become f and ∇f when the network's are added
+    gain: float  # on the network's f
 
-    `start` holds arrays (N,) and (N, 3), which become f and ∇f when `gain` times the network's are added.
-    `parameters` are those of the layers for h, for f and for the features. f alone takes two, and no Jacobian.
+
+class Network(torch.autograd.Function):
+    """From points (..., 3) and a hash grid's table to f (...), ∇f (..., 3) and features (..., F).
+
+    `parameters` are those of the layers for h, for f and for the features. Without the last, f is the only result.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, points: Tensor, grid: Tensor, start: tuple[ndarray, ndarray], gain: float, *parameters: Any
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, options: Options, points: Tensor, table: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(table, *parameters)  # so that a change in place is noticed
+        ctx.set_materialize_grads(False)
         ctx.layers = hidden, *outputs = [Layer(*parameters[n : n + 3]) for n in range(0, len(parameters), 3)]
         first, last = hidden.by_inputs(), np.concatenate([layer.weight for layer in outputs])
         bias = np.concatenate([layer.bias for layer in outputs])
-        last[0] *= gain
-        bias[0] *= gain
-        (sdf, gradient), shape = start, points.shape[:-1]
+        last[0] *= options.gain
+        bias[0] *= options.gain
+        (sdf, gradient), shape, full = options.start, points.shape[:-1], len(outputs) > 1
+        coordinates = as_array(points).reshape(-1, 3).T.copy()
+        grid = np.empty((4 if full else 1, len(first) - 4, len(sdf)), np.float32)
+        grid[:, options.active_levels * FEATURES_PER_LEVEL :] = 0
+        cpu.run(coordinates, as_array(table), options.layout, options.active_levels, grid, backward=False)
         features = np.empty((len(sdf), len(last) - 1), np.float32)
-        ctx.arrays, ctx.gain = (
-            (as_array(points).reshape(-1, 3), as_array(grid), first, last, first[:-1] * last[0]),
-            gain,
-        )
-        match_torch_threads()
-        _forward(count_parts(len(sdf)), *ctx.arrays, bias, sdf, gradient, features)
-        results = [sdf.reshape(shape)]
-        results += [gradient.reshape(*shape, 3), features.reshape(*shape, len(last) - 1)] if len(last) > 1 else []
+        ctx.options, ctx.arrays = options, (coordinates, grid, first, last, first[:-1] * last[0], features)
+        _forward(count_parts(len(sdf)), *ctx.arrays, bias, sdf, gradient)
+        if not full:
+            return (torch.from_numpy(sdf.reshape(shape)),)
+        features = np.concatenate([features, grid[0].T], 1) if options.share_grid else features
+        results = sdf.reshape(shape), gradient.reshape(*shape, 3), features.reshape(*shape, features.shape[1])
         tensors = tuple(map(torch.from_numpy, results))
-        ctx.save_for_backward(points, grid, *tensors[2:], *parameters)  # so that a change in place is noticed
-        ctx.set_materialize_grads(False)
-        ctx.features = features
+        ctx.save_for_backward(table, tensors[2], *parameters)
         return tensors
 
     @staticmethod
@@ -59,49 +69,59 @@ class Network(torch.autograd.Function):
     def backward(
         ctx: Any, by_sdf: Tensor | None, by_gradient: Tensor | None = None, by_features: Tensor | None = None
     ) -> tuple[Tensor | None, ...]:
-        _, (points, grid, first, last, slopes) = ctx.saved_tensors, ctx.arrays
-        hidden, to_sdf, *to_features = ctx.layers
-        last, count, full = last[:1] if by_features is None else last, len(points), len(grid) > 1
+        table, options, (coordinates, grid, first, last, slopes, features) = (
+            ctx.saved_tensors[0],
+            ctx.options,
+            ctx.arrays,
+        )
+        last, (count, own) = last[:1] if by_features is None else last, features.shape
         upstream = (
             np.zeros(count, np.float32) if by_sdf is None else as_array(by_sdf).reshape(count),
-            np.zeros((count * full, 3), np.float32) if by_gradient is None else as_array(by_gradient).reshape(-1, 3),
-            ctx.features if by_features is None else as_array(by_features).reshape(ctx.features.shape),
+            np.zeros((count, 3), np.float32) if by_gradient is None else as_array(by_gradient).reshape(count, 3),
+            features if by_features is None else as_array(by_features).reshape(count, by_features.shape[-1]),
         )
         rows = len(first), len(first) + len(slopes), len(first) + len(slopes) + len(last)
         by_grid, sums = np.empty_like(grid), np.zeros((count_parts(count), rows[2], first.shape[1]), np.float32)
         by_bias = np.zeros((len(sums), len(last)), np.float32)
         match_torch_threads()
-        _backward(points, grid, first, last, slopes, ctx.features, *upstream, by_grid, sums, by_bias)
-        sums, by_bias = sums.sum(0), by_bias.sum(0)
+        _backward(coordinates, grid, first, last, slopes, features, *upstream, by_grid, sums, by_bias)
+        if upstream[2].shape[1] > own:
+            by_grid[0] += upstream[2][:, own:].T
+
+        in_place = options.accumulates_in_place and table.grad is not None and table.grad.is_contiguous()
+        by_table = table.grad if in_place else table.new_zeros(table.shape)
+        cpu.run(coordinates, as_array(by_table), options.layout, options.active_levels, by_grid, backward=True)
+
+        (hidden, to_sdf, *to_features), gain, sums, by_bias = ctx.layers, options.gain, sums.sum(0), by_bias.sum(0)
         by_first, by_slopes, by_last = sums[: rows[0]], sums[rows[0] : rows[1]], sums[rows[1] :]
         found = hidden.gradients((by_first[:-1] + by_slopes * last[0]).T, by_first[-1])
-        found += to_sdf.gradients(ctx.gain * (by_last[:1] + (by_slopes * first[:-1]).sum(0)), ctx.gain * by_bias[:1])
+        found += to_sdf.gradients(gain * (by_last[:1] + (by_slopes * first[:-1]).sum(0)), gain * by_bias[:1])
         for layer in to_features:
             found += (None,) * 3 if by_features is None else layer.gradients(by_last[1:], by_bias[1:])
-        return None, torch.from_numpy(by_grid), None, None, *found
+        return None, None, None if in_place else by_table, *found
 
 
 @cached_njit(parallel=True)
 def _forward(
     parts: int,
-    points: ndarray,
+    coordinates: ndarray,
     grid: ndarray,
     first: ndarray,
     last: ndarray,
     slopes: ndarray,
+    features: ndarray,
     bias: ndarray,
     sdf: ndarray,
     gradient: ndarray,
-    features: ndarray,
 ) -> None:
     for part in prange(parts):
-        start, stop = _share_of(len(points), part, parts)
-        _forward_part(start, stop, points, grid, first, last, slopes, bias, sdf, gradient, features)
+        start, stop = _share_of(grid.shape[2], part, parts)
+        _forward_part(start, stop, coordinates, grid, first, last, slopes, features, bias, sdf, gradient)
 
 
 @cached_njit(parallel=True)
 def _backward(
-    points: ndarray,
+    coordinates: ndarray,
     grid: ndarray,
     first: ndarray,
     last: ndarray,
@@ -115,8 +135,8 @@ def _backward(
     by_bias: ndarray,
 ) -> None:
     for part in prange(len(sums)):
-        start, stop = _share_of(len(points), part, len(sums))
-        given = points, grid, first, last, slopes, features, by_sdf, by_gradient, by_features
+        start, stop = _share_of(grid.shape[2], part, len(sums))
+        given = coordinates, grid, first, last, slopes, features, by_sdf, by_gradient, by_features
         _backward_part(start, stop, *given, by_grid, sums[part], by_bias[part])
 
 
@@ -128,10 +148,13 @@ def _share_of(total: int, part: int, parts: int) -> tuple[int, int]:
 
 
 @helper(_nrt=False)
-def _fill_inputs(points: ndarray, grid: ndarray, n: int, count: int, x: ndarray) -> None:
+def _fill_inputs(coordinates: ndarray, grid: ndarray, n: int, count: int, x: ndarray) -> None:
     """The tile has `count` points from n on. Both are unsigned, as a test for negative indices would not vectorise."""
+    for axis in range(3):
+        for t in range(count):
+            x[axis, t] = coordinates[axis, n + t]
     for t in range(count):
-        x[0, t], x[1, t], x[2, t], x[-1, t] = points[n + t, 0], points[n + t, 1], points[n + t, 2], 1
+        x[len(x) - 1, t] = 1
     for c in range(grid.shape[1]):
         for t in range(count):
             x[3 + c, t] = grid[0, c, n + t]
@@ -148,21 +171,21 @@ def _to_steps(h: ndarray) -> None:
 def _forward_part(
     start: int,
     stop: int,
-    points: ndarray,
+    coordinates: ndarray,
     grid: ndarray,
     first: ndarray,
     last: ndarray,
     slopes: ndarray,
+    features: ndarray,
     bias: ndarray,
     sdf: ndarray,
     gradient: ndarray,
-    features: ndarray,
 ) -> None:
     x, h = scratch(len(first), TILE), scratch(first.shape[1], TILE)
     out, by_x = scratch(len(last), TILE), scratch(len(slopes), TILE)
     for index in range(start, stop, TILE):
         n, count = uint64(index), uint64(min(TILE, stop - index))
-        _fill_inputs(points, grid, n, count, x)
+        _fill_inputs(coordinates, grid, n, count, x)
         rectify(np.dot(first.T, x, h), 0.0)
         np.dot(last, h, out)
         for t in range(count):
@@ -186,7 +209,7 @@ def _forward_part(
 def _backward_part(
     start: int,
     stop: int,
-    points: ndarray,
+    coordinates: ndarray,
     grid: ndarray,
     first: ndarray,
     last: ndarray,
@@ -210,7 +233,7 @@ def _backward_part(
         n, count = uint64(index), uint64(min(TILE, stop - index))
         if count < TILE:  # the other points must add nothing to the sums
             by_out, along = scratch(TILE, len(last)), scratch(inputs - 1, TILE)
-        _fill_inputs(points, grid, n, count, x)
+        _fill_inputs(coordinates, grid, n, count, x)
         rectify(np.dot(x.T, aligned[0], h), 0.0)
         _fill_upstream(by_sdf, by_features, features, n, count, by_out, by_bias)
         np.dot(by_out.T, h, terms[2 * inputs - 1 :])
