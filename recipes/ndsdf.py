@@ -234,18 +234,18 @@ class Model(nn.Module):
         density_input, cosines = sdf, rays.cosines(normals)
         if schedule.unbiased:
             density_input = surface.unbias(sdf, cosines, schedule.unbiasing * unbiasing_gate(known_angles)[..., None])
-        weights = self.density.weights(density_input, cosines, samples.lengths, schedule.progress)
+        weights = surface.rendering_weights(self.density, density_input, cosines, samples.lengths, schedule.progress)
         opacity = weights.sum(-1)  # (B, R)
 
         head_inputs = (points, normals, features), rays.directions, rays.images, samples.valid, cfg.sampler.min_weight
-        rgb = self.radiance.composited(weights, *head_inputs)
+        rgb = surface.composite_head(self.radiance, weights, *head_inputs)
         if not self.closed:
             beyond: Any = self.backdrop if self.background is None else self.background(rays, noise)
             rgb = rgb + (1 - opacity[..., None]) * beyond
         deflected = normal = surface.unit(composite(weights, normals), 1e-6)  # (B, R, 3)
         quaternion = probes = point_errors = start_errors = None
         if self.deflection is not None:
-            quaternion = self.deflection.composited(weights, *head_inputs)
+            quaternion = surface.composite_head(self.deflection, weights, *head_inputs)
             deflected = surface.deflect(normal, quaternion, schedule.annealing)
 
         if noise is not None:  # the losses' further SDF queries, which DDP needs inside `forward`

@@ -77,3 +77,7 @@ def constant_when_compiled(function: Function) -> Function:
 def mark_as_base_init(init: Callable[..., None]) -> None:
     """Keeps pydantic from calling a model's own `__init__` when it validates that model as a field of another."""
     init.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from toolkit.surface.cameras.views import Views
     from toolkit.surface.fields.encodings import unit
     from toolkit.surface.fields.hash_grid import HashGrid
-    from toolkit.surface.fields.heads import DeflectionField, RadianceField
+    from toolkit.surface.fields.heads import DeflectionField, RadianceField, composite_head
     from toolkit.surface.fields.sdf import SignedDistanceField
     from toolkit.surface.fields.step_numbers import StepNumbers
     from toolkit.surface.fitting.angle_map import AngleMap, gather_rays
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
         with_trained_cell,
     )
     from toolkit.surface.fitting.table_gradients import LazyAdamW, TableExchange
+    from toolkit.surface.kernels.fusing import plain_versions
     from toolkit.surface.meshes.evaluation import evaluate_mesh
     from toolkit.surface.meshes.evaluation.scores import score_mesh
     from toolkit.surface.meshes.export import NoSurfaceError, export_mesh, mesh_resolution
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
         composite,
         compositing_weights,
         make_density,
+        rendering_weights,
         unbias,
     )
     from toolkit.surface.rendering.probes import probe
@@ -134,6 +136,7 @@ __all__ = [
     "build_optimizer",
     "choose_backdrop",
     "composite",
+    "composite_head",
     "compositing_weights",
     "deflect",
     "depth_trust",
@@ -159,6 +162,7 @@ __all__ = [
     "mesh_verb",
     "normal_change",
     "normal_error",
+    "plain_versions",
     "prepare_scene",
     "prepare_verb",
     "preview_views",
@@ -166,6 +170,7 @@ __all__ = [
     "ray_psnr",
     "relative_depth_loss",
     "render_verb",
+    "rendering_weights",
     "s3im_loss",
     "save_renders",
     "score_mesh",

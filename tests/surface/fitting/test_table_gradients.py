@@ -1,5 +1,6 @@
 import copy
 import math
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -88,8 +89,11 @@ def test_only_active_levels_are_exchanged(monkeypatch):
     field, sent = Field(), []
     field.grid.active_levels = 2
     exchange = TableExchange(field, type("Two", (), {"num_processes": 2}))
-    monkeypatch.setattr(torch.distributed, "all_reduce", sent.append)
+    transfer = Mock()
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda rows, async_op: sent.append(rows) or transfer)
     field(torch.rand(10, 3)).backward()
+    with exchange.meanwhile():
+        assert [len(rows) for rows in sent] == [4**3 + 12**3] and not transfer.wait.called
     exchange()
-    assert [len(rows) for rows in sent] == [4**3 + 12**3]
+    assert transfer.wait.call_count == 2
     assert field._ddp_params_and_buffers_to_ignore == ["grid.table"]

@@ -210,8 +210,8 @@ def random_head(kind, rays=R, min_weight=0.3):
     weights = torch.rand(B, rays, S, requires_grad=True)
     samples = tuple(torch.randn(B, rays, S, size, requires_grad=True) for size in (3, 3, 4))
     directions = surface.unit(torch.randn(B, rays, 3)).requires_grad_()
-    arguments = [weights, samples, directions, torch.tensor([4, 0, 4]), None, min_weight]
-    return head.composited, arguments, [weights, *samples, directions, *head.parameters()]
+    arguments = [head, weights, samples, directions, torch.tensor([4, 0, 4]), None, min_weight]
+    return surface.composite_head, arguments, [weights, *samples, directions, *head.parameters()]
 
 
 @pytest.mark.parametrize(("rays", "min_weight"), [(1, 0), (R, 0.3), (R, 2), (400, 0.3)])

@@ -43,7 +43,7 @@ class Rays(NamedTuple):
         masks = {"usable": self.usable, "hit": self.hit, "prior": self.prior_mask}
         if self.sensor_distance is not None:
             masks["sensor"] = self.sensor_distance > 0
-        shares = torch.stack(list(masks.values())).flatten(1).mean(1, dtype=torch.float32)
+        shares = torch.stack(torch.broadcast_tensors(*masks.values())).flatten(1).mean(1, dtype=torch.float32)
         if accelerator is not None and accelerator.num_processes > 1:
             shares = accelerator.reduce(shares, "mean")  # one collective for all
         return dict(zip(masks, shares.unbind(), strict=True))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
+from toolkit.common.private_names import has_forward_hooks
 from toolkit.surface.fields.encodings import cubic_harmonics, unit, with_four_octaves
 from toolkit.surface.fields.sdf import spread
 from toolkit.surface.kernels.fusing import can_fuse, is_small, layer_parameters, step_kernels
@@ -38,41 +39,14 @@ class _Head(nn.Module):
         self.layers = nn.ModuleList(map(weight_norm, layers))
         self._tiled = depth == 1 and is_small(max(self._split), width)
 
-    def composited(
-        self,
-        weights: Tensor,
-        samples: tuple[Tensor, Tensor, Tensor],
-        directions: Tensor,
-        images: Tensor | None,
-        valid: Tensor | None = None,
-        min_weight: float = 0.0,
-    ) -> Tensor:
-        """Σᵢ wᵢ · `forward` (B, R, outputs), over the samples whose `weights` (B, R, S) reach `min_weight`.
-
-        `samples` are the positions, unit normals and features. On a CPU, the other samples cost nothing.
-        """
-        shapes = [(*weights.shape, size) for size in (3, 3, self._split[0] - 6)] + [(*weights.shape[:-1], 3)]
-        own = type(self).forward in (RadianceField.forward, DeflectionField.forward) and self._tiled and valid is None
-        if (
-            own
-            and can_fuse(weights, *samples)
-            and not torch.is_autocast_enabled("cpu")
-            and [x.shape for x in (*samples, directions)] == shapes
-        ):
-            inputs = weights, self._with_codes(self._encode(directions), images), *samples
-            options = float(min_weight), self._leak, isinstance(self, DeflectionField)
-            return step_kernels("heads").Composited.apply(options, *inputs, *layer_parameters(*self.layers))
-        weights = weights.masked_fill(weights < min_weight, 0) if min_weight else weights
-        return (weights[..., None] * self(torch.cat(samples, -1), directions, images, valid)).sum(-2)
-
     def _encode(self, directions: Tensor) -> Tensor:
         raise NotImplementedError
 
     def _with_codes(self, encoded: Tensor, images: Tensor | None) -> Tensor:
         if (codes := self.codes) is None:
             return encoded
-        codes = codes.new_zeros(1, codes.shape[1]) if images is None else codes[images]
-        return torch.cat([encoded, codes[:, None].expand(*encoded.shape[:2], -1)], -1)
+        own = codes.new_zeros(1, codes.shape[1]) if images is None else codes[images]
+        return torch.cat([encoded, own[:, None].expand(*encoded.shape[:2], -1)], -1)
 
     def _run(self, samples: Tensor, directions: Tensor, images: Tensor | None, valid: Tensor | None) -> Tensor:
         first, *others = cast(Iterable[nn.Linear], self.layers)
@@ -127,3 +101,28 @@ class DeflectionField(_Head):
 
     def _encode(self, directions: Tensor) -> Tensor:
         return with_four_octaves(directions)
+
+
+def composite_head(
+    head: nn.Module,
+    weights: Tensor,
+    samples: tuple[Tensor, Tensor, Tensor],
+    directions: Tensor,
+    images: Tensor | None,
+    valid: Tensor | None = None,
+    min_weight: float = 0.0,
+) -> Tensor:
+    """Σᵢ wᵢ · head(sample i), (B, R, outputs), over the samples whose `weights` (B, R, S) reach `min_weight`.
+
+    `samples` are the positions, unit normals and features. On a CPU, a small head skips those that do not count.
+    """
+    as_shipped = type(head) in (RadianceField, DeflectionField) and not has_forward_hooks(head)
+    if as_shipped and can_fuse(weights, *samples) and valid is None:
+        own = cast(_Head, head)
+        shapes = [*((*weights.shape, size) for size in (3, 3, own._split[0] - 6)), (*weights.shape[:-1], 3)]
+        if own._tiled and [x.shape for x in (*samples, directions)] == shapes and not torch.is_autocast_enabled("cpu"):
+            inputs = weights, own._with_codes(own._encode(directions), images), *samples
+            options = float(min_weight), own._leak, isinstance(own, DeflectionField)
+            return step_kernels("heads").Composited.apply(options, *inputs, *layer_parameters(*own.layers))
+    weights = weights.masked_fill(weights < min_weight, 0) if min_weight else weights
+    return (weights[..., None] * head(torch.cat(samples, -1), directions, images, valid)).sum(-2)

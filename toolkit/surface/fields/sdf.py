@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
+from toolkit.common.private_names import has_forward_hooks
 from toolkit.surface.fields.derivatives import finite_differences
 from toolkit.surface.fields.encodings import frequency_encoding, frequency_gradient
 from toolkit.surface.fields.hash_grid import HashGrid
@@ -126,7 +127,7 @@ class SignedDistanceField(nn.Module):
 
     def _can_fuse(self, points: Tensor) -> bool:
         fits = self._tiled and can_fuse(points) and self.grid.backend == "numba" and points.shape[-1] == 3
-        return fits and not needs_gradient(points)
+        return fits and not needs_gradient(points) and not has_forward_hooks(self.grid)
 
     def _fused(
         self, points: Tensor, full: bool, start: tuple[np.ndarray, np.ndarray] | None = None, gain: float = 1.0

@@ -115,7 +115,9 @@ class _Operator:
             bound = inspect.signature(self.plain).bind(*arguments, **named)
             bound.apply_defaults()
             arguments = bound.args
-        kinds = [(x.shape, x.dtype, x.is_cpu, x.requires_grad) if type(x) in _ORDINARY else type(x) for x in arguments]
+        kinds: list[Any] = [
+            (x.shape, x.dtype, x.is_cpu, x.requires_grad) if type(x) in _ORDINARY else type(x) for x in arguments
+        ]
         layout, differentiable = self._layout(torch.is_grad_enabled(), *kinds)
         if layout is None or not _enabled or not usable_in_this_process():
             return self.plain(*arguments)
@@ -126,7 +128,7 @@ class _Operator:
         return results[0] if len(results) == 1 else results
 
     def forward(self, layout: _Layout, arrays: list[Any]) -> tuple[Tensor, ...]:
-        flat = [np.empty(shape, dtype) for _, shape, dtype in layout.results]
+        flat: list[np.ndarray] = [np.empty(shape, dtype) for _, shape, dtype in layout.results]
         self._run(*arrays, *flat, *([*arrays[: self.gradients], False] if self.gradients else ()))
         return tuple([torch.from_numpy(x.reshape(shapes[0])) for x, shapes in zip(flat, layout.results, strict=True)])
 

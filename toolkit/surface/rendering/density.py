@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.common.private_names import has_forward_hooks
 from toolkit.surface.kernels.fusing import fused
 from toolkit.surface.settings import DensitySettings
 
@@ -83,10 +84,6 @@ class _Density(nn.Module):
         final = min(self._final, self._limits[1])
         return first / (1 + (first - final) / final * torch.as_tensor(progress) ** self._power)
 
-    def weights(self, sdf: Tensor, cosines: Tensor, lengths: Tensor, progress: Tensor | float) -> Tensor:
-        """The compositing weights of the opacities α that `forward` gives."""
-        return compositing_weights(self(sdf, cosines, lengths, progress))
-
     def _to_parameter(self, beta: float) -> float:
         return beta
 
@@ -100,11 +97,6 @@ class VolSDFDensity(_Density):
     def forward(self, sdf: Tensor, cosines: Tensor, lengths: Tensor, progress: Tensor | float) -> Tensor:
         """α = 1 − exp(−σδ). In a closed scene the last δ is infinite, so the weights sum to 1."""
         return _volsdf_alpha(sdf, lengths, self.width(progress), self._closed)
-
-    def weights(self, sdf: Tensor, cosines: Tensor, lengths: Tensor, progress: Tensor | float) -> Tensor:
-        if type(self).forward is not VolSDFDensity.forward:  # a subclass with opacities of its own
-            return super().weights(sdf, cosines, lengths, progress)
-        return _volsdf_weights(sdf, lengths, self.width(progress), self._closed)
 
 
 class NeuSDensity(_Density):
@@ -126,6 +118,15 @@ class NeuSDensity(_Density):
         half_drop = descent * lengths / 2
         before, after = (torch.sigmoid((sdf + drop) / self.width(progress)) for drop in (half_drop, -half_drop))
         return ((before - after + 1e-5) / (before + 1e-5)).clamp(0, 1) * (lengths > 0)
+
+
+def rendering_weights(
+    density: nn.Module, sdf: Tensor, cosines: Tensor, lengths: Tensor, progress: Tensor | float
+) -> Tensor:
+    """The `compositing_weights` of the opacities that a density gives for these arguments."""
+    if type(density) is VolSDFDensity and not has_forward_hooks(density):
+        return _volsdf_weights(sdf, lengths, density.width(progress), density._closed)
+    return compositing_weights(density(sdf, cosines, lengths, progress))
 
 
 def make_density(settings: DensitySettings, closed: bool) -> VolSDFDensity | NeuSDensity:

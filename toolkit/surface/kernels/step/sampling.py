@@ -72,7 +72,7 @@ def _draw(edges: np.ndarray, a: np.ndarray, a_share: float, b: np.ndarray, jitte
 
 
 @inlined
-def _cell(x: float, side: int) -> int:
+def _cell(x: float, side: int) -> np.int32:
     position = (x + float32(1)) * float32(side / 2)
     return np.int32(min(position, float32(side - 1)) if position > 0 else float32(0))  # false for NaN
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import float32, prange, uint64
+from numba import float32, int64, prange, uint64
 from numpy import ndarray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -115,7 +115,7 @@ def _forward(
     gradient: ndarray,
 ) -> None:
     for part in prange(parts):
-        start, stop = _share_of(grid.shape[2], part, parts)
+        start, stop = _share_of(grid.shape[2], int64(part), parts)
         _forward_part(start, stop, coordinates, grid, first, last, slopes, features, bias, sdf, gradient)
 
 
@@ -135,7 +135,7 @@ def _backward(
     by_bias: ndarray,
 ) -> None:
     for part in prange(len(sums)):
-        start, stop = _share_of(grid.shape[2], part, len(sums))
+        start, stop = _share_of(grid.shape[2], int64(part), len(sums))
         given = coordinates, grid, first, last, slopes, features, by_sdf, by_gradient, by_features
         _backward_part(start, stop, *given, by_grid, sums[part], by_bias[part])
 
@@ -144,7 +144,7 @@ def _backward(
 def _share_of(total: int, part: int, parts: int) -> tuple[int, int]:
     """Where a part starts and stops. All but the last have whole tiles."""
     tiles = (total + TILE - 1) // TILE
-    return tiles * np.int64(part) // parts * TILE, min(tiles * np.int64(part + 1) // parts * TILE, total)
+    return tiles * part // parts * TILE, min(tiles * (part + 1) // parts * TILE, total)
 
 
 @helper(_nrt=False)
