@@ -4,6 +4,7 @@ python benchmarks/speed.py OUT [--scene SCENE --truth TRUTH] [--only PART ...]
 
 kernels  the fused hash grid beside the plain one
 phases   a step's time by phase beside its floor, and with ten times the frames
+run      a whole run's time by phase, with draft.yaml on a CPU
 race     F-score against time for the fast preset and for the paper's configuration, drawn into OUT/race.png
 
 The scene is the built-in room unless one is given; TRUTH is as for reconstruction.py. OUT is a new folder.
@@ -14,12 +15,13 @@ from pathlib import Path
 
 from grid_kernels import compare_kernels
 from race import race
+from run_phases import show_run_phases
 from step_phases import show_phases
 from timing import ROOT
 
 import toolkit
 
-PARTS = ["kernels", "phases", "race"]
+PARTS = ["kernels", "phases", "run", "race"]
 
 
 def main() -> None:
@@ -40,8 +42,11 @@ def main() -> None:
     fast = [str(ROOT / f"configs/ndsdf/{'gpu' if device.type == 'cuda' else 'quick'}.yaml"), *arguments.settings]
     if "kernels" in arguments.only:
         compare_kernels(device)
-    if "phases" in arguments.only:
-        show_phases([*fast, f"data.path={arguments.scene or 'null'}"], arguments.out, device)
+    data = f"data.path={arguments.scene or 'null'}"
+    step_floor = show_phases([*fast, data], arguments.out, device) if "phases" in arguments.only else None
+    if "run" in arguments.only:
+        whole = fast if device.type == "cuda" else [str(ROOT / "configs/ndsdf/draft.yaml"), *arguments.settings]
+        show_run_phases([*whole, data], arguments.out, device, step_floor)
     if "race" in arguments.only:
         race(fast, arguments.scene, arguments.truth, arguments.out, arguments.paper_minutes, device)
 

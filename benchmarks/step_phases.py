@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 import torch
 from accelerate import Accelerator
+from operators import each_operator
 from timing import median_seconds, now
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
@@ -31,7 +32,7 @@ PHASES: dict[str, list[tuple[Any, str]]] = {
     "rays": [(surface.AngleMap, "choose_pixels"), (surface.Views, "rays"), (surface.AngleMap, "update")],
     "sampling": [(samplers.CachedSampler, "refresh"), (samplers.CachedSampler, "__call__")],
     "forward": [(ndsdf.Model, "forward")],
-    "losses": [(ndsdf, "compute_losses")],
+    "losses": [(ndsdf, "compute_losses"), (surface, "weighted_sum")],
     "backward": [(Accelerator, "backward")],
     "update": [(toolkit, "guarded_step")],
 }
@@ -42,7 +43,7 @@ class Finished(Exception):
 
 
 class Meter(TorchDispatchMode):
-    """Times some steps, and then counts the work of some more."""
+    """Times some steps, counts the operators of some more, and then the work of their plain versions."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -55,7 +56,6 @@ class Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = operator(*args, **(kwargs or {}))
-        self.operators[self.phase] += not operator.is_view
         if formula := flop_registry.get(operator.overloadpacket):
             self.flops[self.phase] += formula(*args, **(kwargs or {}), out_val=out)
         return out
@@ -72,7 +72,7 @@ class Meter(TorchDispatchMode):
 
     def counted_grid(self, forward: Callable) -> Callable:
         def wrapper(grid: surface.HashGrid, points: torch.Tensor, jacobian: bool = False) -> torch.Tensor:
-            corners = 64 * len(points) * grid.active_levels * (self.step >= WARM_UP + TIMED)
+            corners = 64 * len(points) * grid.active_levels * (self.step >= WARM_UP + TIMED + COUNTED)
             self.bytes.update({self.phase: corners, "backward": 2 * corners * torch.is_grad_enabled()})
             return forward(grid, points, jacobian)
 
@@ -81,10 +81,13 @@ class Meter(TorchDispatchMode):
     def watched(self, steps: Callable) -> Callable:
         def wrapper(run: toolkit.Run) -> Iterator[int]:
             for self.step in steps(run):
-                if self.step == WARM_UP + TIMED + COUNTED:
+                if self.step == WARM_UP + TIMED + 2 * COUNTED:
                     raise Finished
-                if self.step >= WARM_UP + TIMED:
-                    with self:
+                if WARM_UP + TIMED <= self.step < WARM_UP + TIMED + COUNTED:
+                    with each_operator(lambda: self.operators.update([self.phase])):
+                        yield self.step
+                elif self.step >= WARM_UP + TIMED:
+                    with self, surface.plain_versions():
                         yield self.step
                     parameters = sum(p.numel() for p in run._contents.model.parameters())
                     self.bytes["update"] += 7 * 4 * parameters  # dense Adam's
@@ -98,22 +101,30 @@ class Meter(TorchDispatchMode):
 
 def measure(words: list[str], out: Path, device: torch.device, copies: int) -> Meter:
     """With all levels and mechanisms on, and each training frame listed `copies` times."""
-    early = ["levels_end=0", "deflection.anneal_end=0", "steps=1000", "loss.aligned_depth=0", "run.compile=false"]
+    early = ["levels_end=0", "deflection.anneal_end=0", "steps=1000", "run.compile=false"]
     cfg = load_config(ndsdf.Config, [*words, *early, "run.trackers=[]", f"run.dir={out}"])
-    scene, meter = surface.load_scene(cfg.data), Meter(device)
-    scene = dataclasses.replace(scene, training_frames=scene.training_frames * copies)
+    meter, training_views = Meter(device), surface.training_views
+
+    def repeated_views(scene: surface.Scene, *options: Any) -> surface.Views:
+        return training_views(dataclasses.replace(scene, training_frames=scene.training_frames * copies), *options)
+
+    def model_for_them(cfg: ndsdf.Config, scene: surface.Scene, build: Callable = ndsdf.build_model) -> ndsdf.Model:
+        return build(cfg, dataclasses.replace(scene, training_frames=scene.training_frames * copies))
+
     with ExitStack() as stack, suppress(Finished), redirect_stdout(io.StringIO()):
         for phase, places in PHASES.items():
             for owner, name in places:
                 stack.enter_context(patch.object(owner, name, meter.timed(phase, getattr(owner, name))))
         stack.enter_context(patch.object(surface.HashGrid, "forward", meter.counted_grid(surface.HashGrid.forward)))
         stack.enter_context(patch.object(toolkit.Run, "steps", meter.watched(toolkit.Run.steps)))
-        stack.enter_context(patch.object(surface, "load_scene", lambda _: scene))
+        stack.enter_context(patch.object(surface, "training_views", repeated_views))
+        stack.enter_context(patch.object(ndsdf, "build_model", model_for_them))
         ndsdf.train(cfg, ndsdf.compute_losses)  # the default argument is the unpatched function
     return meter
 
 
-def show_phases(words: list[str], out: Path, device: torch.device) -> None:
+def show_phases(words: list[str], out: Path, device: torch.device) -> float:
+    """Returns the step's floor in seconds."""
     meter, larger = (measure(words, out / f"frames-x{copies}", device, copies) for copies in (1, 10))
     side = 4096 if device.type == "cuda" else 1024
     matrix, (source, target) = torch.randn(side, side, device=device), torch.ones(2, 2**25, device=device)
@@ -136,3 +147,4 @@ def show_phases(words: list[str], out: Path, device: torch.device) -> None:
     for phase, (time, floor, operators) in [*rows.items(), ("step", map(sum, zip(*rows.values(), strict=True)))]:
         print(f"{phase:10}{time:8.1f}{floor:10.1f}{operators:11.0f}")
     print(f"With ten times the frames it takes {larger_step:.1f} ms ({larger_step / step - 1:+.0%})")
+    return sum(floor for _, floor, _ in rows.values()) / 1e3

@@ -368,10 +368,8 @@ def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) ->
     budget = surface.RayBudget(cfg.rays_per_image, cfg.sampler.samples_per_ray, min(views.fewest_pixels, 8192))
     table_exchange = surface.TableExchange(model, accelerator)
     prepared, optimizer = accelerator.prepare(model, build_optimizer(model, cfg.optimizer))
-    compiled: Any = torch.compile if cfg.run.compile else lambda function: function  # `prepare` has done the model
-    choose_pixels, rays_through, sample, losses_of = map(
-        compiled, (angle_map.choose_pixels, views.rays, sampler, compute_losses)
-    )
+    stages: list[Any] = [angle_map.choose_pixels, views.rays, sampler, compute_losses]  # `prepare` compiled the model
+    choose_pixels, rays_through, sample, losses_of = map(torch.compile, stages) if cfg.run.compile else stages
 
     state: dict[str, Any] = {"angle_map": angle_map, "sampler": sampler, "budget": budget}
     facts, scoring = scene.run_facts, {"downscale": cfg.preview_downscale}
