@@ -124,7 +124,7 @@ CHANGES = {
         sdf.gradient=6-tap sdf.radius=1.5 sdf.share_grid=true radiance.width=8 radiance.depth=2 radiance.code_size=0
         density.kind=neus density.beta=0.05 density.final_beta=0.01 density.schedule_power=2
         sampler.kind=hierarchical sampler.cached.queries=8 sampler.cached.samples=8 sampler.cached.resolution=8
-        sampler.cached.refresh_every=1 background.kind=nerf++ background.white=true
+        sampler.cached.refresh_every=1 sampler.min_weight=0.05 background.kind=nerf++ background.white=true
         deflection.enabled=false deflection.head.width=8 deflection.head.depth=2 deflection.head.code_size=4
         deflection.anneal_end=0.9 deflection.sampling_gain=0 deflection.color_gain=0 deflection.color_slope=8
         deflection.color_midpoint_degrees=30 deflection.unbias=false
