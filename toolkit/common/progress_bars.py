@@ -5,9 +5,11 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
+
+T = TypeVar("T")
 
 
 def progress_bar(items: Iterable[Any] | None = None, title: str | None = None, **options: Any) -> tqdm:
@@ -24,6 +26,11 @@ def progress_bar(items: Iterable[Any] | None = None, title: str | None = None, *
     terminal = next((stream for stream in (sys.stdout, sys.stderr) if stream and stream.isatty()), None)
     hidden = not (first and terminal)
     return tqdm(items, title, file=terminal, disable=hidden, dynamic_ncols=True, **options)  # type: ignore[arg-type]
+
+
+def if_slow(items: Iterable[T], title: str, total: int | None = None) -> Iterable[T]:
+    """`items`, with a bar that appears only once they have taken two seconds, and goes when they end."""
+    return progress_bar(items, title, total=total, leave=False, delay=2)
 
 
 def _in_a_notebook() -> bool:

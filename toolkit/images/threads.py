@@ -1,12 +1,14 @@
-"""Decoding files on several cores."""
+"""Decoding files, and other work that releases the GIL, on several cores."""
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
+
+from toolkit.common.progress_bars import if_slow
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -22,3 +24,8 @@ def read_ahead(read: Callable[[T], R], items: Iterable[T], threads: int | None =
             result = pending.popleft().result()
             pending.extend(pool.submit(read, item) for item in itertools.islice(waiting, 1))
             yield result
+
+
+def in_threads(work: Callable[[T], R], items: Sequence[T], title: str) -> Iterable[R]:
+    """`read_ahead` for a phase that may be long, which then shows its progress under `title`."""
+    return if_slow(read_ahead(work, items), title, len(items))
