@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib import colormaps
 from PIL import Image, ImageDraw
 
 from toolkit.common.errors import printable
@@ -15,6 +14,8 @@ _LABEL_HEIGHT, _GAP, _MIN_WIDTH = 20, 4, 240
 
 def false_color(values: np.ndarray, low: float, high: float, colormap: str = "inferno") -> np.ndarray:
     """(H, W) values as (H, W, 3) colours in [0, 1]."""
+    from matplotlib import colormaps  # here, as it is slow to import
+
     return colormaps[colormap]((values - low) / max(high - low, 1e-12))[..., :3]
 
 
@@ -30,7 +31,7 @@ def save_panels(path: Path, rows: Sequence[Mapping[str, np.ndarray]]) -> None:
             ImageDraw.Draw(sheet).text((left + 2, top + 2), printable(label), fill="black", font_size=14)
             sheet.paste(tile, (left, top + _LABEL_HEIGHT))
     with written_atomically(path) as partial:
-        sheet.save(partial)
+        sheet.save(partial, compress_level=1)  # a PNG's default takes several times as long
 
 
 def to_bytes(picture: np.ndarray) -> np.ndarray:

@@ -102,7 +102,11 @@ def read_header(path: Path) -> ImageHeader:
 
 def read_rgb(path: Path, upright: bool = True, alpha: bool = False) -> np.ndarray:
     """(H, W, 3) uint8, or (H, W, 4) with `alpha`. Grey is repeated. `upright` applies the EXIF rotation."""
-    image = decode_image(path, upright)
+    return as_rgb(decode_image(path, upright), path, alpha)
+
+
+def as_rgb(image: Image.Image, path: Path, alpha: bool = False) -> np.ndarray:
+    """`read_rgb` of the `image` that was decoded from `path`."""
     if image.mode[0] in "IF":  # Pillow's own conversion clips these at 255
         values, white = np.asarray(image), 1 if image.mode == "F" else 65535
         if not 0 <= values.min() <= values.max() <= white:

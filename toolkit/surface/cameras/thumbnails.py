@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from toolkit.images.threads import read_ahead
+from toolkit.images.threads import in_threads
 from toolkit.surface.scenes.frames import Frame, resize_map
 from toolkit.surface.scenes.lens import resized
 
@@ -54,7 +54,7 @@ class Thumbnails:
                 depth[part] *= weights[part] > 0
             return resized(frame.intrinsics, frame.size, size)
 
-        intrinsics = np.stack(list(read_ahead(shrink, range(len(frames)))))
+        intrinsics = np.stack(list(in_threads(shrink, range(len(frames)), "loading frames")))
         return cls(rgb, usable, depth, weights, sizes, intrinsics, np.stack([f.camera_to_world for f in frames]))
 
     def __len__(self) -> int:
@@ -79,8 +79,8 @@ class Thumbnails:
 
     def directions(self, images: np.ndarray, pixels: np.ndarray) -> np.ndarray:
         """(N, 3) for images (N,) and their positions (N, 2) as x, y."""
-        matrices = self.unprojections[images]
-        return matrices[:, :, 0] * pixels[:, :1] + matrices[:, :, 1] * pixels[:, 1:] + matrices[:, :, 2]
+        matrices = self.unprojections.take(images, 0)
+        return np.einsum("...ij,...j->...i", matrices[..., :2], pixels) + matrices[..., 2]
 
     def project(self, images: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Positions (N, 2) and z-depths (N,) of points (N, 3) in images (N,), and whether they are in view."""
@@ -99,7 +99,7 @@ class Thumbnails:
 
 def at(maps: np.ndarray, images: np.ndarray, pixels: np.ndarray) -> np.ndarray:
     """The values of maps (I, H, W, ...) at the nearest pixels to positions (N, 2)."""
-    x, y = pixels.clip(0, np.array(maps.shape[2:0:-1]) - 1).astype(int).T
+    x, y = (pixels[:, axis].clip(0, maps.shape[2 - axis] - 1).astype(int) for axis in range(2))
     return maps[images, y, x]
 
 
@@ -108,13 +108,14 @@ def overlapping_views(views: Thumbnails, count: int) -> np.ndarray:
     images, pixels = views.lattice(10)
     points = views.centres[images] + at(views.depth, images, pixels)[:, None] * views.directions(images, pixels)
     neighbours = np.full((len(views), count), -1)
-    for image in np.unique(images):
-        own = points[images == image]
-        x, y, z = np.moveaxis(views.projections[:, :, :3] @ own.T + views.projections[:, :, 3:], 1, 0)  # (I, N)
+
+    def choose(image: int) -> None:
+        own = points[images == image].T.copy()  # (3, N)
+        x, y, z = np.moveaxis(views.projections[:, :, :3] @ own + views.projections[:, :, 3:], 1, 0)  # (I, N)
         inside = (z > 0) & (x >= 0) & (y >= 0) & (x < views.sizes[:, 1:] * z) & (y < views.sizes[:, :1] * z)
-        rays = own - views.centres[:, None]
-        rays /= np.linalg.norm(rays, axis=-1, keepdims=True).clip(min=1e-12)
-        angles = np.arccos((rays * rays[image]).sum(-1).clip(-1, 1))
+        rays = own - views.centres[..., None]  # (I, 3, N)
+        lengths = np.sqrt(np.einsum("ian,ian->in", rays, rays)).clip(min=1e-12)
+        angles = np.arccos((np.einsum("ian,an->in", rays, rays[image] / lengths[image]) / lengths).clip(-1, 1))
         # Parallax is worth more up to about 6°. Past 30°, the views share less and look less alike.
         worth = (inside * (angles / 0.1).clip(0.1, 1) * np.exp(-((angles / 0.6) ** 2))).mean(1)
         worth[image] = 0
@@ -122,4 +123,6 @@ def overlapping_views(views: Thumbnails, count: int) -> np.ndarray:
         best = np.argsort(-worth, kind="stable")[: min((worth > 0.03).sum(), max(count, (worth > 0.1).sum() // 4))]
         chosen = best[np.linspace(0, len(best) - 1, min(count, len(best))).round().astype(int)]
         neighbours[image, : len(chosen)] = chosen
+
+    list(in_threads(choose, np.unique(images).tolist(), "pairing views"))
     return neighbours

@@ -3,11 +3,9 @@
 import itertools
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
-from matplotlib.figure import Figure
 
 from toolkit.common.errors import InputError, printable
 from toolkit.common.results import writing_result
@@ -17,11 +15,16 @@ from toolkit.surface.scenes.depth_maps import back_project
 from toolkit.surface.scenes.frames import Frame, evenly_spaced
 from toolkit.surface.scenes.scene import Scene
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 _VIEWS = {"along y": (0, 2), "along z": (0, 1), "along x": (2, 1)}
 
 
 def inspect_scene(scene: Scene, path: Path) -> str:
     """Draw the cameras, points and bounds above one frame's maps, and return what was found, with warnings."""
+    from matplotlib.figure import Figure  # here, as it is slow to import
+
     if path.suffix.lower() != ".png" or path.is_dir():
         raise InputError(f"Cannot write a picture as {path}. Name a file that ends in .png.")
     if doubt := better_convention(scene.frames, scene.to_world):
@@ -59,7 +62,9 @@ def _surface_points(scene: Scene) -> np.ndarray:
     return points[:: len(points) // 30_000 + 1]
 
 
-def _draw_layout(axes: Axes, scene: Scene, points: np.ndarray, plane: list[int]) -> None:
+def _draw_layout(axes: "Axes", scene: Scene, points: np.ndarray, plane: list[int]) -> None:
+    from matplotlib.collections import LineCollection
+
     if len(points):
         axes.plot(*points[:, plane].T, ".", markersize=1, color="0.45", label="points")
     for label, frames, color in (("cameras", scene.training_frames, "C0"), ("held out", scene.held_out_frames, "C1")):

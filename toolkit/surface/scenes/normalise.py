@@ -1,16 +1,15 @@
 """From a capture to a scene: choose the frames, find the layout, and move everything into the cube."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import torch
 import trimesh
 
 from toolkit.common.errors import InputError
+from toolkit.images.threads import in_threads
 from toolkit.surface.scenes.capture import Capture, SparsePoints
 from toolkit.surface.scenes.checking.checks import suspicions
 from toolkit.surface.scenes.checking.depth_samples import DepthSample, sample_depth
@@ -112,8 +111,8 @@ def _survey(frames: Sequence[Frame]) -> _Survey:
             spreads = [float(np.ptp(np.quantile(values, [0.01, 0.99])))]
         return {kind for kind, values in maps._asdict().items() if values is not None}, sample, spreads
 
-    with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
-        kinds, samples, spreads = zip(*pool.map(measure, evenly_spaced(frames, _SURVEYED_FRAMES)), strict=True)
+    surveyed = in_threads(measure, evenly_spaced(frames, _SURVEYED_FRAMES), "reading frames")
+    kinds, samples, spreads = zip(*surveyed, strict=True)
     maps, all_spreads = set().union(*kinds) - {"rgb"}, np.concatenate(spreads)
     measured = [sample for sample in samples if sample is not None and (sample.depth > 0).any()]
     if "sensor_depth" in maps and not measured:

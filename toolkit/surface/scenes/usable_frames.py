@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from toolkit.common.errors import InputError
+from toolkit.common.progress_bars import if_slow
 from toolkit.images.files import HEIF_SUFFIXES
 from toolkit.surface.scenes.capture import Capture, MapKind, Shot
 from toolkit.surface.scenes.files.unread import some
@@ -43,7 +44,7 @@ def usable_frames(capture: Capture, settings: SceneSettings) -> tuple[list[Shot]
     if settings.object_masks:
         renamed: dict[MapKind, MapKind] = {"pixel_mask": "object_mask"}
         shots = [replace(shot, maps={renamed.get(kind, kind): m for kind, m in shot.maps.items()}) for shot in shots]
-    photos = [examine(shot, capture.ignores_exif) for shot in shots]
+    photos = [examine(shot, capture.ignores_exif) for shot in if_slow(shots, "examining photos")]
     if every > 1:
         notes.append(f"One frame in {every} is used (data.every)")
     downscale = settings.downscale

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy.stats import spearmanr
 
 from toolkit.common.errors import InputError
-from toolkit.surface.scenes.depth_maps import find_anchors, pixel_directions
+from toolkit.images.threads import read_ahead
+from toolkit.surface.scenes.depth_maps import find_anchors, pixel_directions, rank_correlation
 from toolkit.surface.scenes.frames import Frame, Maps, evenly_spaced
 from toolkit.surface.scenes.lens import resized
 from toolkit.surface.scenes.scene import Scene
@@ -19,7 +19,7 @@ def suspicions(scene: Scene) -> Iterator[str]:
     if np.abs(first.intrinsics[:2, 2] / first.size[::-1] - 0.5).max() > 0.2:
         yield "the principal point is far off centre. Are the intrinsics those of another image size?"
     frames = evenly_spaced(scene.frames, _CHECKED_FRAMES)
-    loaded = [_thinned(frame) for frame in frames]
+    loaded = list(read_ahead(_thinned, frames))
     if all(maps.pixel_mask is not None and not maps.pixel_mask.any() for maps, _ in loaded):
         raise InputError("The masks leave no pixel to train on. Black means ignore: invert them, or set data.ignore.")
     if all(maps.prior_mask is not None and not maps.prior_mask.any() for maps, _ in loaded):
@@ -63,7 +63,7 @@ def _depth_agreement(maps: Maps, frame: Frame, scene: Scene) -> float:
             rows, columns, depths = find_anchors(in_camera, resized(frame.intrinsics, frame.size, size), size)
             known[rows, columns] = depths
     pairs = np.stack([maps.prior_depth, known])[:, (known > 0) & maps.prior_mask]
-    return float(spearmanr(*pairs).statistic) if pairs.shape[1] > 10 and np.ptp(pairs, axis=1).all() else 0
+    return rank_correlation(*pairs) if pairs.shape[1] > 10 else 0
 
 
 def _prior_suspicions(loaded: Sequence[tuple[Maps, np.ndarray]]) -> Iterator[str]:

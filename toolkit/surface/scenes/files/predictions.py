@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import rankdata
 
 from toolkit.common.errors import InputError
-from toolkit.images import read_rgb
-from toolkit.images.files import IMAGE_SUFFIXES, decode_image
+from toolkit.images.files import IMAGE_SUFFIXES, as_rgb, decode_image
 from toolkit.surface.scenes.capture import MapSource, Shot, SparsePoints
-from toolkit.surface.scenes.depth_maps import Anchors, find_anchors
+from toolkit.surface.scenes.depth_maps import Anchors, find_anchors, rank_correlation
 from toolkit.surface.scenes.files.listings import locate
 from toolkit.surface.scenes.files.maps import map_file
 from toolkit.surface.scenes.lens import resized
@@ -42,11 +41,15 @@ def with_predictions(shots: Sequence[Shot], folder: Path, points: SparsePoints |
             f"{folder} is not used, as the sparse points confirm it neither as depth nor as disparity."
         ]
 
+    conversions: dict[str, _Conversion] = {}  # a map is read several times, and its fit takes longer than that
+
     def disparity(shot: Shot, path: Path) -> np.ndarray:
         values = _read(path)
         known = np.isfinite(values)
-        converted = depth_from_disparity(np.where(known, values, 0), _anchors(shot, values, points))[0]
-        return np.where(known, converted, np.nan)
+        finite = np.where(known, values, 0)
+        if shot.name not in conversions:
+            conversions[shot.name] = _fit_conversion(finite, _anchors(shot, values, points))
+        return np.where(known, conversions[shot.name].depth(finite), np.nan)
 
     def depth(path: Path) -> np.ndarray:
         values = _read(path)
@@ -61,12 +64,15 @@ def with_predictions(shots: Sequence[Shot], folder: Path, points: SparsePoints |
 
 
 def _read(path: Path) -> np.ndarray:
-    if path.suffix.lower() == ".npy" or decode_image(path).mode.startswith("I"):
+    if path.suffix.lower() == ".npy":
         return map_file("prior_depth", path).read()
-    pixels = read_rgb(path)
-    if np.ptp(pixels, axis=-1).mean() > 2:
+    image = decode_image(path)
+    if image.mode == "L" or image.mode.startswith("I"):
+        return np.asarray(image).astype(np.float32)
+    red, green, blue = np.moveaxis(as_rgb(image, path), -1, 0).copy()  # a reduction over three channels is slow
+    if (np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)).mean() > 2:
         raise InputError(f"{path} is in colour, as a colour map would be. Save the values in grey, or as .npy.")
-    return pixels[..., 0].astype(np.float32)
+    return red.astype(np.float32)
 
 
 def _anchors(shot: Shot, values: np.ndarray, points: SparsePoints) -> Anchors:
@@ -83,8 +89,7 @@ def _anchors(shot: Shot, values: np.ndarray, points: SparsePoints) -> Anchors:
 
 def _rank_correlation(shot: Shot, path: Path, points: SparsePoints) -> float:
     rows, columns, depths = _anchors(shot, values := _read(path), points)
-    ranks = rankdata([values[rows, columns], depths], axis=1)
-    return np.corrcoef(ranks)[0, 1] if len(depths) >= _FEWEST_ANCHORS and np.ptp(ranks, axis=1).all() else 0.0
+    return rank_correlation(values[rows, columns], depths) if len(depths) >= _FEWEST_ANCHORS else 0.0
 
 
 def depth_from_disparity(disparity: np.ndarray, anchors: Anchors) -> tuple[np.ndarray, bool]:
@@ -93,15 +98,33 @@ def depth_from_disparity(disparity: np.ndarray, anchors: Anchors) -> tuple[np.nd
     Networks predict 1/depth up to a scale and a shift. The shift bends the depth, so that no later fit of a
     scale and shift can undo it. Without anchors, the far end is guessed to be a few times the near end.
     """
+    conversion = _fit_conversion(disparity, anchors)
+    return conversion.depth(disparity), conversion.anchored
+
+
+class _Conversion(NamedTuple):
+    """1 / depth = slope · disparity + offset, where that is over `least`."""
+
+    slope: float
+    offset: float
+    least: float
+    anchored: bool
+
+    def depth(self, disparity: np.ndarray) -> np.ndarray:
+        inverse = self.slope * disparity + self.offset
+        return (1 / np.where(inverse > self.least, inverse, np.nan)).astype(np.float32, copy=False)
+
+
+def _fit_conversion(disparity: np.ndarray, anchors: Anchors) -> _Conversion:
     line = _robust_line(disparity[anchors.rows, anchors.columns].astype(np.float64), 1 / anchors.depths)
     if line is None:
-        low, high = np.quantile(disparity, [0.02, 0.98])
-        inverse = 1 + (_GUESSED_DEPTH_RATIO - 1) * (disparity - low) / max(high - low, 1e-30)
+        low, high = np.quantile(disparity, [0.02, 0.98]).astype(np.float64)
+        slope = (_GUESSED_DEPTH_RATIO - 1) / max(high - low, 1e-30)
+        offset = 1 - slope * low
     else:
-        inverse = line[0] * disparity + line[1]
-    return (1 / np.where(inverse > 0.05 * np.quantile(inverse, 0.9).clip(min=0), inverse, np.nan)).astype(
-        np.float32
-    ), line is not None
+        slope, offset = line
+    least = 0.05 * max(slope * np.quantile(disparity, 0.9) + offset, 0)
+    return _Conversion(float(slope), float(offset), float(least), line is not None)
 
 
 def _robust_line(x: np.ndarray, y: np.ndarray) -> tuple[float, float] | None:
