@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from toolkit.images.threads import read_ahead
+from toolkit.images.threads import in_threads
 from toolkit.surface.cameras.thumbnails import Thumbnails, at, overlapping_views
 from toolkit.surface.priors import first_fits, matching
 from toolkit.surface.priors.bundle_adjustment import Anchors, triangulate
-from toolkit.surface.priors.warps import Gaps, Warps, fit_warps, typical_size
+from toolkit.surface.priors.gaps import Gaps
+from toolkit.surface.priors.warp_fitting import fit_warps, typical_size
+from toolkit.surface.priors.warps import Warps
 
 _NEIGHBOURS = 10
 _POINT_SPREAD = 0.01
@@ -118,15 +120,16 @@ def _confidences(views: Thumbnails, neighbours: np.ndarray, noise: float) -> np.
         depth = views.depth[image, ::2, ::2]
         pixels = 2.0 * np.argwhere(np.ones_like(depth))[:, ::-1] + 0.5
         points = views.centres[image] + depth.reshape(-1, 1) * views.directions(np.array([image]), pixels)
-        agreeing, opposing = np.full(len(points), 0.5), np.full(len(points), 0.5)
+        points, agreeing, opposing = points.T.astype(np.float32), *np.full((2, len(points)), 0.5, np.float32)
         for other in neighbours[image][neighbours[image] >= 0]:
-            projected = points @ views.projections[other, :, :3].T + views.projections[other, :, 3]
-            z = projected[:, 2].clip(min=1e-6)
-            there = projected[:, :2] / z[:, None]
-            inside = (there.min(1) >= 0) & (there[:, 0] < views.sizes[other, 1]) & (there[:, 1] < views.sizes[other, 0])
-            beyond = at(views.depth, other, there) * inside / z - 1
+            matrix, (height, width) = views.projections[other].astype(np.float32), views.sizes[other].tolist()
+            x, y, z = matrix[:, :3] @ points + matrix[:, 3:]
+            z = z.clip(min=1e-6)
+            x, y = x / z, y / z
+            inside = (x >= 0) & (y >= 0) & (x < width) & (y < height)
+            beyond = views.depth[other, (y * inside).astype(int), (x * inside).astype(int)] * inside / z - 1
             agreeing += np.abs(beyond) < tolerance
             opposing += beyond >= tolerance
         return (255 * agreeing / (agreeing + opposing) * (depth.ravel() > 0)).astype(np.uint8).reshape(depth.shape)
 
-    return np.stack(list(read_ahead(confidence, range(len(views)))))
+    return np.stack(list(in_threads(confidence, range(len(views)), "weighing priors")))

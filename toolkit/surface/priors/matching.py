@@ -7,13 +7,14 @@ nearby. That also works on blurred and faint texture, where SIFT finds little. I
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
-from toolkit.images.threads import read_ahead
+from toolkit.images.threads import in_threads, read_ahead
 from toolkit.surface.cameras.thumbnails import Thumbnails, at
 from toolkit.surface.kernels.caching import cached_njit
+from toolkit.surface.scenes.filters import blurred, eroded, extreme_nearby
 
 _HALF = 5  # of a patch's side
+_SIDE = 2 * _HALF + 1
 _CORNERS_ACROSS = 32
 _MIN_CORNER_SLOPE = 0.7  # grey levels per pixel, in the patch's flattest direction
 _MIN_NCC, _MIN_LEAD = 0.8, 0.03  # of the best match; and over the next peak
@@ -32,8 +33,10 @@ class Matches(NamedTuple):
 
 
 def grey_images(views: Thumbnails, blur: float) -> np.ndarray:
-    grey = views.rgb @ np.array([0.299, 0.587, 0.114], np.float32)
-    return ndimage.gaussian_filter(grey, (0, blur, blur))
+    def grey(rgb: np.ndarray) -> np.ndarray:
+        return blurred(rgb @ np.array([0.299, 0.587, 0.114], np.float32), blur)
+
+    return np.stack(list(read_ahead(grey, views.rgb)))
 
 
 def find_corners(views: Thumbnails, grey: np.ndarray, most: int | None = None) -> Corners:
@@ -41,16 +44,16 @@ def find_corners(views: Thumbnails, grey: np.ndarray, most: int | None = None) -
 
     def find(image: int) -> np.ndarray:
         down, right = np.gradient(grey[image])
-        a, b, c = (ndimage.gaussian_filter(product, 2) for product in (right * right, right * down, down * down))
-        clear = ndimage.minimum_filter(views.usable[image], 2 * _HALF + 3, mode="constant")
-        strength = ((a + c) / 2 - np.hypot((a - c) / 2, b)) * (clear & (views.weights[image] > 0))
+        a, b, c = (blurred(product, 2) for product in (right * right, right * down, down * down))
+        clear = eroded(views.usable[image], _HALF + 1)
+        strength = ((a + c) / 2 - np.sqrt(((a - c) / 2) ** 2 + b**2)) * (clear & (views.weights[image] > 0))
         side = max(max(strength.shape) // _CORNERS_ACROSS, 4)
-        peaks = (strength == ndimage.maximum_filter(strength, 3)) & (strength > _MIN_CORNER_SLOPE**2)
+        peaks = (strength == extreme_nearby(strength, np.maximum)) & (strength > _MIN_CORNER_SLOPE**2)
         found = np.argwhere(peaks)[np.argsort(-strength[peaks], kind="stable")]
         firsts = np.unique(found // side @ [strength.shape[1], 1], return_index=True)[1]
         return found[np.sort(firsts)[:most], ::-1] + 0.5
 
-    pixels = list(read_ahead(find, range(len(views))))
+    pixels = list(in_threads(find, range(len(views)), "finding corners"))
     return Corners(np.repeat(np.arange(len(views)), list(map(len, pixels))), np.concatenate(pixels))
 
 
@@ -70,7 +73,7 @@ def sweep_depths(views: Thumbnails, corners: Corners, images: np.ndarray) -> tup
         sure = scores.max(1, initial=0) > 0.3
         return own[sure], depths[scores.argmax(1)][sure]
 
-    found, depths = map(np.concatenate, zip(*read_ahead(sweep, images), strict=True))
+    found, depths = map(np.concatenate, zip(*in_threads(sweep, images.tolist(), "sweeping depths"), strict=True))
     return Corners(corners.images[found], corners.pixels[found]), depths
 
 
@@ -95,12 +98,13 @@ def match_corners(
         corner, other = np.nonzero(found[..., 0] > 0)
         return Matches(own[corner], others[other], found[corner, other])
 
-    matches = Matches(*map(np.concatenate, zip(*read_ahead(match, range(len(views))), strict=True)))
+    parts = in_threads(match, range(len(views)), "matching corners")
+    matches = Matches(*map(np.concatenate, zip(*parts, strict=True)))
     usable = at(views.usable, matches.images, matches.pixels)
     return Matches(*(values[usable] for values in matches))
 
 
-@cached_njit(nogil=True, fastmath=True, inline="always")
+@cached_njit(nogil=True, fastmath=True, error_model="numpy")
 def _project(matrix: np.ndarray, x: float, y: float, z: float) -> tuple[float, float, float]:
     depth = matrix[2, 0] * x + matrix[2, 1] * y + matrix[2, 2] * z + matrix[2, 3]
     inverse = 1 / max(depth, 1e-9)
@@ -108,7 +112,7 @@ def _project(matrix: np.ndarray, x: float, y: float, z: float) -> tuple[float, f
     return column, (matrix[1, 0] * x + matrix[1, 1] * y + matrix[1, 2] * z + matrix[1, 3]) * inverse, depth
 
 
-@cached_njit(nogil=True, fastmath=True)
+@cached_njit(nogil=True, fastmath=True, error_model="numpy")
 def _cut_patch(
     image: np.ndarray, x: float, y: float, right: tuple[float, float], down: tuple[float, float], patch: np.ndarray
 ) -> None:
@@ -119,7 +123,7 @@ def _cut_patch(
             across, along = column - side // 2, row - side // 2
             u = min(max(x - 0.5 + across * right[0] + along * down[0], 0.0), image.shape[1] - 1.001)
             v = min(max(y - 0.5 + across * right[1] + along * down[1], 0.0), image.shape[0] - 1.001)
-            i, j = int(v), int(u)
+            i, j = np.uint32(v), np.uint32(u)  # unsigned indices skip Numba's test for negative ones
             top = image[i, j] + (u - j) * (image[i, j + 1] - image[i, j])
             bottom = image[i + 1, j] + (u - j) * (image[i + 1, j + 1] - image[i + 1, j])
             patch[row, column] = value = top + (v - i) * (bottom - top)
@@ -131,7 +135,7 @@ def _cut_patch(
             patch[row, column] = (patch[row, column] - mean) * factor
 
 
-@cached_njit(nogil=True, fastmath=True)
+@cached_njit(nogil=True, fastmath=True, error_model="numpy")
 def _sweep(
     grey: np.ndarray,
     image: int,
@@ -168,7 +172,7 @@ def _sweep(
     return scores
 
 
-@cached_njit(nogil=True, fastmath=True)
+@cached_njit(nogil=True, fastmath=True, error_model="numpy")
 def _search(
     grey: np.ndarray,
     image: int,
@@ -180,8 +184,9 @@ def _search(
     radius: int,
 ) -> np.ndarray:
     """(N, others, 2) positions of the best matches, or zeros."""
-    found, side, span = np.zeros((len(pixels), len(others), 2)), 2 * _HALF + 1, 2 * radius + 1
-    patch, scores = np.empty((side, side), np.float32), np.empty((span, span), np.float32)
+    found, width = np.zeros((len(pixels), len(others), 2)), 2 * radius + _SIDE
+    patch, scores = np.empty((_SIDE, _SIDE), np.float32), np.empty((2 * radius + 1, 2 * radius + 1), np.float32)
+    floats, doubles = np.empty((2, width * width), np.float32), np.zeros((2, width))
     for corner in range(len(pixels)):
         here, beside, below = triangles[corner, 0], triangles[corner, 1], triangles[corner, 2]
         for index, other in enumerate(others):
@@ -194,40 +199,95 @@ def _search(
             area = a * d - b * c
             if not 0.3 < area < 3:
                 continue
-            x, y = pixels[corner]  # the patch as the other image would show it, by the inverse of that affine map
+            # The patch as the other image would show it, by the inverse of that affine map.
+            x, y = pixels[corner, 0], pixels[corner, 1]
             _cut_patch(grey[image], x, y, (d / area, -c / area), (-b / area, a / area), patch)
             top, left = int(v) - radius - _HALF, int(u) - radius - _HALF
-            _correlate(patch, grey[other], sizes[other], top, left, scores)
-            row, column = divmod(scores.argmax(), span)
-            best = scores[row, column]
-            if best < _MIN_NCC or not (0 < row < span - 1 and 0 < column < span - 1):
-                continue
-            around = scores[row - 1 : row + 2, column - 1 : column + 2]
-            dx, dy = (around[1, 2] - around[1, 0]) / 2, (around[2, 1] - around[0, 1]) / 2
-            xx, yy = 2 * best - around[1, 0] - around[1, 2], 2 * best - around[0, 1] - around[2, 1]
-            xy = (around[0, 2] + around[2, 0] - around[0, 0] - around[2, 2]) / 4
-            cut_off, determinant = around.min() <= -1, xx * yy - xy * xy
-            scores[max(row - 2, 0) : row + 3, max(column - 2, 0) : column + 3] = -1
-            if cut_off or scores.max() > best - _MIN_LEAD or determinant < 1e-6:
-                continue
-            dx, dy = (yy * dx - xy * dy) / determinant, (xx * dy - xy * dx) / determinant  # a quadratic's peak
-            if max(abs(dx), abs(dy)) < 1:
-                found[corner, index, 0] = left + _HALF + column + 0.5 + dx
-                found[corner, index, 1] = top + _HALF + row + 0.5 + dy
+            _correlate(patch, grey[other], sizes[other], top, left, scores, floats, doubles)
+            x, y = _clear_peak(scores)
+            if x > 0:
+                found[corner, index, 0], found[corner, index, 1] = left + _HALF + 0.5 + x, top + _HALF + 0.5 + y
     return found
 
 
-@cached_njit(nogil=True, fastmath=True)
-def _correlate(patch: np.ndarray, image: np.ndarray, size: np.ndarray, top: int, left: int, scores: np.ndarray) -> None:
-    """Fill `scores` with the NCC of each window from (top, left) on, and with -1 where that leaves the image."""
-    side = 2 * _HALF + 1
-    scores[:] = -1
-    for y in range(max(top, 0), min(top + len(scores), size[0] - side + 1)):
-        for x in range(max(left, 0), min(left + len(scores), size[1] - side + 1)):
-            level, product, total, squares = image[y, x], np.float32(0), np.float32(0), np.float32(0)
-            for row in range(side):
-                line, own = image[y + row, x : x + side], patch[row]
-                for column in range(side):
-                    value = line[column] - level
-                    product, total, squares = product + own[column] * value, total + value, squares + value * value
-            scores[y - top, x - left] = product / np.sqrt(np.maximum(squares - total * total / side**2, 1e-3))
+@cached_njit(nogil=True, fastmath=True, error_model="numpy")
+def _clear_peak(scores: np.ndarray) -> tuple[float, float]:
+    """The column and row of the best score, by a quadratic; or zeros if it is low, cut off or has a rival."""
+    span, row, column, best = len(scores), 0, 0, -np.float32(1)
+    for y in range(span):
+        for x in range(span):
+            if scores[y, x] > best:
+                row, column, best = y, x, scores[y, x]
+    if best < _MIN_NCC or not (0 < row < span - 1 and 0 < column < span - 1):
+        return 0.0, 0.0
+    for y in range(span):
+        for x in range(span):
+            away = max(abs(y - row), abs(x - column))
+            if (away > 2 and scores[y, x] > best - _MIN_LEAD) or (away <= 1 and scores[y, x] <= -1):
+                return 0.0, 0.0
+    above, level, below = scores[row - 1], scores[row], scores[row + 1]
+    dx, dy = (level[column + 1] - level[column - 1]) / 2, (below[column] - above[column]) / 2
+    xx, yy = 2 * best - level[column - 1] - level[column + 1], 2 * best - above[column] - below[column]
+    xy = (above[column + 1] + below[column - 1] - above[column - 1] - below[column + 1]) / 4
+    determinant = xx * yy - xy * xy
+    if determinant < 1e-6:
+        return 0.0, 0.0
+    dx, dy = (yy * dx - xy * dy) / determinant, (xx * dy - xy * dx) / determinant
+    return (column + dx, row + dy) if max(abs(dx), abs(dy)) < 1 else (0.0, 0.0)
+
+
+@cached_njit(nogil=True, fastmath=True, error_model="numpy")
+def _correlate(
+    patch: np.ndarray,
+    image: np.ndarray,
+    size: np.ndarray,
+    top: int,
+    left: int,
+    scores: np.ndarray,
+    floats: np.ndarray,
+    doubles: np.ndarray,
+) -> None:
+    """Fill `scores` with the NCC of each window from (top, left) on, and with -1 where that leaves the image.
+
+    The region of all windows is copied out flat, so that the sums are long loops over the windows' first pixels, which
+    vectorise. Windows that wrap around a row are ignored. `floats` (2, W²) and `doubles` (2, W) are scratch, for
+    a region that is W wide.
+    """
+    span = len(scores)
+    width = span + _SIDE - 1
+    windows = (span - 1) * width + span
+    region, products, totals, squares = floats[0], floats[1], doubles[0], doubles[1]
+    level = image[top + width // 2, left + width // 2]  # smaller values round less
+    for y in range(width):
+        line, copy = image[min(max(top + y, 0), size[0] - 1)], region[y * width :]
+        for x in range(width):
+            copy[x] = line[np.uint32(min(max(left + x, 0), size[1] - 1))] - level
+    for first in range(windows):
+        products[first] = 0
+    for row in range(_SIDE):
+        line = region[row * width :]
+        for first in range(windows):
+            product = products[first]
+            for column in range(_SIDE):
+                product += patch[row, column] * line[first + column]
+            products[first] = product
+
+    # Sums down each column of a window, as running sums from row to row.
+    for x in range(width):
+        totals[x] = squares[x] = 0.0
+        for row in range(_SIDE):
+            value = np.float64(region[row * width + x])
+            totals[x], squares[x] = totals[x] + value, squares[x] + value * value
+    for y in range(span):
+        line, inside = products[y * width :], 0 <= top + y <= size[0] - _SIDE
+        for x in range(span):
+            total, square = 0.0, 0.0
+            for column in range(_SIDE):
+                total, square = total + totals[x + column], square + squares[x + column]
+            score = line[x] / np.sqrt(np.float32(max(square - total * total / _SIDE**2, 1e-3)))
+            scores[y, x] = score if inside and 0 <= left + x <= size[1] - _SIDE else -1
+        if y < span - 1:
+            leaving, entering = region[y * width :], region[(y + _SIDE) * width :]
+            for x in range(width):
+                old, new = np.float64(leaving[x]), np.float64(entering[x])
+                totals[x], squares[x] = totals[x] + new - old, squares[x] + new * new - old * old
