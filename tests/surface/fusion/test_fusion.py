@@ -12,7 +12,7 @@ from toolkit.surface.fields.fused_start import DistanceLattice, FusedField
 from toolkit.surface.fusion.ray_casting import fused_depths
 from toolkit.surface.fusion.thin_parts import find_thin_parts
 from toolkit.surface.fusion.tsdf import DepthMaps, Lattice
-from toolkit.surface.fusion.volume import build_volume, with_thin_parts
+from toolkit.surface.fusion.volume import Volume, _smoothed, build_volume, with_thin_parts
 from toolkit.surface.meshes.extraction import extract_surface
 from toolkit.surface.meshes.guesses import guessed_faces
 
@@ -131,3 +131,16 @@ def test_the_cell_follows_the_viewing_distance_the_budget_or_the_setting():
     assert cell(cell_size=0.031) == pytest.approx(0.031) and cell(enabled=False) is None
     with pytest.raises(InputError, match=r"cell_size=0\.0001 would give"):
         cell(cell_size=1e-4)
+
+
+def test_smoothing_across_blocks_equals_a_binomial_blur_of_the_whole_lattice():
+    whole, blocks = np.random.default_rng(0).random((17, 17, 17), np.float32), np.argwhere(np.ones((2, 2, 2)))
+
+    def cut(values):
+        return np.stack([values[x : x + 9, y : y + 9, z : z + 9] for x, y, z in 8 * blocks])
+
+    volume = Volume(Lattice(np.zeros(3), 1.0, (2, 2, 2)), np.zeros((3, 3, 3)), blocks, cut(whole), np.zeros((0, 3)))
+    for axis in range(3):
+        planes = np.moveaxis(whole, axis, 0)
+        planes[1:-1] = (planes[:-2] + 2 * planes[1:-1] + planes[2:]) / 4
+    np.testing.assert_allclose(_smoothed(volume, np.ones_like(volume.fine)).fine, cut(whole), atol=1e-6)

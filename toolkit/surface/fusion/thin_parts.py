@@ -9,9 +9,10 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from toolkit.images.threads import read_ahead
+from toolkit.images.threads import in_threads
 from toolkit.surface.cameras.thumbnails import Thumbnails, at, overlapping_views
 from toolkit.surface.kernels.caching import cached_njit
+from toolkit.surface.scenes.filters import extreme_nearby
 
 _NEIGHBOURS, _STRIDE = 12, 5  # they are sorted by likeness, so this stride mixes near and far ones
 _CONVINCING = 3  # a pixel that so many of them explain in a row is settled
@@ -29,25 +30,30 @@ def find_thin_parts(views: Thumbnails, cell: float, noise: float) -> np.ndarray:
     margin = max(4 * noise, 0.03)
     contrasts = _contrasts(views, margin)
     stride = int(np.ceil(np.sqrt(max((contrasts > _MIN_CONTRAST).sum(), 1) / _MAX_RAYS)))
-    voters = np.random.default_rng(0).permutation(len(views))  # a wrong point fails soonest with views far apart
+    # A wrong point fails soonest with views far apart. Unsigned indices spare Numba its test for negative ones.
+    voters = np.random.default_rng(0).permutation(len(views)).astype(np.uint32)
     cameras = views.projections, views.centres, views.sizes
 
     def search(image: int) -> np.ndarray:
-        pixels = np.argwhere(contrasts[image, ::stride, ::stride] > _MIN_CONTRAST)[:, ::-1] * stride
-        directions = views.directions(np.array([image]), pixels + 0.5)
+        pixels = np.argwhere(contrasts[image, ::stride, ::stride] > _MIN_CONTRAST)[:, ::-1].copy() * stride
+        directions = np.ascontiguousarray(views.directions(np.array([image]), pixels + 0.5))
         found = _march(image, pixels, directions, views.rgb, views.depth, contrasts, voters, *cameras, cell, margin)
         return (views.centres[image] + found[:, None] * directions)[found > 0]
 
-    return _long_parts(np.concatenate(list(read_ahead(search, range(len(views))))), cell)
+    return _long_parts(np.concatenate(list(in_threads(search, range(len(views)), "finding thin parts"))), cell)
 
 
 def _contrasts(views: Thumbnails, margin: float) -> np.ndarray:
     """(I, H, W) uint8: by how much a pixel's colour differs from what most views show at its surface point."""
     neighbours = overlapping_views(views, _NEIGHBOURS)
-    low, high = (_within_a_pixel(views.rgb, extreme) for extreme in (np.minimum, np.maximum))  # slack for the poses
+    low, high = np.empty((2, *views.rgb.shape), np.uint8)  # within a pixel, as slack for the poses
+    for image, rgb in enumerate(views.rgb):
+        low[image], high[image] = extreme_nearby(rgb, np.minimum), extreme_nearby(rgb, np.maximum)
 
     def compare(image: int) -> np.ndarray:
         others = neighbours[image][neighbours[image] >= 0]
+        if len(others) == _NEIGHBOURS:
+            others = others[np.arange(_NEIGHBOURS) * _STRIDE % _NEIGHBOURS]
         images, pixels = np.array([image]), np.argwhere(views.weights[image, ::8, ::8] > 0)[:, ::-1] * 8 + 0.5
         points = views.centres[image] + at(views.depth, images, pixels)[:, None] * views.directions(images, pixels)
         gains = np.ones((len(others), 3), np.float32)  # for the cameras' automatic exposure and white balance
@@ -57,19 +63,15 @@ def _contrasts(views: Thumbnails, margin: float) -> np.ndarray:
                 ratios = (at(views.rgb, other, there) + 8.0) / (at(views.rgb, images, pixels) + 8.0)
                 gains[index] = np.median(ratios[inside], 0)
         cameras = views.unprojections[image], views.centres[image], views.projections, views.sizes
-        return _compare(image, others, gains, views.rgb, low, high, views.depth, *cameras, margin) * views.usable[image]
+        return (
+            _compare(image, others.astype(np.uint32), gains, views.rgb, low, high, views.depth, *cameras, margin)
+            * views.usable[image]
+        )
 
-    return np.stack(list(read_ahead(compare, range(len(views)))))
-
-
-def _within_a_pixel(images: np.ndarray, extreme: np.ufunc) -> np.ndarray:
-    """A 3x3 minimum or maximum filter. Shifted bytes vectorise, which SciPy's filters do not."""
-    padded = np.pad(images, ((0, 0), (1, 1), (1, 1), (0, 0)), mode="edge")
-    rows = extreme(extreme(padded[:, :-2], padded[:, 1:-1]), padded[:, 2:])
-    return extreme(extreme(rows[:, :, :-2], rows[:, :, 1:-1]), rows[:, :, 2:])
+    return np.stack(list(in_threads(compare, range(len(views)), "comparing photos")))
 
 
-@cached_njit(nogil=True, fastmath=True)
+@cached_njit(nogil=True, fastmath=True, error_model="numpy")
 def _compare(
     image: int,
     others: np.ndarray,
@@ -95,10 +97,9 @@ def _compare(
                 ray = unprojection[axis, 0] * (column + 0.5) + unprojection[axis, 1] * (row + 0.5)
                 point[axis] = centre[axis] + own * (ray + unprojection[axis, 2])
             count = 0
-            for turn in range(len(others)):
-                index = turn * _STRIDE % len(others) if len(others) == _NEIGHBOURS else turn
+            for index in range(len(others)):
                 other = others[index]
-                i, j, z = _project(projections[other], sizes[other], point[0], point[1], point[2])
+                i, j, z = _project(projections, sizes, other, point[0], point[1], point[2])
                 if z == 0 or abs(depth[other, i, j] - z) > 2 * margin * z:
                     continue
                 difference = 0.0
@@ -117,7 +118,7 @@ def _compare(
     return contrasts
 
 
-@cached_njit(nogil=True, fastmath=True)
+@cached_njit(nogil=True, fastmath=True, error_model="numpy")
 def _march(
     image: int,
     pixels: np.ndarray,
@@ -134,40 +135,43 @@ def _march(
 ) -> np.ndarray:
     """(N,) the z-depth along each pixel's ray that gets the best vote, or 0."""
     found, lines = np.zeros(len(pixels)), np.empty((len(voters), 2, 3))
-    seeing = np.empty(len(voters), np.int64)
+    seeing, agreed = np.empty(len(voters), np.uint32), np.empty(len(voters), np.uint32)
     for ray in range(len(pixels)):
-        column, row = pixels[ray]
+        column, row = pixels[ray, 0], pixels[ray, 1]
+        color = rgb[image, row, column, 0], rgb[image, row, column, 1], rgb[image, row, column, 2]
         direction, surface = directions[ray], depth[image, row, column]
         count = _project_ray(centres[image], direction, surface, voters, projections, sizes, seeing, lines)
         tolerance, step = 0.6 * contrasts[image, row, column], max(cell / 2, surface / _MAX_STEPS)
         best, first, last = 0.0, 0.0, 0.0
-        for along in np.arange(0.1 * surface, surface * (1 - margin) - cell, step):
-            agreeing, opposing, unexplained, sight_x, sight_y, sight_z = 0, 0, 0, 0.0, 0.0, 0.0
+        for taken in range(int(np.ceil((surface * (0.9 - margin) - cell) / step))):
+            along, agreeing, opposing, unexplained = 0.1 * surface + taken * step, 0, 0, 0
             for index in range(count):
                 other, z = seeing[index], lines[index, 0, 2] + along * lines[index, 1, 2]
                 u, v = lines[index, 0, 0] + along * lines[index, 1, 0], lines[index, 0, 1] + along * lines[index, 1, 1]
                 if not (z > 1e-6 and 0 <= u < (sizes[other, 1] - 1e-3) * z and 0 <= v < (sizes[other, 0] - 1e-3) * z):
                     continue
-                i, j = int(v / z), int(u / z)
+                i, j = np.uint32(v / z), np.uint32(u / z)
                 if z > depth[other, i, j] * (1 - margin):  # hidden, or on a surface that is known
                     continue
-                difference = 0.0
+                difference = np.int64(0)
                 for channel in range(3):
-                    theirs = 1.0 * rgb[other, i, j, channel]
-                    difference = max(difference, abs(theirs - rgb[image, row, column, channel]))
+                    difference = max(difference, abs(np.int64(rgb[other, i, j, channel]) - np.int64(color[channel])))
                 if difference > tolerance:
                     opposing += 1
                     if opposing > 2 + agreeing // 2:
                         break
                     continue
+                agreed[agreeing] = other
                 agreeing, unexplained = agreeing + 1, unexplained + (contrasts[other, i, j] > _MIN_CONTRAST / 2)
-                x = centres[image, 0] + along * direction[0] - centres[other, 0]
-                y = centres[image, 1] + along * direction[1] - centres[other, 1]
-                z = centres[image, 2] + along * direction[2] - centres[other, 2]
-                length = np.sqrt(x * x + y * y + z * z)
-                sight_x, sight_y, sight_z = sight_x + x / length, sight_y + y / length, sight_z + z / length
             if unexplained < max(_MIN_VOTES, agreeing / 2) or agreeing < _MIN_AGREEMENT * (agreeing + opposing):
                 continue
+            sight_x, sight_y, sight_z = 0.0, 0.0, 0.0
+            for index in range(agreeing):
+                x = centres[image, 0] + along * direction[0] - centres[agreed[index], 0]
+                y = centres[image, 1] + along * direction[1] - centres[agreed[index], 1]
+                z = centres[image, 2] + along * direction[2] - centres[agreed[index], 2]
+                length = np.sqrt(x * x + y * y + z * z)
+                sight_x, sight_y, sight_z = sight_x + x / length, sight_y + y / length, sight_z + z / length
             if 1 - (sight_x**2 + sight_y**2 + sight_z**2) / agreeing**2 < _MIN_SPREAD**2:
                 continue
             vote = agreeing / (agreeing + 2.0 * opposing + 1)
@@ -179,7 +183,7 @@ def _march(
     return found
 
 
-@cached_njit(nogil=True, fastmath=True)
+@cached_njit(nogil=True, fastmath=True, error_model="numpy")
 def _project_ray(
     origin: np.ndarray,
     direction: np.ndarray,
@@ -193,7 +197,9 @@ def _project_ray(
     """Fill `seeing` with voters that have a part of the ray in view, and `lines` with its start and slope in them."""
     count = 0
     for other in voters:
-        matrix, in_view = projections[other], False
+        if count == _MAX_VOTERS:
+            break
+        in_view = False
         for share in (0.3, 0.6, 0.9):
             along = share * length
             x, y, z = (
@@ -201,13 +207,13 @@ def _project_ray(
                 origin[1] + along * direction[1],
                 origin[2] + along * direction[2],
             )
-            in_view = in_view or 0 < _project(matrix, sizes[other], x, y, z)[2] < 4 * length
-        if in_view and count < _MAX_VOTERS:
+            in_view = in_view or 0 < _project(projections, sizes, other, x, y, z)[2] < 4 * length
+        if in_view:
             for row in range(3):
-                lines[count, 0, row], lines[count, 1, row] = matrix[row, 3], 0.0
+                lines[count, 0, row], lines[count, 1, row] = projections[other, row, 3], 0.0
                 for axis in range(3):
-                    lines[count, 0, row] += matrix[row, axis] * origin[axis]
-                    lines[count, 1, row] += matrix[row, axis] * direction[axis]
+                    lines[count, 0, row] += projections[other, row, axis] * origin[axis]
+                    lines[count, 1, row] += projections[other, row, axis] * direction[axis]
             seeing[count] = other
             count += 1
     return count
@@ -228,12 +234,15 @@ def _long_parts(points: np.ndarray, cell: float) -> np.ndarray:
     return means[(np.linalg.norm(high - low, axis=1) >= _MIN_LENGTH * cell)[labels]]
 
 
-@cached_njit(nogil=True, fastmath=True)
-def _project(matrix: np.ndarray, size: np.ndarray, x: float, y: float, z: float) -> tuple[int, int, float]:
+@cached_njit(nogil=True, fastmath=True, error_model="numpy", forceinline=True)
+def _project(
+    matrices: np.ndarray, sizes: np.ndarray, image: int, x: float, y: float, z: float
+) -> tuple[np.uint32, np.uint32, float]:
     """The row, the column and the z-depth, which is 0 outside the image."""
-    depth = matrix[2, 0] * x + matrix[2, 1] * y + matrix[2, 2] * z + matrix[2, 3]
-    u = matrix[0, 0] * x + matrix[0, 1] * y + matrix[0, 2] * z + matrix[0, 3]
-    v = matrix[1, 0] * x + matrix[1, 1] * y + matrix[1, 2] * z + matrix[1, 3]
-    if not (depth > 1e-6 and 0 <= u < size[1] * depth and 0 <= v < size[0] * depth):
-        return 0, 0, 0.0
-    return min(int(v / depth), size[0] - 1), min(int(u / depth), size[1] - 1), depth
+    depth = matrices[image, 2, 0] * x + matrices[image, 2, 1] * y + matrices[image, 2, 2] * z + matrices[image, 2, 3]
+    u = matrices[image, 0, 0] * x + matrices[image, 0, 1] * y + matrices[image, 0, 2] * z + matrices[image, 0, 3]
+    v = matrices[image, 1, 0] * x + matrices[image, 1, 1] * y + matrices[image, 1, 2] * z + matrices[image, 1, 3]
+    u, v = u / max(depth, 1e-6), v / max(depth, 1e-6)
+    if not (depth > 1e-6 and 0 <= u < sizes[image, 1] and 0 <= v < sizes[image, 0]):
+        return np.uint32(0), np.uint32(0), 0.0
+    return np.uint32(v), np.uint32(u), depth

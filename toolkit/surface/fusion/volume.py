@@ -9,12 +9,15 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial import KDTree
 
+from toolkit.images.threads import in_threads, read_ahead
 from toolkit.surface.fusion.tsdf import BLOCK, TRUNCATION, DepthMaps, Lattice, Voxels
+from toolkit.surface.kernels.caching import cached_njit
 
 _MIN_WEIGHT = 0.1
 _THIN_RADIUS = 0.9  # in cells, around each point of a thin part
 _THIN_REACH, _SURE_WEIGHT = 3, 3.0  # in cells, and in views
 _NEAREST = 8
+_BLOCKS_PER_TASK, _CORNERS_PER_TASK = 256, 8192  # few enough for their arrays to stay in the cache
 _SMOOTHING_PASSES, _SMOOTH_WEIGHT = 2, 6.0  # a voxel that so many views saw is smoothed half as much
 
 
@@ -45,19 +48,29 @@ def build_volume(maps: DepthMaps) -> Volume | None:
 
     shape = np.add(lattice.blocks, 1)
     corners = lattice.origin + size * np.argwhere(np.ones(shape))
-    distances, nearest = KDTree(points).query(corners, _NEAREST, eps=0.3)
-    heights = ((corners[:, None] - points[nearest]) * normals[nearest]).sum(-1)  # above each tangent plane
-    coarse = np.average(heights, 1, 1 / (distances**2 + lattice.cell**2)).reshape(shape)
+    tree = KDTree(points)
+
+    def guess(part: slice) -> np.ndarray:
+        distances, nearest = tree.query(corners[part], _NEAREST, eps=0.3)
+        heights = np.einsum("nki,nki->nk", corners[part, None] - points[nearest], normals[nearest])  # above each plane
+        return np.stack([np.average(heights, 1, 1 / (distances**2 + lattice.cell**2)), distances[:, 0]])
+
+    guesses = in_threads(guess, _parts(len(corners), _CORNERS_PER_TASK), "closing holes")
+    coarse, away = np.hstack(list(guesses)).reshape(2, *shape)
     # Far from the surface, the nearest planes change from corner to corner.
-    away = distances[:, 0].reshape(shape)
     coarse += (away / (2 * size) - 0.5).clip(0, 1) * (ndimage.gaussian_filter(coarse, 1, mode="nearest") - coarse)
     seen, weights, _ = (values.reshape(*shape, -1)[..., 0] for values in maps.fuse(corners, 1, size))
     coarse = _merged(seen, weights, coarse, away, lattice.cell).astype(np.float32)
 
-    between = upsampled(coarse, blocks)
-    fine = _merged(voxels.distances, voxels.weights, between, between, lattice.cell)
-    volume = Volume(lattice, coarse, blocks, fine.astype(np.float32), surface)
-    shares = (1 / (1 + voxels.weights / _SMOOTH_WEIGHT)).astype(np.float32)
+    fine, shares = (np.empty(voxels.distances.shape, np.float32) for _ in range(2))
+
+    def merge(part: slice) -> None:
+        between = upsampled(coarse, blocks[part])
+        fine[part] = _merged(voxels.distances[part], voxels.weights[part], between, between, float(lattice.cell))
+        shares[part] = 1 / (1 + voxels.weights[part] / _SMOOTH_WEIGHT)
+
+    list(read_ahead(merge, _parts(len(blocks))))
+    volume = Volume(lattice, coarse, blocks, fine, surface)
     for _ in range(_SMOOTHING_PASSES):
         volume = _smoothed(volume, shares)
     return volume._replace(thin=_thin_cores(volume, voxels.weights > _SURE_WEIGHT))
@@ -98,29 +111,50 @@ def upsampled(coarse: np.ndarray, blocks: np.ndarray) -> np.ndarray:
 
 def _smoothed(volume: Volume, shares: np.ndarray) -> Volume:
     """Each voxel moves by its share of the way to a binomial blur, which leaves a plane where it is."""
-    fine, slots = volume.fine.copy(), np.pad(volume.slots(), 1, constant_values=-1)
+    fine, slots = volume.fine, np.pad(volume.slots(), 1, constant_values=-1)
     for axis, step in enumerate(np.eye(3, dtype=int)):
-        values, moving = (np.moveaxis(array, axis + 1, 1) for array in (fine, shares))
         before, after = (slots[tuple((volume.blocks + 1 + side * step).T)] for side in (-1, 1))
-        first = np.where(before[:, None, None] < 0, 2 * values[:, 0] - values[:, 1], values[before, -2])
-        last = np.where(after[:, None, None] < 0, 2 * values[:, -1] - values[:, -2], values[after, 1])
-        values += moving / 4 * np.diff(values, 2, 1, first[:, None], last[:, None])
-    return volume._replace(fine=fine)
+        shape = len(fine), (BLOCK + 1) ** axis, BLOCK + 1, -1
+        fine = _smoothed_along(fine.reshape(shape), shares.reshape(shape), before, after)
+    return volume._replace(fine=fine.reshape(shares.shape))
+
+
+@cached_njit(nogil=True)
+def _smoothed_along(values: np.ndarray, shares: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Along axis 2 of (K, _, 9, _). `before` and `after` (K,) are the adjacent blocks, or -1, where a face stays."""
+    smooth = np.empty(values.shape, np.float32)
+    for block in range(len(values)):
+        for i in range(values.shape[1]):
+            for j in range(BLOCK + 1):
+                low, below = (block, j - 1) if j > 0 else (before[block], BLOCK - 1)
+                high, above = (block, j + 1) if j < BLOCK else (after[block], 1)
+                for k in range(values.shape[3]):
+                    value = values[block, i, j, k]
+                    if low >= 0 and high >= 0:
+                        bend = (values[high, i, above, k] - value) - (value - values[low, i, below, k])
+                        value += shares[block, i, j, k] * np.float32(0.25) * bend
+                    smooth[block, i, j, k] = value
+    return smooth
 
 
 def _thin_cores(volume: Volume, sure: np.ndarray) -> np.ndarray:
     """(N, 3) solid voxels among the `sure` ones that have free space on both sides, along two axes."""
     lattice, slots = volume.lattice, volume.slots()
-    found = np.argwhere((sure & (volume.fine < 0) & (volume.fine > -1.5 * lattice.cell))[:, :-1, :-1, :-1])
-    voxels = BLOCK * volume.blocks[found[:, 0]] + found[:, 1:]
 
     def free(voxels: np.ndarray) -> np.ndarray:
-        blocks, within = np.divmod(voxels.clip(0, BLOCK * np.array(lattice.blocks) - 1), BLOCK)
-        slot = slots[*blocks.T]
-        return np.where(slot < 0, volume.coarse[*blocks.T], volume.fine[slot, *within.T]) > 0
+        voxels = voxels.clip(0, BLOCK * np.array(lattice.blocks)[:, None] - 1)  # (3, N)
+        blocks = voxels // BLOCK
+        slot = slots[*blocks]
+        return np.where(slot < 0, volume.coarse[*blocks], volume.fine[slot, *(voxels - BLOCK * blocks)]) > 0
 
-    open_axes = np.sum([free(voxels - step) & free(voxels + step) for step in _THIN_REACH * np.eye(3, dtype=int)], 0)
-    return lattice.origin + lattice.cell * voxels[open_axes >= 2]
+    def cores(part: slice) -> np.ndarray:
+        shallow = sure[part] & (volume.fine[part] < 0) & (volume.fine[part] > -1.5 * lattice.cell)
+        block, *within = _where(shallow[:, :-1, :-1, :-1])
+        voxels = BLOCK * volume.blocks[part].T.take(block, 1) + within
+        steps = _THIN_REACH * np.eye(3, dtype=int)[..., None]
+        return voxels.T[np.sum([free(voxels - step) & free(voxels + step) for step in steps], 0) >= 2]
+
+    return lattice.origin + lattice.cell * np.concatenate(list(read_ahead(cores, _parts(len(volume.blocks)))))
 
 
 def _merged(seen: np.ndarray, weights: np.ndarray, guess: np.ndarray, away: np.ndarray, cell: float) -> np.ndarray:
@@ -135,21 +169,34 @@ def _surfels(lattice: Lattice, blocks: np.ndarray, voxels: Voxels) -> tuple[np.n
 
     A normal is 0 where the cube's surface is far from flat.
     """
-    positions, normals = [], []
-    distances, known, inner = voxels.distances, voxels.weights > _MIN_WEIGHT, np.s_[:, :-1, :-1, :-1]
-    for step in np.eye(3, dtype=int):
-        further = (slice(None), *(slice(by, BLOCK + by) for by in step))
-        crossing = known[inner] & known[further] & ((distances[inner] < 0) != (distances[further] < 0))
-        here, there, where = distances[inner][crossing], distances[further][crossing], np.argwhere(crossing)
-        positions.append(BLOCK * blocks[where[:, 0]] + where[:, 1:] + (here / (here - there))[:, None] * step)
-        normals.append(voxels.normals[inner][crossing] + voxels.normals[further][crossing])
-    cells, directions = np.concatenate(positions), np.concatenate(normals)
-    directions /= np.linalg.norm(directions, axis=1, keepdims=True).clip(min=1e-12)
-    keys = np.ravel_multi_index(tuple((cells // (BLOCK // 2)).astype(int).T), 2 * np.array(lattice.blocks) + 1)
+
+    def crossings(part: slice) -> np.ndarray:
+        """(6, N) positions in cells, and unit normals."""
+        distances, known, found = voxels.distances[part], voxels.weights[part] > _MIN_WEIGHT, []
+        solid, inner = distances < 0, np.s_[:, :-1, :-1, :-1]
+        for step in np.eye(3, dtype=int)[..., None]:
+            further = (slice(None), *(slice(by, BLOCK + by) for by in step[:, 0]))
+            block, *within = _where(known[inner] & known[further] & (solid[inner] != solid[further]))
+            here, there = (block, *within), (block, *(within + step))
+            shares = distances[here] / (distances[here] - distances[there])
+            normals = (voxels.normals[part][here] + voxels.normals[part][there]).T.copy()
+            normals /= np.linalg.norm(normals, axis=0).clip(min=1e-12)
+            found.append(np.vstack([BLOCK * blocks[part].T.take(block, 1) + within + shares * step, normals]))
+        return np.hstack(found)
+
+    found = np.hstack([np.zeros((6, 0)), *read_ahead(crossings, _parts(len(blocks)))])
+    keys = np.ravel_multi_index(tuple(found[:3].astype(int) // (BLOCK // 2)), 2 * np.array(lattice.blocks) + 1)
     _, group, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    means = (
-        np.column_stack([np.bincount(group, values) for values in np.hstack([cells, directions]).T]) / counts[:, None]
-    )
+    means = np.column_stack([np.bincount(group, values) for values in found]) / counts[:, None]
     lengths = np.linalg.norm(means[:, 3:], axis=1)
     normals = means[:, 3:] / lengths.clip(min=0.5)[:, None] * (lengths > 0.5)[:, None]
     return lattice.origin + lattice.cell * means[counts >= 4, :3], normals[counts >= 4]
+
+
+def _parts(count: int, size: int = _BLOCKS_PER_TASK) -> list[slice]:
+    return [slice(first, first + size) for first in range(0, count, size)]
+
+
+def _where(mask: np.ndarray) -> tuple[np.ndarray, ...]:
+    """`np.nonzero`, which is slow in more than one dimension."""
+    return np.unravel_index(np.flatnonzero(mask), mask.shape)
