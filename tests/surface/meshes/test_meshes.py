@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 import torch
 import trimesh
+from scipy import ndimage
+from skimage.measure import marching_cubes
 
 from tests.surface.scenes_on_disk import SIMILARITY, small_room
 from toolkit import InputError, surface
 from toolkit.surface.kernels.raster import rasterize
-from toolkit.surface.meshes.extraction import extract_surface, in_largest_components, keep_faces
+from toolkit.surface.meshes.extraction import _near_crossings, extract_surface, in_largest_components, keep_faces
 from toolkit.surface.meshes.visibility import seen_faces
 from toolkit.surface.scenes.depth_maps import pixel_directions
 from toolkit.surface.scenes.frames import Frame
@@ -151,3 +153,10 @@ def test_scores_of_a_half_covered_plane():
         [1, recall, 2 * recall / (1 + recall)], abs=0.01
     )
     assert surface.score_mesh(square, reference, threshold=0.01, samples=100)["fscore"] == 0
+
+
+def test_passing_over_cells_without_a_crossing_changes_no_triangle():
+    values = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(21, 17, 19)), 2).astype(np.float32)[:, :-2]
+    mask = _near_crossings(values)
+    np.testing.assert_equal(marching_cubes(values, 0.0, mask=mask)[:2], marching_cubes(values, 0.0)[:2])
+    assert not mask.all()

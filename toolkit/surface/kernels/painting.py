@@ -21,7 +21,7 @@ class Sight(NamedTuple):
     clearance: np.ndarray  # (H, W, 1) uint8: low near a silhouette, where a small error shows another surface
 
 
-@cached_njit(nogil=True, fastmath=True)
+@cached_njit(nogil=True, fastmath=True, error_model="numpy")
 def observe(points: np.ndarray, normals: np.ndarray, sight: Sight, tolerance: float) -> np.ndarray:
     """(N, 3): u, v and a weight, which is 0 for a point that is out of view or hidden."""
     found = np.zeros((len(points), 3), np.float32)
@@ -35,7 +35,7 @@ def observe(points: np.ndarray, normals: np.ndarray, sight: Sight, tolerance: fl
     return found
 
 
-@cached_njit(nogil=True, fastmath=True)
+@cached_njit(nogil=True, fastmath=True, error_model="numpy")
 def look_up(image: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """(H, W, C) at (N, 2), bilinearly."""
     values = np.empty((len(positions), image.shape[2]), np.float32)
@@ -46,7 +46,7 @@ def look_up(image: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return values
 
 
-@cached_njit(nogil=True, fastmath=True)
+@cached_njit(nogil=True, fastmath=True, error_model="numpy")
 def judge(
     points: np.ndarray, normals: np.ndarray, sight: Sight, tolerance: float, corrections: np.ndarray, small: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -72,10 +72,20 @@ def judge(
         for channel in range(3):
             found[count, 1 + channel] = _exposed(_blend(small, cell, channel), found[count, 6 + channel])
         count += found[count, 0] > 0
-    return indices[:count].copy(), found[:count].copy()
+    return indices[:count], found[:count]
 
 
-@cached_njit(nogil=True, fastmath=True)
+@cached_njit(nogil=True)
+def add_verdicts(sums: np.ndarray, best: np.ndarray, indices: np.ndarray, found: np.ndarray) -> None:
+    """Add the weighted colours and the weights that `judge` found to `sums` (N, 4). `best` (N,) keeps the largest."""
+    for m in range(len(indices)):
+        n, weight = indices[m], found[m, 0]
+        for channel in range(3):
+            sums[n, channel] += weight * found[m, 1 + channel]
+        sums[n, 3], best[n] = sums[n, 3] + weight, max(best[n], weight)
+
+
+@cached_njit(nogil=True, fastmath=True, error_model="numpy")
 def add_photo(
     colors: np.ndarray,
     points: np.ndarray,
@@ -95,21 +105,23 @@ def add_photo(
 
 
 Vector = tuple[float, float, float]
-Cell = tuple[int, int, float, float]
+Cell = tuple[np.uint32, np.uint32, float, float]  # unsigned, so that Numba need not test for negative indices
+# Inlined by LLVM, as Numba's own inlining compiles a helper again at each call.
+_helper = njit(fastmath=True, error_model="numpy", forceinline=True)
 
 
-@njit(inline="always")
+@_helper
 def _exposed(level: float, gain: float) -> float:
     """With more light, under the response x / ⁴√(1 + (x / WHITE)⁴). So a gain neither clips nor tints a white."""
     return gain * level / np.sqrt(np.sqrt(1 + (gain**4 - 1) * (level / WHITE) ** 4))
 
 
-@njit(inline="always")
+@_helper
 def _row(values: np.ndarray, n: int) -> Vector:
     return values[n, 0], values[n, 1], values[n, 2]
 
 
-@njit(inline="always")
+@_helper
 def _transform(matrix: np.ndarray, point: Vector) -> Vector:
     u = matrix[0, 0] * point[0] + matrix[0, 1] * point[1] + matrix[0, 2] * point[2] + matrix[0, 3]
     v = matrix[1, 0] * point[0] + matrix[1, 1] * point[1] + matrix[1, 2] * point[2] + matrix[1, 3]
@@ -117,14 +129,14 @@ def _transform(matrix: np.ndarray, point: Vector) -> Vector:
     return u, v, z
 
 
-@njit(inline="always")
+@_helper
 def _project(matrix: np.ndarray, point: Vector) -> Vector:
     """u, v and z, which is 0 out of view."""
     u, v, z = _transform(matrix, point)
     return (u / z, v / z, z) if 0 <= u < z and 0 <= v < z else (0.0, 0.0, 0.0)
 
 
-@njit(inline="always")
+@_helper
 def _weight(
     point: Vector,
     normal: Vector,
@@ -149,14 +161,14 @@ def _weight(
     return cosine / (z * z) * _blend(clearance, _cell(clearance, u, v), 0) / 255
 
 
-@njit(inline="always")
+@_helper
 def _cell(image: np.ndarray, u: float, v: float) -> Cell:
     height, width = image.shape[0], image.shape[1]
     x, y = min(max(u * width - 0.5, 0.0), width - 1.0001), min(max(v * height - 0.5, 0.0), height - 1.0001)
-    return int(y), int(x), y - int(y), x - int(x)
+    return np.uint32(y), np.uint32(x), y - np.uint32(y), x - np.uint32(x)
 
 
-@njit(inline="always")
+@_helper
 def _blend(image: np.ndarray, cell: Cell, channel: int) -> float:
     row, column, down, right = cell
     upper = (1 - right) * image[row, column, channel] + right * image[row, column + 1, channel]

@@ -19,28 +19,29 @@ def rasterize(
     """
     depth = np.full((height, width), np.inf, dtype=np.float32)
     nearest = np.full((height, width), -1, dtype=np.int32)
+    bounds = _pixel_bounds(projected, height, width)
     for face in range(len(faces)):
-        a, b, c = (
-            _vertex(projected, faces[face, 0]),
-            _vertex(projected, faces[face, 1]),
-            _vertex(projected, faces[face, 2]),
-        )
-        if max(a[2], b[2], c[2]) < NEAR:
+        i, j, k = np.uint64(faces[face, 0]), np.uint64(faces[face, 1]), np.uint64(faces[face, 2])
+        left, right = min(bounds[i, 0], bounds[j, 0], bounds[k, 0]), max(bounds[i, 1], bounds[j, 1], bounds[k, 1])
+        top, bottom = min(bounds[i, 2], bounds[j, 2], bounds[k, 2]), max(bounds[i, 3], bounds[j, 3], bounds[k, 3])
+        if (left >= right) | (top >= bottom):  # as most faces are: out of view, or between pixel centres
             continue
-        left, right = _pixel_range(a, b, c, 0, width)
-        top, bottom = _pixel_range(a, b, c, 1, height)
-        if left >= right or top >= bottom:
-            continue
+        a, b, c = _vertex(projected, i), _vertex(projected, j), _vertex(projected, k)
+        if left < 0:  # it reaches behind the camera, and may cover any pixel
+            if _beside(a, b, c, np.int64(0), width) or _beside(a, b, c, np.int64(1), height):
+                continue
+            left, right, top, bottom = np.int32(0), np.int32(width), np.int32(0), np.int32(height)
         bc, ca, ab = _cross(b, c), _cross(c, a), _cross(a, b)
         volume = a[0] * bc[0] + a[1] * bc[1] + a[2] * bc[2]  # negative if the face turns to the camera
         if volume == 0 or (volume > 0 and not back_faces):
             continue
-        for row in range(top, bottom):
-            for column in range(left, right):
+        inverse = 1 / volume
+        for row in range(np.uint32(top), np.uint32(bottom)):
+            for column in range(np.uint32(left), np.uint32(right)):
                 u, v = column + 0.5, row + 0.5
-                share_a = (bc[0] * u + bc[1] * v + bc[2]) / volume
-                share_b = (ca[0] * u + ca[1] * v + ca[2]) / volume
-                share_c = (ab[0] * u + ab[1] * v + ab[2]) / volume
+                share_a = (bc[0] * u + bc[1] * v + bc[2]) * inverse
+                share_b = (ca[0] * u + ca[1] * v + ca[2]) * inverse
+                share_c = (ab[0] * u + ab[1] * v + ab[2]) * inverse
                 if min(share_a, share_b, share_c) >= 0:
                     z = 1 / (share_a + share_b + share_c)
                     if NEAR < z < depth[row, column]:
@@ -85,25 +86,31 @@ def _shares(projected: np.ndarray, i: int, j: int, k: int, u: float, v: float) -
     )
 
 
-@njit(inline="always")
+@njit
 def _vertex(projected: np.ndarray, index: int) -> Vector:
     return projected[index, 0], projected[index, 1], projected[index, 2]
 
 
-@njit(inline="always")
+@njit
 def _cross(a: Vector, b: Vector) -> Vector:
     return a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]
 
 
-@njit(inline="always")
-def _pixel_range(a: Vector, b: Vector, c: Vector, axis: int, size: int) -> tuple[int, int]:
-    """The pixels along one image axis whose centres the triangle may cover."""
-    if (
-        max(a[axis], b[axis], c[axis]) < 0
-        or min(a[axis] - size * a[2], b[axis] - size * b[2], c[axis] - size * c[2]) > 0
-    ):
-        return 0, 0
-    if min(a[2], b[2], c[2]) < NEAR:
-        return 0, size
-    ends = (a[axis] / a[2], b[axis] / b[2], c[axis] / c[2])
-    return int(np.ceil(max(min(ends) - 0.5, 0))), int(np.floor(min(max(ends) + 0.5, size)))
+@njit(error_model="numpy")
+def _pixel_bounds(projected: np.ndarray, height: int, width: int) -> np.ndarray:
+    """(V, 4): the first column from each vertex on and the first beyond it, then such rows; -1 behind the camera."""
+    bounds = np.empty((len(projected), 4), np.int32)
+    for index in range(len(projected)):
+        z = projected[index, 2]
+        for axis in range(2):
+            position = min(max(projected[index, axis] / max(z, NEAR), 0.0), height if axis else width)
+            bounds[index, 2 * axis] = np.int32(np.ceil(position - 0.5)) if z >= NEAR else -1
+            bounds[index, 2 * axis + 1] = np.int32(position + 0.5) if z >= NEAR else -1
+    return bounds
+
+
+@njit
+def _beside(a: Vector, b: Vector, c: Vector, axis: int, size: int) -> bool:
+    """Whether the triangle lies wholly beyond one of the frustum's two planes along this image axis."""
+    before = max(a[axis], b[axis], c[axis]) < 0
+    return before or min(a[axis] - size * a[2], b[axis] - size * b[2], c[axis] - size * c[2]) > 0

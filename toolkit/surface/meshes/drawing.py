@@ -8,6 +8,7 @@ import trimesh
 from toolkit.common.files import write_json
 from toolkit.common.results import writing_result
 from toolkit.images import save_panels
+from toolkit.images.threads import read_ahead
 from toolkit.surface.meshes.visibility import shaded_view
 from toolkit.surface.scenes.scene import Scene
 from toolkit.training.report.mesh_view import VIEWPOINT_FILE
@@ -23,7 +24,7 @@ def save_mesh_views(path: Path, mesh: trimesh.Trimesh, scene: Scene) -> None:
         zoom = _MESH_VIEW_WIDTH / max(frame.size)
         size = round(frame.size[0] * zoom), round(frame.size[1] * zoom)
         cameras[f"from {frame.name}"] = (frame.intrinsics * [[zoom], [zoom], [1]], frame.camera_to_world, size)
-    pictures = {label: shaded_view(mesh, *camera) for label, camera in cameras.items()}
+    pictures = dict(zip(cameras, read_ahead(lambda camera: shaded_view(mesh, *camera), cameras.values()), strict=True))
     with writing_result(path, "views of a mesh") as partial:
         save_panels(partial, [{label: pair[kind] for label, pair in pictures.items()} for kind in range(2)])
     save_viewpoint(path.with_name(VIEWPOINT_FILE), scene)

@@ -14,7 +14,8 @@ from accelerate import Accelerator
 from scipy.spatial import KDTree
 
 from toolkit.common.errors import InputError
-from toolkit.common.sharing import on_main_process, share_work
+from toolkit.common.progress_bars import progress_bar
+from toolkit.common.sharing import on_main_process, place_among_processes, share_work
 from toolkit.surface.fields.fused_start import FusedField
 from toolkit.surface.fields.heads import RadianceField
 from toolkit.surface.fields.sdf import SignedDistanceField
@@ -80,7 +81,10 @@ def export_mesh(
     elif earlier is not None:
         take_colors(mesh, cell, earlier, scene)
 
-    placed = mesh.copy().apply_transform(scene.to_world)
+    # `mesh.copy()` would also work out a colour for each face.
+    colors = np.array(mesh.visual.vertex_colors)  # type: ignore[union-attr]
+    placed = trimesh.Trimesh(np.array(mesh.vertices), np.array(mesh.faces), vertex_colors=colors, process=False)
+    placed.apply_transform(scene.to_world)
     placed.vertex_normals = trimesh.unitize(mesh.vertex_normals @ np.linalg.inv(scene.to_world[:3, :3]))  # type: ignore[method-assign]
     on_main_process(accelerator, lambda: _write(path, placed, scene.has_photos))
     if views_path is not None:
@@ -123,13 +127,16 @@ def seen_surface(
 
     def shade(points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         points = points.to(device)
+        bar.update(place_among_processes(accelerator)[1])
         _, gradient, features = sdf(points)
         normal = F.normalize(gradient, dim=-1)
         head_on = radiance(torch.cat([points, normal, features], -1)[None, :, None], -normal[None], None)
         return (head_on.view(-1, 3) * 255).round().byte().cpu(), normal.cpu()
 
     chunks = torch.tensor(np.asarray(mesh.vertices), dtype=torch.float32).split(_VERTICES_PER_CHUNK)
-    colors, normals = (torch.cat(parts).numpy() for parts in zip(*share_work(accelerator, shade, chunks), strict=True))
+    with progress_bar(title="shading", total=len(chunks), leave=False, delay=2) as bar:
+        shaded = share_work(accelerator, shade, chunks)
+    colors, normals = (torch.cat(parts).numpy() for parts in zip(*shaded, strict=True))
     mesh.visual.vertex_colors = colors  # type: ignore[union-attr]
     mesh.vertex_normals = normals  # type: ignore[method-assign]
     return mesh, float(np.ptp(box, axis=0).max() / resolution)

@@ -1,17 +1,18 @@
 """The zero level set of a field as a welded mesh, one block of the lattice at a time."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 import trimesh
 from accelerate import Accelerator
 from scipy import sparse
 from skimage.measure import marching_cubes
 from torch import Tensor
 
+from toolkit.common.progress_bars import if_slow
 from toolkit.common.sharing import gather_parts, place_among_processes
 
 _BLOCK = 64  # cells per side
@@ -55,8 +56,8 @@ def _march(
     shared_faces: dict[tuple[int, ...], np.ndarray] = {}
     first = max(layers[0] - _BLOCK, 0)  # the layer before another process's slab is evaluated again, for its faces
     starts = range(first, layers[-1] + 1, _BLOCK), range(0, cells[1], _BLOCK), range(0, cells[2], _BLOCK)
-    for corner in itertools.product(*starts):
-        values = _evaluate_block(sdf, origin, corner, spacing).cpu().numpy()
+    for corner in if_slow(itertools.product(*starts), "meshing", math.prod(map(len, starts))):
+        values = _evaluate_block(sdf, origin, corner, spacing)
         # Two blocks may round their common face differently, which would leave cracks. The first one's counts.
         for axis in range(3):
             planes = np.moveaxis(values, axis, 0)
@@ -68,30 +69,62 @@ def _march(
                 shared_faces[(axis, *following)] = values.take(-1, axis)
         values = values[tuple(slice(count - start + 1) for start, count in zip(corner, cells, strict=True))]
         if corner[0] >= layers[0] and values.min() < 0 < values.max():
-            vertices, faces, _, _ = marching_cubes(values, 0.0)
+            vertices, faces, _, _ = marching_cubes(values, 0.0, mask=_near_crossings(values))
             yield vertices.astype(np.float64) + corner, faces
 
 
-def _evaluate_block(sdf: Callable[[Tensor], Tensor], origin: Tensor, corner: tuple[int, ...], spacing: float) -> Tensor:
+def _evaluate_block(
+    sdf: Callable[[Tensor], Tensor], origin: Tensor, corner: tuple[int, ...], spacing: float
+) -> np.ndarray:
     """(65, 65, 65) values: exact near the surface, interpolated from a coarser lattice elsewhere."""
-    first = torch.tensor(corner, device=origin.device)
-    stride = _COARSEST_STRIDE
-    steps = torch.arange(0, _BLOCK + 1, stride, device=origin.device)
-    values = sdf(origin + spacing * (first + torch.cartesian_prod(steps, steps, steps))).view((len(steps),) * 3)
+
+    def evaluate(indices: np.ndarray, side: int) -> np.ndarray:
+        """At flat indices (N,) into a lattice of side³ points over the block."""
+        rows = indices // side
+        places = zip(corner, (rows // side, rows % side, indices - rows * side), strict=True)
+        cells = np.stack([start + _BLOCK // (side - 1) * place for start, place in places], 1, dtype=np.float32)
+        return sdf(origin + spacing * torch.from_numpy(cells).to(origin.device)).flatten().float().cpu().numpy()
+
+    stride, side = _COARSEST_STRIDE, _BLOCK // _COARSEST_STRIDE + 1
+    values = evaluate(np.arange(side**3), side).reshape(side, side, side)
     while stride > 1:
-        values = F.interpolate(values[None, None], 2 * len(values) - 1, mode="trilinear", align_corners=True)[0, 0]
-        near = values.abs() < _REACH * stride * spacing
+        values = _upsampled(values)
+        near = np.abs(values) < _REACH * stride * spacing
         near[::2, ::2, ::2] = False
         stride //= 2
-        if len(indices := near.nonzero()):
-            values[near] = sdf(origin + spacing * (first + stride * indices))
+        if len(indices := np.flatnonzero(near)):
+            values.ravel()[indices] = evaluate(indices, len(values))
     # A value of zero would put several vertices on one lattice point, and triangles of no area between them.
-    return torch.where(values.abs() < 1e-3 * spacing, 1e-3 * spacing, values)
+    values[np.abs(values) < 1e-3 * spacing] = 1e-3 * spacing
+    return values
+
+
+def _upsampled(values: np.ndarray) -> np.ndarray:
+    """With the mean of each two neighbours between them, along all three axes."""
+    for axis in (2, 1, 0):  # the last axis is the slowest to fill, so it goes first, while there are few values
+        coarse, shape = np.moveaxis(values, axis, 0), list(values.shape)
+        shape[axis] = 2 * shape[axis] - 1
+        values = np.empty(shape, values.dtype)
+        fine = np.moveaxis(values, axis, 0)
+        fine[::2], fine[1::2] = coarse, (coarse[:-1] + coarse[1:]) / 2
+    return values
+
+
+def _near_crossings(values: np.ndarray) -> np.ndarray:
+    """True at least at all corners of the cells whose signs differ. Marching cubes is slow to pass over the others."""
+    near_solid, near_free = values <= 0, values > 0
+    for near in (near_solid, near_free):
+        flat = near.reshape(-1)
+        for step in near.strides:  # what wraps around a row only marks a few more
+            flat[:-step] |= flat[step:].copy()
+            flat[step:] |= flat[:-step].copy()
+    return near_solid & near_free
 
 
 def _weld(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Only vertices on block faces can repeat, so this sorts a twentieth of what trimesh's merging would."""
-    on_seam = np.flatnonzero((vertices % _BLOCK == 0).any(1))
+    x, y, z = (np.rint(vertices / _BLOCK) * _BLOCK == vertices).T
+    on_seam = np.flatnonzero(x | y | z)
     _, first, inverse = np.unique(vertices[on_seam], axis=0, return_index=True, return_inverse=True)
     twin = np.arange(len(vertices))
     twin[on_seam] = on_seam[first[inverse.ravel()]]
@@ -101,10 +134,10 @@ def _weld(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 def keep_faces(mesh: trimesh.Trimesh, kept: np.ndarray) -> trimesh.Trimesh:
     """A new mesh of the faces where `kept` (F,) is true, and their vertices."""
-    faces = np.asarray(mesh.faces)[kept]
+    faces = np.asarray(mesh.faces).compress(kept, 0)
     used = np.zeros(len(mesh.vertices), dtype=bool)
     used[faces] = True
-    return trimesh.Trimesh(np.asarray(mesh.vertices)[used], (np.cumsum(used) - 1)[faces], process=False)
+    return trimesh.Trimesh(np.asarray(mesh.vertices).compress(used, 0), (np.cumsum(used) - 1)[faces], process=False)
 
 
 def component_labels(mesh: trimesh.Trimesh) -> np.ndarray:

@@ -15,9 +15,8 @@ _MAX_HOLE = 20  # the side of the largest hole that stays closed, in cells
 def guessed_faces(mesh: trimesh.Trimesh, start: DistanceLattice) -> np.ndarray:
     """(F,) bool: large patches that are far from all that was measured, and that training did not grow."""
     vertices, faces, reach = np.asarray(mesh.vertices), np.asarray(mesh.faces), _REACH * start.cell
-    far = np.isinf(
-        KDTree(torch.cat([start.surface, start.thin]).cpu().numpy()).query(vertices, distance_upper_bound=reach)[0]
-    )
+    tree = KDTree(torch.cat([start.surface, start.thin]).cpu().numpy())
+    far = np.isinf(tree.query(vertices, distance_upper_bound=reach, workers=torch.get_num_threads())[0])
     at_start = start(torch.tensor(vertices[far], dtype=torch.float32, device=start.surface.device))[0]
     far[far] = (at_start.abs() < reach).cpu()
     guessed = far[faces].any(1)

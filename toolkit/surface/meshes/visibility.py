@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import trimesh
 from accelerate import Accelerator
-from scipy import ndimage
 
 from toolkit.common.sharing import gather_parts, place_among_processes
-from toolkit.images.threads import read_ahead
+from toolkit.images.threads import in_threads
 from toolkit.surface.kernels.caching import cached_njit
 from toolkit.surface.kernels.painting import look_up
 from toolkit.surface.kernels.raster import NEAR, interpolate, rasterize
 from toolkit.surface.scenes.depth_maps import pixel_directions
+from toolkit.surface.scenes.filters import extreme_nearby
 from toolkit.surface.scenes.frames import Frame
 
 _LONGEST_SIDE = 640
@@ -35,18 +35,23 @@ def seen_faces(
         projected = project(vertices, intrinsics, frame.camera_to_world)
         depth, _ = rasterize(projected, faces, height, width, True)
         # A slanted surface changes depth within a pixel, so the farthest depth nearby is what hides a vertex.
-        depth = ndimage.maximum_filter(depth, size=3)
-        x, y, z = projected.T
-        candidates = np.flatnonzero(
-            (seen < views) & (z > NEAR) & (x >= 0) & (x < width * z) & (y >= 0) & (y < height * z)
-        )
-        x, y, z = projected[candidates].T
-        rows, columns = (y / z).astype(int).clip(max=height - 1), (x / z).astype(int).clip(max=width - 1)
-        return candidates[z <= depth[rows, columns] + tolerance]
+        return _unhidden(projected, extreme_nearby(depth, np.maximum), float(tolerance))
 
-    for found in read_ahead(look, frames[rank::processes]):
-        seen[found] += 1
-    return (np.sum(gather_parts(accelerator, [seen]), axis=0) >= views)[faces].any(1)
+    for found in in_threads(look, frames[rank::processes], "culling"):
+        seen += found
+    a, b, c = (np.sum(gather_parts(accelerator, [seen]), axis=0) >= views)[faces].T
+    return a | b | c
+
+
+@cached_njit(nogil=True, error_model="numpy")
+def _unhidden(projected: np.ndarray, depth: np.ndarray, tolerance: float) -> np.ndarray:
+    """(V,) bool: vertices that are in view, and at most `tolerance` behind the `depth` (H, W)."""
+    found, (height, width) = np.empty(len(projected), np.bool_), depth.shape
+    for index in range(len(projected)):
+        x, y, z = projected[index, 0], projected[index, 1], projected[index, 2]
+        inside = z > NEAR and 0 <= x < width * z and 0 <= y < height * z
+        found[index] = inside and z <= depth[min(int(y / z), height - 1), min(int(x / z), width - 1)] + tolerance
+    return found
 
 
 def shaded_view(
@@ -59,11 +64,10 @@ def shaded_view(
     vertices, faces = np.asarray(mesh.vertices), np.asarray(mesh.faces)
     projected = project(vertices, intrinsics, camera_to_world)
     _, nearest = rasterize(projected, faces, *size, False)
-    corners = faces[nearest]  # (H, W, 3)
-    a, b, c = np.moveaxis(vertices[corners], 2, 0)
+    a, b, c = (vertices.take(corners, 0) for corners in np.moveaxis(faces.take(nearest, 0), 2, 0))  # (H, W, 3)
     normals = trimesh.unitize(np.cross(b - a, c - a).reshape(-1, 3) * 1e6).reshape(a.shape) @ camera_to_world[:3, :3]
     rays = pixel_directions(intrinsics, size)
-    headlight = -(normals * rays).sum(-1) / np.linalg.norm(rays, axis=-1)
+    headlight = -np.einsum("hwi,hwi->hw", normals, rays) / np.sqrt(np.einsum("hwi,hwi->hw", rays, rays))
     key_light = (normals @ [-0.45, -0.75, -0.48]).clip(min=0)
     clay = (0.2 + 0.35 * headlight + 0.5 * key_light)[..., None] * [0.95, 0.93, 0.88]
     return np.where((nearest < 0)[..., None], 1.0, clay), colors_at(mesh, projected, nearest)

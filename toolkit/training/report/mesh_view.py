@@ -119,11 +119,13 @@ def simplify(
     )
     # A surface keeps about three faces for each cell's worth of area.
     cell = max(math.sqrt(3 * mean_area * len(faces) / max_faces), np.ptp(vertices) / 2**20, 1e-30)
+    offsets = vertices - [column.min() for column in vertices.T]
     while True:
-        places = ((vertices - vertices.min(0)) / cell).astype(np.int64)
+        places = (offsets / cell).astype(np.int64)
         _, merged, counts = np.unique(places @ [2**42, 2**21, 1], return_inverse=True, return_counts=True)
         kept = merged[faces]
-        kept = kept[(kept != np.roll(kept, 1, axis=1)).all(1)]
+        a, b, c = kept.T
+        kept = kept.compress((a != b) & (b != c) & (c != a), 0)
         if len(kept) <= max_faces:
             break
         cell *= 1.2

@@ -8,8 +8,8 @@ import trimesh
 from scipy.spatial import KDTree
 
 from toolkit.common.progress_bars import progress_bar
-from toolkit.images.threads import read_ahead
-from toolkit.surface.kernels.painting import add_photo, judge
+from toolkit.images.threads import in_threads, read_ahead
+from toolkit.surface.kernels.painting import add_photo, add_verdicts, judge
 from toolkit.surface.meshes.coloring.agreement import make_agree
 from toolkit.surface.meshes.coloring.photos import Photo, look_at
 from toolkit.surface.scenes.frames import Frame, resize_map
@@ -28,7 +28,8 @@ class Painter:
         chosen = np.linspace(0, len(frames) - 1, min(len(frames), MAX_PHOTOS)).round().astype(int)
         vertices, faces = np.asarray(mesh.vertices), np.asarray(mesh.faces)
         samples = min(_FITTED_POINTS // (1 if align else 3), len(vertices)) // len(chosen) + 1
-        looks = read_ahead(partial(look_at, vertices, faces, samples=samples), [frames[index] for index in chosen])
+        look = partial(look_at, vertices, faces, samples=samples)
+        looks = in_threads(look, [frames[index] for index in chosen], "reading photos")
         self.photos, points, seen_faces = zip(*looks, strict=True)
         self.cell, self._distance = cell, float(np.median([photo.distance for photo in self.photos]))
         normals = mesh.vertex_normals[faces[np.concatenate(seen_faces), 0]]
@@ -60,17 +61,16 @@ class Painter:
         judged = partial(self._judged, points[middles], _floats(normals[middles]), self.cell + error)
 
         sums, best = np.zeros((len(spans), 4)), np.zeros(len(spans), np.float32)
-        for patches, found in read_ahead(judged, self.photos):
-            sums[patches] += found[:, :1] * np.insert(found[:, 1:4], 3, 1, axis=1)
-            best[patches] = np.maximum(best[patches], found[:, 0])
+        for patches, found in in_threads(judged, self.photos, "judging photos"):
+            add_verdicts(sums, best, patches, found)
         expected = (sums[:, :3] / sums[:, 3:].clip(min=1e-300)).astype(np.float32)
 
         def read(photo: Photo) -> tuple[Photo, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
             patches, found = judged(photo)
             good = found[:, 0] > _NEGLIGIBLE ** (1 / selectivity) * best[patches]
-            patches, found = patches[good], found[good]
+            patches, found = patches[good], found.compress(good, 0)
             # A photo that differs from the others shows something else there: a reflection, or what the mesh lacks.
-            misses = found[:, 1:4] - expected[patches]
+            misses = found[:, 1:4] - expected.take(patches, 0)
             doubt = 1 + np.einsum("mc,mc->m", misses, misses) / (3 * _OUTLIER**2)
             weights = (found[:, 0] / best[patches] / doubt) ** selectivity
             return photo, patches, weights, found[:, 4:].copy(), _pixels(photo, spacing)
@@ -78,7 +78,7 @@ class Painter:
         colors, totals = np.zeros((len(points), 3), np.float32), np.zeros(len(spans), np.float32)
         pictures = progress_bar(read_ahead(read, self.photos), "colours", total=len(self.photos), leave=False)
         for photo, patches, weights, corrections, pixels in pictures:
-            add_photo(colors, points, spans[patches], weights, corrections, photo.sight.projection, pixels)
+            add_photo(colors, points, spans.take(patches, 0), weights, corrections, photo.sight.projection, pixels)
             totals[patches] += weights
         totals = np.repeat(totals, spans[:, 1] - spans[:, 0])
         colors /= totals[:, None].clip(min=1e-37)

@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage, sparse
+from scipy import sparse
 
+from toolkit.common.progress_bars import if_slow
 from toolkit.images.threads import read_ahead
 from toolkit.surface.kernels.painting import WHITE, look_up, observe
 from toolkit.surface.meshes.coloring.photos import Photo
+from toolkit.surface.scenes.filters import blurred
 
 _BLURS = (0.012, 0.008, 0.005, 0.003, 0.002)  # of each round, as shares of a photo's longer side
 _STEPS_PER_BLUR = 2
@@ -39,7 +41,7 @@ def make_agree(photos: Sequence[Photo], points: np.ndarray, normals: np.ndarray,
         return
     photos, sightings = zip(*pairs, strict=True)
     _even_exposures(photos, sightings, len(points))
-    for blur in _BLURS if align else ():
+    for blur in if_slow(_BLURS if align else (), "aligning photos"):
         slopes = list(read_ahead(functools.partial(_grey_and_slopes, blur=blur), photos))
         for _ in range(_STEPS_PER_BLUR):
             _align(photos, sightings, slopes, len(points))
@@ -126,13 +128,17 @@ def _level(photos: Sequence[Photo], sightings: Sequence[_Sightings], count: int)
     # Outliers must count as little in the means as in the gains, or a dark one would darken all photos.
     trusts = [_trust(means[seen.points] - own) for seen, own in zip(sightings, logs, strict=True)]
     means = _means(logs, [seen._replace(weights=trust) for seen, trust in zip(sightings, trusts, strict=True)], count)
-    for (photo, seen), own, trust in zip(pairs, logs, trusts, strict=True):
+
+    def step(index: int) -> None:
+        (photo, seen), own, trust = pairs[index], logs[index], trusts[index]
         gaps, cells = means[seen.points] - own, photo.log_gains[..., 0].size
         totals = np.bincount(seen.cells, trust, cells)
         pulls = np.column_stack([np.bincount(seen.cells, trust * gap, cells) for gap in gaps.T])
         stiffness = _GAIN_STIFFNESS * totals.mean() * _membrane(*photo.log_gains.shape[:2])
         pulls -= stiffness @ photo.log_gains.reshape(cells, 3)
         photo.log_gains += np.linalg.solve(np.diag(totals) + stiffness, pulls).reshape(photo.log_gains.shape)
+
+    list(read_ahead(step, range(len(photos))))
 
 
 def _grey_and_slopes(photo: Photo, blur: float) -> np.ndarray:
@@ -141,7 +147,7 @@ def _grey_and_slopes(photo: Photo, blur: float) -> np.ndarray:
     pixels = blur * max(grey.shape)
     if pixels > 1.8 and not (grey.shape[0] % 2 or grey.shape[1] % 2):
         grey, pixels = (grey[::2, ::2] + grey[1::2, ::2] + grey[::2, 1::2] + grey[1::2, 1::2]) / 4, pixels / 2
-    grey = ndimage.gaussian_filter(grey, max(pixels, 0.6), truncate=2.5)
+    grey = blurred(grey, max(pixels, 0.6), truncate=2.5)
     along_v, along_u = np.gradient(grey, 1 / grey.shape[0], 1 / grey.shape[1])
     return np.stack([grey, along_u, along_v], -1).astype(np.float32)
 

@@ -8,6 +8,7 @@ from scipy import ndimage
 from toolkit.surface.kernels.painting import Sight
 from toolkit.surface.kernels.raster import rasterize
 from toolkit.surface.meshes.visibility import project
+from toolkit.surface.scenes.filters import blurred
 from toolkit.surface.scenes.frames import Frame, resize_map
 from toolkit.surface.scenes.lens import resized
 
@@ -34,7 +35,8 @@ class Photo:
 
     def blurred(self, pixels: float) -> np.ndarray:
         """(H, W, 4): the colours and their usability."""
-        return np.concatenate([ndimage.gaussian_filter(self.rgb, (pixels, pixels, 0), truncate=2), self.usability], -1)
+        channels = (blurred(self.rgb[..., channel].astype(np.float32), pixels, truncate=2) for channel in range(3))
+        return np.stack([*(np.rint(values).astype(np.uint8) for values in channels), self.usability[..., 0]], -1)
 
 
 def look_at(
@@ -80,7 +82,7 @@ def _clearance(depth: np.ndarray) -> np.ndarray:
 def _usability(usable: np.ndarray) -> np.ndarray:
     rows, columns = (np.minimum(np.arange(side) + 0.5, side - 0.5 - np.arange(side)) for side in usable.shape)
     border = 0.05 + 0.95 * (np.minimum(rows[:, None], columns) / (_BORDER_RAMP * max(usable.shape))).clip(max=1)
-    return _as_bytes(border * _ramp(ndimage.minimum_filter(usable, 3), _SILHOUETTE_RAMP))
+    return _as_bytes(border if usable.all() else border * _ramp(ndimage.minimum_filter(usable, 3), _SILHOUETTE_RAMP))
 
 
 def _ramp(inside: np.ndarray, share: float) -> np.ndarray:
