@@ -84,4 +84,4 @@ def rank_correlation(a: np.ndarray, b: np.ndarray) -> float:
         if len(ties) < 2:
             return 0.0
         ranks.append((np.cumsum(ties) - ties / 2)[group])
-    return np.corrcoef(ranks).item(1)
+    return float(np.ravel(np.corrcoef(ranks))[1])
