@@ -12,6 +12,7 @@ TRUTH and THRESHOLD are as for reconstruction.py. OUT is a new folder. All kerne
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -93,7 +94,8 @@ def compare_presets(released: Path, scene: Scene, presets: list[str], out: Path)
     def train(root: Path, preset: str, folder: Path, *words: str) -> float:
         launch = "-m", "accelerate.commands.launch", "--num_processes=1", "recipes/ndsdf.py"
         settings = f"configs/ndsdf/{preset}.yaml", f"data.path={scene.path}", f"run.dir={folder}", *words
-        return seconds_of(root, *launch, *settings, cache=folder.with_suffix(".cache"))  # no corrected priors in it
+        shutil.rmtree(out / "cache/plainloop", ignore_errors=True)  # the corrected priors; matplotlib's fonts stay
+        return seconds_of(root, *launch, *settings, cache=out / "cache")
 
     def note(name: str, seconds: float, mesh: Path) -> None:
         points[name] = seconds, score(mesh, scene.truth, scene.threshold)["fscore"]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from toolkit.images.threads import in_threads
 from toolkit.surface.cameras.rays import Rays, camera_directions, intersect_box, intersect_sphere, rotate
 from toolkit.surface.kernels.fusing import as_array, can_fuse, step_kernels
 from toolkit.surface.scenes.scene import Scene
@@ -91,8 +91,8 @@ class Views:
                 if (values := getattr(maps, name)) is not None:
                     packed[first : first + math.prod(frame.size)] = torch.tensor(values).flatten(0, 1)
 
-        with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
-            list(pool.map(pack, frames, np.cumsum([0, *counts]).tolist()))
+        firsts = np.cumsum([0, *counts]).tolist()
+        list(in_threads(lambda index: pack(frames[index], firsts[index]), range(len(frames)), "loading pixels"))
 
     def __len__(self) -> int:
         return len(self.frames)

@@ -1,0 +1,10 @@
+# A first look at a room, in about half a minute on two CPU cores.
+steps: 200
+optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}
+eval_every: null
+preview_downscale: 4
+data:
+  fusion: {max_cells: 150000}
+mesh:
+  cell_size: auto
+  resolution: 128  # without depth to fuse
