@@ -62,7 +62,7 @@ def compare_help(released: Path) -> None:
         print(f"{name:28}{median(each[name] - each['imports'] for each in rounds):6.2f} s")
 
 
-def compare_steps(released: Path, scene: Path, out: Path) -> None:
+def compare_steps(released: Path, scene: Path, also: list[str], out: Path) -> None:
     """With all levels and mechanisms on. From a sphere, a step has the same terms as the released one."""
 
     def read(process: subprocess.Popen[str]) -> float:
@@ -72,6 +72,7 @@ def compare_steps(released: Path, scene: Path, out: Path) -> None:
     common = released / "configs/ndsdf/quick.yaml", f"data.path={scene}", "levels_end=0", "deflection.anneal_end=0"
     sphere = "data.fusion.enabled=false", "data.priors.correct=false"
     versions = {"released": (released, ()), "now, from a sphere": (ROOT, sphere), "now, from fusion": (ROOT, ())}
+    versions |= {f"with {word}": (ROOT, (word,)) for word in also}
     processes = {}
     for index, (name, (root, words)) in enumerate(versions.items()):
         processes[name] = start(root, ROOT / "benchmarks/paced_training.py", *common, *words, f"run.dir={out}/{index}")
@@ -137,6 +138,7 @@ def main() -> None:
     parser.add_argument("--scene", nargs=3, action="append", required=True, metavar=("SCENE", "TRUTH", "THRESHOLD"))
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, metavar="PART")
     parser.add_argument("--presets", nargs="+", default=["draft", "quick", "cpu"], help="(%(default)s)")
+    parser.add_argument("--also", nargs="+", default=[], metavar="key=value", help="time a step with each of these too")
     parser.add_argument("--released", default=RELEASED, help="the commit to compare with (%(default)s)")
     arguments = parser.parse_args()
     out = arguments.out.absolute()
@@ -155,7 +157,7 @@ def main() -> None:
     if "help" in arguments.only:
         compare_help(released)
     if "step" in arguments.only:
-        compare_steps(released, scenes[0].path, out / "steps")
+        compare_steps(released, scenes[0].path, arguments.also, out / "steps")
     if "presets" in arguments.only:
         folders = (out / f"scene-{index}" for index in range(len(scenes)))
         results = {scene: compare_presets(released, scene, arguments.presets, next(folders)) for scene in scenes}
