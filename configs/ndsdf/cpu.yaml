@@ -1,5 +1,6 @@
 # A room within about 10 minutes on two CPU cores.
 steps: 5000
+batch_size: 16
 optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}
 eval_every: 2500
 data:
@@ -7,4 +8,4 @@ data:
 mesh:
   cell_size: auto
   resolution: 384  # without depth to fuse
-formerly: {steps: 7000}  # a stored run of that length keeps it
+formerly: {steps: 7000, batch_size: 8}  # a stored run with these keeps them

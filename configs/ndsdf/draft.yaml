@@ -1,5 +1,5 @@
 # A first look at a room, in about half a minute on two CPU cores.
-steps: 200
+steps: 150
 optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}
 eval_every: null
 preview_downscale: 4
@@ -8,3 +8,4 @@ data:
 mesh:
   cell_size: auto
   resolution: 128  # without depth to fuse
+run: {trackers: []}

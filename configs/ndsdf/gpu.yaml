@@ -1,4 +1,4 @@
-# A full-size room on one GPU: 16 times the rays of the CPU presets, and four times their resolution.
+# A full-size room on one GPU: 8 times the rays of the CPU presets, and four times their resolution.
 steps: 10000
 batch_size: 16
 rays_per_image: 512

@@ -81,7 +81,8 @@ def test_a_stored_room_resumes_by_its_preset_or_from_python_as_it_was_trained(mo
     expected = pytest.approx(json.loads(Path("losses.json").read_text()), rel=1e-3)
     assert [row["loss"] for row in metric_rows("run")] == expected
 
-    monkeypatch.setattr(layers, "_saved_settings", lambda *_: {"steps": "7000"})
+    monkeypatch.setattr(layers, "_saved_settings", lambda *_: {"steps": "7000", "batch_size": "8"})
     cfg = layers.load_config(ndsdf.Config, ["cpu.yaml", "run.dir=run"])
-    assert (cfg.steps, cfg.data.fusion.max_cells, cfg.mesh.cell_size) == (7000, 300_000, None)
-    assert layers.load_config(ndsdf.Config, ["quick.yaml", "run.dir=run"]).steps == 1000, "that is another preset"
+    assert (cfg.steps, cfg.batch_size, cfg.sampler.min_weight) == (7000, 8, 0)
+    assert (cfg.data.fusion.max_cells, cfg.mesh.cell_size) == (300_000, None)
+    assert layers.load_config(ndsdf.Config, ["quick.yaml", "run.dir=run"]).steps == 1500, "that is another preset"

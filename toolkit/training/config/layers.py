@@ -31,7 +31,7 @@ from toolkit.training.settings import (
 
 ConfigT = TypeVar("ConfigT", bound=RecipeConfig)
 _OVERRIDE = re.compile(r"([\w.\-]+)=(.*)", re.DOTALL)
-_FORMERLY = "formerly."  # the section in which a preset lists the value, or the values, that it had before
+_FORMERLY = "formerly."  # the section in which a preset lists the values that a release gave it
 _SAVED = "In the run's saved settings: "
 
 
@@ -179,9 +179,7 @@ def _newer_than(saved: dict[str, Any], preset: Path, config: type[RecipeConfig])
         if preset.name in (each.name for each in presets_of(config))
         else set()
     )
-    return added | {
-        key for key, text in earlier.items() if str(saved.get(key)) in (text if isinstance(text, list) else [text])
-    }
+    return added | {key for key, text in earlier.items() if str(saved.get(key)) == text}
 
 
 def as_stored(cfg: ConfigT) -> ConfigT:
