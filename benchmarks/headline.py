@@ -71,8 +71,9 @@ def compare_steps(released: Path, scene: Path, also: list[str], out: Path) -> No
 
     common = released / "configs/ndsdf/quick.yaml", f"data.path={scene}", "levels_end=0", "deflection.anneal_end=0"
     sphere = "data.fusion.enabled=false", "data.priors.correct=false"
-    versions = {"released": (released, ()), "now, from a sphere": (ROOT, sphere), "now, from fusion": (ROOT, ())}
-    versions |= {f"with {word}": (ROOT, (word,)) for word in also}
+    now = {"now, from a sphere": sphere, "now, from fusion": (), **{f"with {word}": (word,) for word in also}}
+    versions: dict[str, tuple[Path, list[str]]] = {"released": (released, [])}
+    versions |= {name: (ROOT, ["sampler.min_weight=0.001", *words]) for name, words in now.items()}
     processes = {}
     for index, (name, (root, words)) in enumerate(versions.items()):
         processes[name] = start(root, ROOT / "benchmarks/paced_training.py", *common, *words, f"run.dir={out}/{index}")

@@ -2,6 +2,7 @@
 steps: 5000
 batch_size: 16
 optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}
+sampler: {min_weight: 0.001}
 eval_every: 2500
 data:
   fusion: {max_cells: 600000}

@@ -1,6 +1,7 @@
 # A first look at a room, in about half a minute on two CPU cores.
 steps: 150
 optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}
+sampler: {min_weight: 0.001}
 eval_every: null
 preview_downscale: 4
 data:

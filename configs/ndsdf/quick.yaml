@@ -2,6 +2,7 @@
 steps: 1500
 batch_size: 16
 optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}
+sampler: {min_weight: 0.001}
 eval_every: null
 preview_downscale: 2
 mesh:

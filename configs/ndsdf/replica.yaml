@@ -16,7 +16,7 @@ grid: {levels: 16, finest: 2048, log2_rows: 19, interpolation: smoothstep}
 sdf: {width: 256, depth: 2, features: 256, octaves: 6, activation: softplus, gradient: 4-tap}
 radiance: {width: 256, depth: 2, code_size: 32}
 density: {final_beta: null}
-sampler: {kind: error_bounded, min_weight: 0}
+sampler: {kind: error_bounded}
 deflection:
   head: {width: 256, depth: 2, code_size: 8}
   anneal_end: 0.2

@@ -15,7 +15,7 @@ grid: {levels: 16, finest: 2048, log2_rows: 19, interpolation: smoothstep}
 sdf: {width: 256, depth: 2, features: 256, octaves: 7, activation: softplus, gradient: 4-tap}
 radiance: {width: 256, depth: 2, code_size: 32}
 density: {final_beta: null}
-sampler: {kind: error_bounded, min_weight: 0, error_bounded: {queries: 256}}
+sampler: {kind: error_bounded, error_bounded: {queries: 256}}
 deflection:
   head: {width: 256, depth: 2, code_size: 8}
   anneal_end: 0.2

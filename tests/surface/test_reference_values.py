@@ -57,7 +57,7 @@ def render(progress, quaternions=None, known_angles=None, kind="volsdf"):
     """The recipe's own forward pass, with the fields' outputs given."""
     given, _ = case("render_volsdf_train")
     density = {"kind": kind, "beta": 0.1 if kind == "volsdf" else 0.049787068, "final_beta": None}
-    room = make_room(steps=100, density=density, sampler={"min_weight": 0}, deflection={"anneal_end": 0.2})
+    room = make_room(steps=100, density=density, deflection={"anneal_end": 0.2})
     room.set_step(round(100 * progress))
     room.sdf = Given(Geometry(given["sdf"][None], given["gradient"][None], torch.zeros(1, 2, 5, 1)))
     room.radiance = Given(given["colour"][None])

@@ -7,7 +7,9 @@ import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.utils.parametrizations import _WeightNorm
 from torch.optim import Optimizer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -79,5 +81,37 @@ def mark_as_base_init(init: Callable[..., None]) -> None:
     init.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def linear_parameters(layer: nn.Module) -> tuple[Tensor | None, Tensor, Tensor] | None:
+    """The lengths and directions of a layer's weight norm, or None and its weight; then its bias.
+
+    None for anything but a linear layer with a bias, no hook and no other parametrization.
+    """
+    own: Any = layer._parameters
+    if has_hooks(layer) or own.get("bias") is None:
+        return None
+    if type(layer) is nn.Linear:
+        return (None, own["weight"], own["bias"]) if "weight" in own else None
+    if type(layer).__base__ is not nn.Linear or "parametrizations" not in layer._modules:
+        return None
+    weight = layer._modules["parametrizations"]._modules.get("weight")  # type: ignore[union-attr]
+    if weight is None or [(type(each), vars(each).get("dim")) for each in weight._modules.values()] != [
+        (_WeightNorm, 0)
+    ]:
+        return None
+    return weight._parameters["original0"], weight._parameters["original1"], own["bias"]  # type: ignore[return-value]
+
+
+def transforms_are_active() -> bool:
+    """Those of `torch.func`, or forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """A gradient that is batched for a vectorised Jacobian has none."""
+    return torch._C._has_storage(tensor)

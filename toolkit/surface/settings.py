@@ -179,8 +179,8 @@ class SamplerSettings(Settings):
     """The ray sampler: cached (the fastest), error_bounded (the paper's, for volsdf), hierarchical or occupancy."""
     samples_per_ray: PositiveInt | None = None
     """With occupancy: adapt the ray count, so that an image has this many times rays_per_image samples."""
-    min_weight: Annotated[float, Field(ge=0, le=0.05), Formerly(0.0)] = 0.001
-    """Samples of less weight add no colour or deflection to their ray, so a CPU need not shade them."""
+    min_weight: Annotated[float, Field(ge=0, le=0.05), Formerly(0.0)] = 0.0
+    """Samples of less weight add no colour or deflection to their ray, so a CPU need not shade them. Try 0.001."""
     cached: CachedSettings = CachedSettings()
     error_bounded: ErrorBoundedSettings = ErrorBoundedSettings()
     hierarchical: HierarchicalSettings = HierarchicalSettings()

@@ -7,6 +7,8 @@ import numba
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.nn.utils import parametrize
 
 from tests.helpers import assert_identical
 from toolkit import Noise, surface
@@ -79,7 +81,7 @@ OPERATIONS = {
         0,
         lambda: (uniform(S).sort().values, holed(uniform(1)), uniform(1, scale=0.2), uniform(1) + 1, uniform(3), 0.3),
     ),
-    "masked_mean": (surface.masked_mean, 1, lambda: (normal(), uniform() > 0.5, torch.tensor(0.4))),
+    "masked_mean": (surface.masked_mean, 1, lambda: (normal(), uniform() > 0.5, 0.4)),
     "masked_mean, of nothing": (surface.masked_mean, 1, lambda: (normal() / 0, uniform() > 1, torch.tensor(0.0))),
     "normal_error": (surface.normal_error, 2, lambda: (holed(units()), holed(units()))),
     "normal_change": (surface.normal_change, 2, lambda: (holed(normal(2, 3)), holed(normal(2, 3)))),
@@ -229,3 +231,68 @@ def test_the_thread_count_changes_no_bit_of_the_networks():
         torch.set_num_threads(threads)
         results.append(values_and_gradients(field, [points], list(field.parameters())) + values_and_gradients(*head))
     assert_identical(*results)
+
+
+def penalty(function, leaves):
+    """A function of the gradients of another."""
+
+    def squares(*arguments):
+        results = function(*arguments)
+        total = sum(each.sum() for each in ([results] if torch.is_tensor(results) else results))
+        gradients = torch.autograd.grad(total, leaves, create_graph=True, materialize_grads=True)
+        return sum(each.square().sum() for each in gradients)
+
+    return squares
+
+
+def test_the_fused_networks_have_second_derivatives():
+    composite, arguments, leaves = random_head(surface.RadianceField)
+    assert_as_plain(penalty(composite, leaves), arguments, leaves)
+    field, points = random_field(True), torch.rand(50, 3)
+    weights = [parameter for parameter in field.parameters() if parameter is not field.grid.table]
+    for function in (field, field.distance):
+        assert_as_plain(penalty(function, weights), [points], weights)
+
+
+def test_a_gradient_that_is_not_asked_for_does_not_reach_the_table():
+    field, points = random_field(True), torch.rand(50, 3)
+    field.grid.accumulates_in_place, field.grid.table.grad = True, torch.zeros_like(field.grid.table)
+    torch.autograd.grad(field(points).sdf.sum(), field.to_sdf.weight)
+    field.grid.table.requires_grad_(False)
+    field(points).sdf.sum().backward()
+    assert not field.grid.table.grad.any()
+
+
+def test_a_start_that_was_cast_gives_the_same_distances():
+    field, points = random_field(True), torch.rand(50, 3)
+    expected = field(points)
+    torch.testing.assert_close(field.float()(points), expected)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: parametrize.register_parametrization(layer, "weight", torch.nn.Tanh()),
+        lambda layer: parametrize.register_parametrization(layer, "bias", torch.nn.Tanh()),
+        lambda layer: torch.nn.Sequential(torch.nn.Tanh(), layer),
+        lambda layer: torch.nn.Linear(layer.in_features, layer.out_features, bias=False),
+        lambda layer: torch.nn.Linear(layer.in_features, layer.out_features + 1),
+        lambda layer: (layer.register_forward_hook(lambda _, inputs, out: 2 * out), layer)[1],
+    ],
+)
+def test_a_changed_layer_acts(change):
+    field, (composite, arguments, _) = random_field(True), random_head(surface.RadianceField)
+    field.to_features, arguments[0].layers[1] = change(field.to_features), change(arguments[0].layers[1])
+    assert_as_plain(field, [torch.rand(50, 3)], list(field.parameters()))
+    assert_as_plain(composite, arguments, list(arguments[0].parameters()))
+
+
+def test_function_transforms_pass_through_a_fused_operation():
+    a, b = units(), units()
+    torch.testing.assert_close(torch.vmap(surface.normal_error)(a, b), surface.normal_error(a, b))
+    across = torch.eye(3) - a[0, 0, :, None] * a[0, 0]
+    torch.testing.assert_close(torch.func.jacrev(surface.unit)(a[0, 0]), across)
+    torch.testing.assert_close(torch.autograd.functional.jacobian(surface.unit, a[0, 0], vectorize=True), across)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(surface.unit(forward_ad.make_dual(a[0, 0], b[0, 0]))).tangent
+    torch.testing.assert_close(tangent, across @ b[0, 0])

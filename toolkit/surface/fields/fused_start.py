@@ -68,8 +68,7 @@ class DistanceLattice(nn.Module):
     def forward(self, points: Tensor, gradient: bool = False) -> tuple[Tensor, Tensor | None]:
         """(N, 3) to distances (N,) and their gradients (N, 3). The points come last throughout, which vectorises."""
         if can_fuse(points) and can_fuse(self.values, dtype=torch.float16) and not needs_gradient(points):
-            distances, gradients = map(torch.from_numpy, self.look_up(points, gradient))
-            return distances, gradients if gradient else None
+            return self._fused(points, gradient)
         place = (points.T.contiguous().nan_to_num(0) - self._origin[:, None]) / self._block
         place = torch.minimum(place.clamp(min=0), self._ends[:, None])
         block = place.detach().floor()
@@ -88,14 +87,13 @@ class DistanceLattice(nn.Module):
             parts += [high - low] * gradient
         return self.cell * parts[0], (torch.stack(parts[1:], 1) * (zoom / BLOCK)[:, None] if gradient else None)
 
-    def look_up(self, points: Tensor, gradient: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The same on a CPU in one kernel, for (..., 3) points. Without `gradient` the second array is empty."""
-        flat = as_array(points).reshape(math.prod(points.shape[:-1]), 3)
+    def _fused(self, points: Tensor, gradient: bool) -> tuple[Tensor, Tensor | None]:
+        flat = as_array(points).reshape(points.shape[0], 3)
         distances, gradients = np.empty(len(flat), np.float32), np.empty((len(flat) * gradient, 3), np.float32)
         lattice = as_array(self.values).view(np.uint16), as_array(self.firsts), self._frame, BLOCK
         match_torch_threads()
         step_kernels("lattice").look_up(flat, *lattice, distances, gradients)
-        return distances, gradients
+        return torch.from_numpy(distances), torch.from_numpy(gradients) if gradient else None
 
 
 def _fill_empties(lattice: DistanceLattice, state: dict[str, Tensor], prefix: str, _: Any) -> None:
@@ -126,15 +124,15 @@ class FusedField(SignedDistanceField):
     def distance(self, points: Tensor) -> Tensor:
         if (gain := RESIDUAL_CELLS * self.cell) == math.inf:
             return super().distance(points)
-        if self._can_fuse(points):
-            return self._fused(points, False, self.start.look_up(points, False), gain)[0]
+        if fused := self._fused(points, False, self.start, gain):
+            return fused[0]
         return self.start(points.reshape(-1, 3))[0].view(points.shape[:-1]).add(super().distance(points), alpha=gain)
 
     def forward(self, points: Tensor, valid: Tensor | None = None) -> Geometry:
         if valid is not None or (gain := RESIDUAL_CELLS * self.cell) == math.inf:
             return super().forward(points, valid)  # which calls this again, on the valid points
-        if self._can_fuse(points) and not self._numerical:
-            return Geometry(*self._fused(points, True, self.start.look_up(points, True), gain))
+        if fused := self._fused(points, True, self.start, gain):
+            return Geometry(*fused)
         start, gradient = self.start(points.reshape(-1, 3), gradient=not self._numerical)
         residual, slope, features = super().forward(points)
         if gradient is not None:  # finite differences are of the sum already

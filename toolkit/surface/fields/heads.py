@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
-from toolkit.common.private_names import has_forward_hooks
-from toolkit.surface.fields.encodings import cubic_harmonics, unit, with_four_octaves
+from toolkit.common.private_names import has_hooks
+from toolkit.surface.fields.encodings import cubic_harmonics, with_four_octaves
 from toolkit.surface.fields.sdf import spread
-from toolkit.surface.kernels.fusing import can_fuse, is_small, layer_parameters, step_kernels
+from toolkit.surface.kernels.fusing import can_fuse, is_small, step_kernels, tiled_parameters
 
 
 class _Head(nn.Module):
@@ -38,28 +38,54 @@ class _Head(nn.Module):
             layers[-1].bias.copy_(torch.tensor(output_bias))
         self.layers = nn.ModuleList(map(weight_norm, layers))
         self._tiled = depth == 1 and is_small(max(self._split), width)
+        self._sizes = [(outputs, inputs) for inputs, outputs in pairwise(sizes)]
 
     def _encode(self, directions: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _with_codes(self, encoded: Tensor, images: Tensor | None) -> Tensor:
+    def _activate(self, outputs: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _ray_inputs(self, directions: Tensor, images: Tensor | None) -> Tensor:
+        encoded = self._encode(directions)
         if (codes := self.codes) is None:
             return encoded
         own = codes.new_zeros(1, codes.shape[1]) if images is None else codes[images]
         return torch.cat([encoded, own[:, None].expand(*encoded.shape[:2], -1)], -1)
 
-    def _run(self, samples: Tensor, directions: Tensor, images: Tensor | None, valid: Tensor | None) -> Tensor:
+    def _fused(
+        self, weights: Tensor, samples: tuple[Tensor, ...], directions: Tensor, images: Tensor | None, min_weight: float
+    ) -> Tensor | None:
+        """`composite_head` in one operation, or None if the kernel cannot stand in for this head."""
+        if not self._tiled or has_hooks(self) or torch.is_autocast_enabled("cpu"):
+            return None
+        parameters, per_ray = tiled_parameters(list(self.layers), self._sizes), self._ray_inputs(directions, images)
+        shapes = [
+            *((*weights.shape, size) for size in (3, 3, self._split[0] - 6)),
+            (*weights.shape[:-1], self._split[1]),
+        ]
+        if parameters is None or [x.shape for x in (*samples, per_ray)] != shapes or not can_fuse(per_ray):
+            return None
+
+        def plain(weights: Tensor, per_ray: Tensor, *samples: Tensor) -> Tensor:
+            return _weighted(weights, self._run(torch.cat(samples, -1), per_ray, None), min_weight)
+
+        options = float(min_weight), self._leak, isinstance(self, DeflectionField)
+        return step_kernels("heads").Composited.apply(plain, options, weights, per_ray, *samples, *parameters)
+
+    def _run(self, samples: Tensor, ray_inputs: Tensor, valid: Tensor | None) -> Tensor:
         first, *others = cast(Iterable[nn.Linear], self.layers)
         # Direction and code are the same along a ray, so their part of the first layer is computed once.
         sample_weight, ray_weight = first.weight.split(self._split, 1)
-        per_ray = F.linear(self._with_codes(self._encode(directions), images), ray_weight, first.bias)
+        per_ray = F.linear(ray_inputs, ray_weight, first.bias)
         if valid is None:
             hidden = (F.linear(samples, sample_weight) + per_ray[..., None, :]).flatten(0, -2)
         else:
             hidden = F.linear(samples[valid], sample_weight) + per_ray[valid.nonzero(as_tuple=True)[:-1]]
         for layer in others:
             hidden = layer(F.leaky_relu(hidden, self._leak) if self._leak else F.relu(hidden))
-        return (hidden.view(*samples.shape[:-1], -1) if valid is None else spread(hidden, valid)).to(samples.dtype)
+        outputs = hidden.view(*samples.shape[:-1], -1) if valid is None else spread(hidden, valid)
+        return self._activate(outputs.to(samples.dtype))
 
 
 class RadianceField(_Head):
@@ -77,10 +103,13 @@ class RadianceField(_Head):
             images: (B,) indices of training images, or None for a view that has no appearance code.
             valid: (B, R, S), if only some samples are to be evaluated.
         """
-        return self._run(samples, directions, images, valid).sigmoid()
+        return self._run(samples, self._ray_inputs(directions, images), valid)
 
     def _encode(self, directions: Tensor) -> Tensor:
         return cubic_harmonics(directions)
+
+    def _activate(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid()
 
 
 class DeflectionField(_Head):
@@ -97,10 +126,13 @@ class DeflectionField(_Head):
         self, samples: Tensor, directions: Tensor, images: Tensor | None, valid: Tensor | None = None
     ) -> Tensor:
         """Unit quaternions (B, R, S, 4), as (w, x, y, z). The arguments are those of `RadianceField`."""
-        return unit(self._run(samples, directions, images, valid))
+        return self._run(samples, self._ray_inputs(directions, images), valid)
 
     def _encode(self, directions: Tensor) -> Tensor:
         return with_four_octaves(directions)
+
+    def _activate(self, outputs: Tensor) -> Tensor:
+        return F.normalize(outputs, dim=-1)
 
 
 def composite_head(
@@ -116,13 +148,12 @@ def composite_head(
 
     `samples` are the positions, unit normals and features. On a CPU, a small head skips those that do not count.
     """
-    as_shipped = type(head) in (RadianceField, DeflectionField) and not has_forward_hooks(head)
-    if as_shipped and can_fuse(weights, *samples) and valid is None:
-        own = cast(_Head, head)
-        shapes = [*((*weights.shape, size) for size in (3, 3, own._split[0] - 6)), (*weights.shape[:-1], 3)]
-        if own._tiled and [x.shape for x in (*samples, directions)] == shapes and not torch.is_autocast_enabled("cpu"):
-            inputs = weights, own._with_codes(own._encode(directions), images), *samples
-            options = float(min_weight), own._leak, isinstance(own, DeflectionField)
-            return step_kernels("heads").Composited.apply(options, *inputs, *layer_parameters(*own.layers))
+    fits = type(head) in (RadianceField, DeflectionField) and valid is None and can_fuse(weights, *samples)
+    if fits and (result := cast(_Head, head)._fused(weights, samples, directions, images, min_weight)) is not None:
+        return result
+    return _weighted(weights, head(torch.cat(samples, -1), directions, images, valid), min_weight)
+
+
+def _weighted(weights: Tensor, values: Tensor, min_weight: float) -> Tensor:
     weights = weights.masked_fill(weights < min_weight, 0) if min_weight else weights
-    return (weights[..., None] * head(torch.cat(samples, -1), directions, images, valid)).sum(-2)
+    return (weights[..., None] * values).sum(-2)

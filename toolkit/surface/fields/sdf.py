@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Literal, NamedTuple, cast
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
-from toolkit.common.private_names import has_forward_hooks
 from toolkit.surface.fields.derivatives import finite_differences
 from toolkit.surface.fields.encodings import frequency_encoding, frequency_gradient
 from toolkit.surface.fields.hash_grid import HashGrid
-from toolkit.surface.kernels.fusing import can_fuse, is_small, layer_parameters, needs_gradient, step_kernels
+from toolkit.surface.kernels.fusing import can_fuse, is_small, needs_gradient, step_kernels, tiled_parameters
 
 _SOFTPLUS_SHARPNESS = 100
 
@@ -71,8 +70,9 @@ class SignedDistanceField(nn.Module):
             self.to_sdf.bias.fill_(-outwards * radius)
         self.hidden = nn.ModuleList(map(weight_norm, layers[:-1]))
         self.to_features = weight_norm(layers[-1])
-        simple = (depth, octaves, activation) == (1, 0, "relu") and type(grid) is HashGrid and grid.width > 0
+        simple = (depth, octaves, activation) == (1, 0, "relu") and grid.width > 0
         self._tiled = simple and is_small(encoded, width) and is_small(width, features)
+        self._sizes = [(width, encoded), (1, width), (features, width)]
 
     @torch.no_grad()
     def clear_space_around(self, points: Tensor, clearance: float = 0.1) -> int:
@@ -83,63 +83,79 @@ class SignedDistanceField(nn.Module):
 
     def distance(self, points: Tensor) -> Tensor:
         """(..., 3) to (...): the signed distance alone, at a fraction of the cost of `forward`."""
-        if self._can_fuse(points):
-            return self._fused(points, full=False)[0]
+        if fused := self._fused(points, full=False):
+            return fused[0]
         with _float32(points):
             flat = points.reshape(-1, 3)
-            hidden = encoding = self._encode(flat, self.grid(flat)[0])
-            for index, layer in enumerate(self.hidden):
-                hidden = self._activate(layer(torch.cat([hidden, encoding], 1) if index == self._skip else hidden))
-            return self.to_sdf(hidden).view(points.shape[:-1])
+            return self._plain_distance(flat, self.grid(flat)).view(points.shape[:-1])
 
     def forward(self, points: Tensor, valid: Tensor | None = None) -> Geometry:
         """At `points` (..., 3). Those that are not `valid` (...) cost nothing, and get zeros."""
         if valid is not None:
             return Geometry(*(spread(values, valid) for values in self.forward(points[valid])))
-        if self._can_fuse(points) and not self._numerical:
-            return Geometry(*self._fused(points, full=True))
+        if fused := self._fused(points, full=True):
+            return Geometry(*fused)
         with _float32(points):
             flat = points.reshape(-1, 3)
             from_grid = self.grid(flat, jacobian=not self._numerical)
-            grid_features, jacobian = from_grid.split([1, len(from_grid) - 1])
-            hidden = encoding = self._encode(flat, grid_features.squeeze(0))
-            trail = []
-            for index, layer in enumerate(cast(Iterable[nn.Linear], self.hidden)):
-                weight = layer.weight
-                if index == self._skip:
-                    hidden = torch.cat([hidden, encoding], 1)
-                hidden = self._activate(F.linear(hidden, weight, layer.bias))
-                trail.append((weight, hidden))
-            sdf = self.to_sdf(hidden).squeeze(1)
-            features = self._activate(self.to_features(hidden))
-            if self._share_grid:
-                features = torch.cat([features, grid_features.squeeze(0).T], 1)
-            if self._numerical:
-                gradient, _ = finite_differences(self.distance, flat, sdf, self.grid.epsilon, self._taps)
-            else:
-                gradient = self._chain_rule(trail, encoding, jacobian)
+            sdf, gradient, features = self._plain_geometry(flat, from_grid)
         shape = points.shape[:-1]
-        return Geometry(sdf.view(shape), gradient.view(*shape, 3), features.view(*shape, -1))
+        features = self._with_grid(features.view(*shape, -1), from_grid)
+        return Geometry(sdf.view(shape), gradient.view(*shape, 3), features)
 
     def laplacian(self, points: Tensor, sdf: Tensor) -> Tensor:
         """By finite differences in every mode: a ReLU network on a linear grid has no curvature within a cell."""
         return finite_differences(self.distance, points, sdf, self.grid.epsilon, self._taps)[1]
 
-    def _can_fuse(self, points: Tensor) -> bool:
-        fits = self._tiled and can_fuse(points) and self.grid.backend == "numba" and points.shape[-1] == 3
-        return fits and not needs_gradient(points) and not has_forward_hooks(self.grid)
+    def _plain_distance(self, points: Tensor, from_grid: Tensor) -> Tensor:
+        hidden = encoding = self._encode(points, from_grid[0])
+        for index, layer in enumerate(self.hidden):
+            hidden = self._activate(layer(torch.cat([hidden, encoding], 1) if index == self._skip else hidden))
+        return self.to_sdf(hidden)
+
+    def _plain_geometry(self, points: Tensor, from_grid: Tensor) -> Geometry:
+        grid_features, jacobian = from_grid.split([1, len(from_grid) - 1])
+        hidden = encoding = self._encode(points, grid_features.squeeze(0))
+        trail = []
+        for index, layer in enumerate(cast(Iterable[nn.Linear], self.hidden)):
+            weight = layer.weight
+            if index == self._skip:
+                hidden = torch.cat([hidden, encoding], 1)
+            hidden = self._activate(F.linear(hidden, weight, layer.bias))
+            trail.append((weight, hidden))
+        sdf = self.to_sdf(hidden).squeeze(1)
+        features = self._activate(self.to_features(hidden))
+        if self._numerical:
+            gradient, _ = finite_differences(self.distance, points, sdf, self.grid.epsilon, self._taps)
+        else:
+            gradient = self._chain_rule(trail, encoding, jacobian)
+        return Geometry(sdf, gradient, features)
 
     def _fused(
-        self, points: Tensor, full: bool, start: tuple[np.ndarray, np.ndarray] | None = None, gain: float = 1.0
-    ) -> tuple[Tensor, ...]:
-        """start + gain · network in one operation: all of `Geometry` if `full`, or else the distance alone."""
-        grid, kernels, count = self.grid, step_kernels("sdf"), math.prod(points.shape[:-1])
-        start = start or (np.zeros(count, np.float32), np.zeros((count * full, 3), np.float32))
-        options = kernels.Options(
-            grid.layout, grid.active_levels, grid.accumulates_in_place, self._share_grid, start, gain
-        )
-        parameters = layer_parameters(*self.hidden, self.to_sdf, *([self.to_features] if full else []))
-        return kernels.Network.apply(options, points, grid.table, *parameters)
+        self, points: Tensor, full: bool, start: nn.Module | None = None, gain: float = 1.0
+    ) -> tuple[Tensor, ...] | None:
+        """start + gain · network, with one kernel for the network: `Geometry` if `full`, or else the distance alone.
+
+        None if the kernel cannot stand in for this network.
+        """
+        if not self._tiled or not can_fuse(points) or needs_gradient(points) or (full and self._numerical):
+            return None
+        layers = [*self.hidden, self.to_sdf, *([self.to_features] if full else [])]
+        if (parameters := tiled_parameters(layers, self._sizes[: 2 + full])) is None or points.shape[-1] != 3:
+            return None
+        flat = points.reshape(-1, 3)
+        from_grid = self.grid(flat, jacobian=full)
+        if from_grid.shape != (1 + 3 * full, self._sizes[0][1] - 3, flat.shape[0]) or not can_fuse(from_grid):
+            return None
+        kernels, plain = step_kernels("sdf"), partial(self._plain_geometry if full else self._plain_distance, flat)
+        options = kernels.Options(None if start is None else start(flat, full), gain, plain)
+        results = kernels.Network.apply(options, points, from_grid, *parameters)
+        return (*results[:2], self._with_grid(results[2], from_grid)) if full else results
+
+    def _with_grid(self, features: Tensor, from_grid: Tensor) -> Tensor:
+        if not self._share_grid:
+            return features
+        return torch.cat([features, from_grid[0].T.reshape(*features.shape[:-1], from_grid.shape[1])], -1)
 
     def _encode(self, points: Tensor, grid_features: Tensor) -> Tensor:
         """(N, 3) and (channels, N) to (N, inputs). It is stored channel by channel, as the grid writes it."""

@@ -21,18 +21,19 @@ _TRUSTED_CELLS = 3
 
 
 @fused("losses.masked_mean", "*, *?, - -> .", gradients=1)
-def masked_mean(values: Tensor, mask: Tensor, coverage: Tensor | None = None) -> Tensor:
+def masked_mean(values: Tensor, mask: Tensor, coverage: Tensor | float | None = None) -> Tensor:
     """`toolkit.masked_mean`, as one operation on a CPU."""
-    return update.masked_mean(values, mask, coverage)
+    return update.masked_mean(values, mask, None if coverage is None else torch.as_tensor(coverage))
 
 
 def weighted_sum(terms: Mapping[str, Tensor], weights: object, progress: float) -> Tensor:
     """Each scalar term counts by the `Weight` of its name in `weights`, at this fraction of the run."""
-    device = next((term.device for term in terms.values() if isinstance(term, Tensor)), None)
-    scalars = [x if isinstance(x, Tensor) else torch.full((), float(x), device=device) for x in terms.values()]
+    scalars = [x if isinstance(x, Tensor) else torch.tensor(float(x)) for x in terms.values()]
+    if (device := next((x.device for x in scalars if not x.is_cpu), None)) is not None:
+        scalars = [x.to(device, non_blocking=True) for x in scalars]
     values = torch.stack([x.squeeze() if x.ndim else x for x in scalars])
     factors = torch.tensor([ramp(getattr(weights, name), progress) for name in terms], dtype=values.dtype)
-    return (values * factors.to(device, non_blocking=True)).sum()
+    return (values * factors.to(values.device, non_blocking=True)).sum()
 
 
 @torch.no_grad()

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from toolkit.common.private_names import has_storage, linear_parameters, transforms_are_active
 from toolkit.surface.kernels.threads import usable_in_this_process
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -36,7 +37,7 @@ def plain_versions() -> Iterator[None]:
 
 
 def can_fuse(*tensors: Tensor, dtype: torch.dtype = torch.float32) -> bool:
-    if torch.compiler.is_compiling() or not _enabled:
+    if torch.compiler.is_compiling() or not _enabled or transforms_are_active():
         return False
     for tensor in tensors:
         if type(tensor) not in _ORDINARY or not tensor.is_cpu or tensor.dtype != dtype:
@@ -48,21 +49,41 @@ def needs_gradient(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
+def tiled_parameters(layers: Sequence[nn.Module], sizes: Sequence[tuple[int, int]]) -> list[Tensor | None] | None:
+    """The layers' `linear_parameters`, if all are as they were built: with weights of these `sizes`, in float32."""
+    found: list[Tensor | None] = []
+    for layer, size in zip(layers, sizes, strict=False):
+        own = linear_parameters(layer)
+        if own is None or own[1].shape != size or own[1].dtype != torch.float32:
+            return None
+        found += own
+    return found if len(layers) == len(sizes) else None
+
+
 def is_small(inputs: int, outputs: int) -> bool:
     """Whether to run a layer by tiles. A larger one's time goes into its products, for which BLAS starts threads."""
     return (inputs + 1) * (outputs + 1) <= 4096
 
 
-def layer_parameters(*layers: Any) -> list[Tensor | None]:
-    """For each linear layer: the lengths and directions of its weight norm, or None and its weight; then its bias."""
-    found: list[Tensor | None] = []
-    for layer in layers:
-        if type(layer) is nn.Linear:
-            found += None, layer.weight, layer.bias
-        else:
-            weight = layer.parametrizations.weight
-            found += weight.original0, weight.original1, layer.bias
-    return found
+def kernel_can_go_back(upstream: Sequence[Tensor | None]) -> bool:
+    """In a backward pass: not if the gradient is to be differentiated again, or is one of a batch."""
+    return not torch.is_grad_enabled() and all(each is None or has_storage(each) for each in upstream)
+
+
+def plain_gradients(
+    plain: Callable[..., Any], inputs: Sequence[Any], parameters: Sequence[Any], upstream: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """A backward pass through `plain(*inputs)`, for the inputs and then for the `parameters` that it uses besides."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad(), plain_versions():
+        aliases = [x.view_as(x) if isinstance(x, Tensor) else x for x in inputs]  # one input may depend on another
+        results = plain(*aliases)
+        pairs = zip([results] if isinstance(results, Tensor) else results, upstream, strict=False)
+        outputs, given = zip(*((y, by_y.reshape(y.shape)) for y, by_y in pairs if by_y is not None), strict=True)
+    sources = [x if isinstance(x, Tensor) and x.requires_grad else None for x in (*aliases, *parameters)]
+    wanted = [x for x in sources if x is not None]
+    found = iter(torch.autograd.grad(outputs, wanted, given, create_graph=again, allow_unused=True))
+    return [None if x is None else next(found) for x in sources]
 
 
 @functools.cache
@@ -119,7 +140,7 @@ class _Operator:
             (x.shape, x.dtype, x.is_cpu, x.requires_grad) if type(x) in _ORDINARY else type(x) for x in arguments
         ]
         layout, differentiable = self._layout(torch.is_grad_enabled(), *kinds)
-        if layout is None or not _enabled or not usable_in_this_process():
+        if layout is None or not can_fuse():
             return self.plain(*arguments)
         if differentiable:
             results = _Differentiable.apply(self, layout, *arguments)
@@ -190,15 +211,11 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         operator, saved = ctx.operator, ctx.saved_tensors  # which raises if one has been changed in place since
-        wanted = [index for index in range(operator.gradients) if ctx.needs_input_grad[2 + index]]
-        if torch.is_grad_enabled():  # a gradient that is to be differentiated again
-            arguments = [number if x is None else x.view_as(x) for x, number in zip(saved, ctx.arrays, strict=True)]
-            inputs = [arguments[index] for index in wanted]
-            found = torch.autograd.grad(operator.plain(*arguments), inputs, upstream, create_graph=True)
-        else:
-            arrays = operator.backward(ctx.layout, ctx.arrays, upstream)
-            found = tuple(torch.from_numpy(arrays[index].reshape(saved[index].shape)) for index in wanted)
+        if not kernel_can_go_back(upstream):
+            arguments = [number if x is None else x for x, number in zip(saved, ctx.arrays, strict=True)]
+            return None, None, *plain_gradients(operator.plain, arguments, (), upstream)
         gradients: list[Tensor | None] = [None] * (2 + len(saved))
-        for index, gradient in zip(wanted, found, strict=True):
-            gradients[2 + index] = gradient
+        for index, gradient in enumerate(operator.backward(ctx.layout, ctx.arrays, upstream)):
+            if ctx.needs_input_grad[2 + index]:
+                gradients[2 + index] = torch.from_numpy(gradient.reshape(saved[index].shape))
         return tuple(gradients)

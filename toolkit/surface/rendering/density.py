@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.common.private_names import has_forward_hooks
+from toolkit.common.private_names import has_hooks
 from toolkit.surface.kernels.fusing import fused
 from toolkit.surface.settings import DensitySettings
 
@@ -124,7 +124,7 @@ def rendering_weights(
     density: nn.Module, sdf: Tensor, cosines: Tensor, lengths: Tensor, progress: Tensor | float
 ) -> Tensor:
     """The `compositing_weights` of the opacities that a density gives for these arguments."""
-    if type(density) is VolSDFDensity and not has_forward_hooks(density):
+    if type(density) is VolSDFDensity and not has_hooks(density):
         return _volsdf_weights(sdf, lengths, density.width(progress), density._closed)
     return compositing_weights(density(sdf, cosines, lengths, progress))
 

@@ -25,22 +25,16 @@ _called, _inlined = (helper(_nrt=False, forceinline=inline) for inline in (False
 
 def gather(points: Tensor, table: Tensor, layout: GridLayout, active_levels: int, out: Tensor) -> None:
     """Write the active levels' channels of `out` (1 or 4, channels, N)."""
-    run(_coordinates(points), as_array(table), layout, active_levels, as_array(out), backward=False)
+    _run(points, table, layout, active_levels, out, backward=False)
 
 
 def scatter(points: Tensor, upstream: Tensor, layout: GridLayout, active_levels: int, gradient: Tensor) -> None:
     """Add the table's gradient to `gradient`."""
-    run(_coordinates(points), as_array(gradient), layout, active_levels, as_array(upstream), backward=True)
+    _run(points, gradient, layout, active_levels, upstream, backward=True)
 
 
-def _coordinates(points: Tensor) -> np.ndarray:
-    return np.ascontiguousarray(as_array(points).T)
-
-
-def run(
-    coordinates: np.ndarray, rows: np.ndarray, layout: GridLayout, active: int, planes: np.ndarray, backward: bool
-) -> None:
-    """`gather` or `scatter` for contiguous arrays. `coordinates` are (3, N)."""
+def _run(points: Tensor, table: Tensor, layout: GridLayout, active: int, channels: Tensor, backward: bool) -> None:
+    coordinates, rows, planes = np.ascontiguousarray(as_array(points).T), as_array(table), as_array(channels)
     grid = planes[0].size if len(planes) == 4 else 0, layout.scales, layout.sides, layout.offsets, layout.smoothstep
     tasks = _tasks(active, match_torch_threads(), backward)
     _each_level(coordinates, rows.reshape(-1), planes.reshape(-1), *grid, *tasks, backward)

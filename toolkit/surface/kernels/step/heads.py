@@ -5,6 +5,7 @@
 A tile's arrays have a row per sample, and it holds only those whose weight counts.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +13,9 @@ import torch
 from numba import float32, prange, uint64
 from numpy import ndarray
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from toolkit.surface.kernels.caching import cached_njit, helper
-from toolkit.surface.kernels.fusing import as_array
+from toolkit.surface.kernels.fusing import as_array, kernel_can_go_back, plain_gradients
 from toolkit.surface.kernels.step.scalars import exp
 from toolkit.surface.kernels.step.tiles import TILE, Layer, add_to, count_parts, rectify, scratch, through_rectifier
 from toolkit.surface.kernels.threads import match_torch_threads
@@ -38,11 +38,15 @@ class _Given(NamedTuple):
 
 
 class Composited(torch.autograd.Function):
-    """`options` are the last three fields of `_Given`. `tensors` are its first five, and two layers' parameters."""
+    """`options` are the last three fields of `_Given`. `tensors` are its first five, and two layers' parameters.
+
+    `plain` gives the same in PyTorch, from those five.
+    """
 
     @staticmethod
-    def forward(ctx: Any, options: tuple[float, float, bool], *tensors: Any) -> Tensor:
+    def forward(ctx: Any, plain: Callable[..., Tensor], options: tuple[float, float, bool], *tensors: Any) -> Tensor:
         ctx.save_for_backward(*tensors)  # so that a change in place is noticed
+        ctx.plain = plain
         ctx.layers = hidden, last = Layer(*tensors[5:8]), Layer(*tensors[8:])
         arrays = [as_array(tensor).reshape(-1, tensor.shape[-1]) for tensor in tensors[:5]]
         ctx.given = *arrays, hidden.by_inputs(), last.weight, last.bias, *options
@@ -53,10 +57,12 @@ class Composited(torch.autograd.Function):
         return torch.from_numpy(out)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        if not kernel_can_go_back([upstream]):
+            return None, None, *plain_gradients(ctx.plain, saved[:5], saved[5:], [upstream])
         (hidden, last), inputs = ctx.layers, len(ctx.given[5])
-        by_inputs = [np.empty(tensor.shape, np.float32) for tensor in ctx.saved_tensors[:5]]
+        by_inputs = [np.empty(tensor.shape, np.float32) for tensor in saved[:5]]
         flat = [gradient.reshape(-1, gradient.shape[-1]) for gradient in by_inputs]
         sums = np.zeros((count_parts(len(ctx.raw)), inputs + len(last.bias), len(hidden.bias)), np.float32)
         by_bias = np.zeros((len(sums), len(last.bias)), np.float32)
@@ -64,8 +70,8 @@ class Composited(torch.autograd.Function):
         _backward(*ctx.given, ctx.raw, as_array(upstream).reshape(-1, len(last.bias)), *flat, sums, by_bias)
         sums = sums.sum(0)
         found = hidden.gradients(sums[: inputs - 1].T, sums[inputs - 1]) + last.gradients(sums[inputs:], by_bias.sum(0))
-        wanted = zip(by_inputs, ctx.needs_input_grad[1:], strict=False)
-        return None, *(torch.from_numpy(gradient) if needed else None for gradient, needed in wanted), *found
+        wanted = zip(by_inputs, ctx.needs_input_grad[2:], strict=False)
+        return None, None, *(torch.from_numpy(gradient) if needed else None for gradient, needed in wanted), *found
 
 
 @cached_njit(parallel=True)

@@ -6,6 +6,7 @@ V is A with its columns scaled by B's first row, and J is the Jacobian of x. A t
 except those of the backward pass that have a row: BLAS is slow where it has to sum along both arrays' rows.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,92 +14,81 @@ import torch
 from numba import float32, int64, prange, uint64
 from numpy import ndarray
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from toolkit.surface.kernels.caching import cached_njit, helper
-from toolkit.surface.kernels.fusing import as_array
-from toolkit.surface.kernels.grid import cpu
-from toolkit.surface.kernels.grid.layout import FEATURES_PER_LEVEL, GridLayout
+from toolkit.surface.kernels.fusing import as_array, kernel_can_go_back, plain_gradients
 from toolkit.surface.kernels.step.scalars import inlined, relu
 from toolkit.surface.kernels.step.tiles import TILE, Layer, add_to, count_parts, rectify, scratch, through_rectifier
 from toolkit.surface.kernels.threads import match_torch_threads
 
 
 class Options(NamedTuple):
-    layout: GridLayout
-    active_levels: int
-    accumulates_in_place: bool  # whether the backward pass may add straight to an existing `table.grad`
-    share_grid: bool  # whether the features end in the grid's
-    start: tuple[ndarray, ndarray]  # (N,) and (N, 3), which become f and ∇f when the network's are added
+    start: tuple[Tensor, Tensor | None] | None  # (N,) and (N, 3), which are added to f and ∇f
     gain: float  # on the network's f
+    plain: Callable[[Tensor], Any]  # the network in PyTorch, from the grid's output, without the start and the gain
 
 
 class Network(torch.autograd.Function):
-    """From points (..., 3) and a hash grid's table to f (...), ∇f (..., 3) and features (..., F).
+    """From points (..., 3) and the grid's output (1 or 4, C, N) to f (...), ∇f (..., 3) and features (..., F).
 
     `parameters` are those of the layers for h, for f and for the features. Without the last, f is the only result.
     """
 
     @staticmethod
-    def forward(ctx: Any, options: Options, points: Tensor, table: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(table, *parameters)  # so that a change in place is noticed
-        ctx.set_materialize_grads(False)
+    def forward(ctx: Any, options: Options, points: Tensor, grid: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
         ctx.layers = hidden, *outputs = [Layer(*parameters[n : n + 3]) for n in range(0, len(parameters), 3)]
         first, last = hidden.by_inputs(), np.concatenate([layer.weight for layer in outputs])
         bias = np.concatenate([layer.bias for layer in outputs])
         last[0] *= options.gain
         bias[0] *= options.gain
-        (sdf, gradient), shape, full = options.start, points.shape[:-1], len(outputs) > 1
-        coordinates = as_array(points).reshape(-1, 3).T.copy()
-        grid = np.empty((4 if full else 1, len(first) - 4, len(sdf)), np.float32)
-        grid[:, options.active_levels * FEATURES_PER_LEVEL :] = 0
-        cpu.run(coordinates, as_array(table), options.layout, options.active_levels, grid, backward=False)
-        features = np.empty((len(sdf), len(last) - 1), np.float32)
-        ctx.options, ctx.arrays = options, (coordinates, grid, first, last, first[:-1] * last[0], features)
-        _forward(count_parts(len(sdf)), *ctx.arrays, bias, sdf, gradient)
-        if not full:
-            return (torch.from_numpy(sdf.reshape(shape)),)
-        features = np.concatenate([features, grid[0].T], 1) if options.share_grid else features
-        results = sdf.reshape(shape), gradient.reshape(*shape, 3), features.reshape(*shape, features.shape[1])
+        coordinates, shape, full = as_array(points).reshape(-1, 3).T.copy(), points.shape[:-1], len(outputs) > 1
+        count = coordinates.shape[1]
+        sdf, gradient = np.zeros(count, np.float32), np.zeros((count * full, 3), np.float32)
+        for total, start in zip((sdf, gradient), options.start or (), strict=False):
+            if start is not None:
+                total[:] = as_array(start)
+        features = np.empty((count, len(last) - 1), np.float32)
+        ctx.options, ctx.arrays = options, (coordinates, as_array(grid), first, last, first[:-1] * last[0], features)
+        match_torch_threads()
+        _forward(count_parts(count), *ctx.arrays, bias, sdf, gradient)
+        results = [sdf.reshape(shape)]
+        results += [gradient.reshape(*shape, 3), features.reshape(*shape, len(last) - 1)] if full else []
         tensors = tuple(map(torch.from_numpy, results))
-        ctx.save_for_backward(table, tensors[2], *parameters)
+        ctx.save_for_backward(grid, *parameters, *tensors[2:])  # so that a change in place is noticed
+        ctx.set_materialize_grads(False)
         return tensors
 
     @staticmethod
-    @once_differentiable
-    def backward(
-        ctx: Any, by_sdf: Tensor | None, by_gradient: Tensor | None = None, by_features: Tensor | None = None
-    ) -> tuple[Tensor | None, ...]:
-        table, options, (coordinates, grid, first, last, slopes, features) = (
-            ctx.saved_tensors[0],
-            ctx.options,
-            ctx.arrays,
-        )
-        last, (count, own) = last[:1] if by_features is None else last, features.shape
-        upstream = (
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, gain, (hidden, to_sdf, *to_features) = ctx.saved_tensors, ctx.options.gain, ctx.layers
+        if not kernel_can_go_back(upstream):
+            scaled = [None if x is None else x * factor for x, factor in zip(upstream, (gain, gain, 1), strict=False)]
+            return (
+                None,
+                None,
+                *plain_gradients(ctx.options.plain, saved[:1], saved[1 : 1 + 3 * len(ctx.layers)], scaled),
+            )
+        coordinates, grid, first, last, slopes, features = ctx.arrays
+        by_sdf, by_gradient, by_features = (*upstream, None, None)[:3]
+        last, count = last[:1] if by_features is None else last, len(features)
+        given = (
             np.zeros(count, np.float32) if by_sdf is None else as_array(by_sdf).reshape(count),
             np.zeros((count, 3), np.float32) if by_gradient is None else as_array(by_gradient).reshape(count, 3),
-            features if by_features is None else as_array(by_features).reshape(count, by_features.shape[-1]),
+            features if by_features is None else as_array(by_features).reshape(features.shape),
         )
         rows = len(first), len(first) + len(slopes), len(first) + len(slopes) + len(last)
         by_grid, sums = np.empty_like(grid), np.zeros((count_parts(count), rows[2], first.shape[1]), np.float32)
         by_bias = np.zeros((len(sums), len(last)), np.float32)
         match_torch_threads()
-        _backward(coordinates, grid, first, last, slopes, features, *upstream, by_grid, sums, by_bias)
-        if upstream[2].shape[1] > own:
-            by_grid[0] += upstream[2][:, own:].T
+        _backward(coordinates, grid, first, last, slopes, features, *given, by_grid, sums, by_bias)
 
-        in_place = options.accumulates_in_place and table.grad is not None and table.grad.is_contiguous()
-        by_table = table.grad if in_place else table.new_zeros(table.shape)
-        cpu.run(coordinates, as_array(by_table), options.layout, options.active_levels, by_grid, backward=True)
-
-        (hidden, to_sdf, *to_features), gain, sums, by_bias = ctx.layers, options.gain, sums.sum(0), by_bias.sum(0)
+        sums, by_bias = sums.sum(0), by_bias.sum(0)
         by_first, by_slopes, by_last = sums[: rows[0]], sums[rows[0] : rows[1]], sums[rows[1] :]
         found = hidden.gradients((by_first[:-1] + by_slopes * last[0]).T, by_first[-1])
         found += to_sdf.gradients(gain * (by_last[:1] + (by_slopes * first[:-1]).sum(0)), gain * by_bias[:1])
         for layer in to_features:
             found += (None,) * 3 if by_features is None else layer.gradients(by_last[1:], by_bias[1:])
-        return None, None, None if in_place else by_table, *found
+        return None, None, torch.from_numpy(by_grid), *found
 
 
 @cached_njit(parallel=True)

@@ -22,7 +22,7 @@ def count_parts(points: int) -> int:
 
 
 class Layer:
-    """A linear layer as arrays, from the tensors that `fusing.layer_parameters` gives."""
+    """A linear layer as arrays, from the tensors that `fusing.tiled_parameters` gives."""
 
     def __init__(self, lengths: Tensor | None, directions: Tensor, bias: Tensor) -> None:
         self._lengths, self._directions = None if lengths is None else as_array(lengths), as_array(directions)

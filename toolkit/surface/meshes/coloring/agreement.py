@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from toolkit.common.progress_bars import if_slow
-from toolkit.images.threads import read_ahead
+from toolkit.images.threads import in_threads, read_ahead
 from toolkit.surface.kernels.painting import WHITE, look_up, observe
 from toolkit.surface.meshes.coloring.photos import Photo
 from toolkit.surface.scenes.filters import blurred
@@ -35,7 +35,7 @@ class _Sightings(NamedTuple):
 
 def make_agree(photos: Sequence[Photo], points: np.ndarray, normals: np.ndarray, tolerance: float, align: bool) -> None:
     """Set the photos' gains and sharpness, and with `align` their shifts, by the colours of these surface points."""
-    found = read_ahead(lambda photo: _sightings(photo, points, normals, tolerance), photos)
+    found = in_threads(lambda photo: _sightings(photo, points, normals, tolerance), photos, "comparing photos")
     pairs = [(photo, seen) for photo, seen in zip(photos, found, strict=True) if len(seen.points) >= 20]
     if len(pairs) < 2:
         return
@@ -47,9 +47,8 @@ def make_agree(photos: Sequence[Photo], points: np.ndarray, normals: np.ndarray,
             _align(photos, sightings, slopes, len(points))
         if blur == _BLURS[1]:
             _level(photos, sightings, len(points))
-    for _ in range(2):
-        _level(photos, sightings, len(points))
-    _rate_sharpness(photos, sightings, len(points))
+    for stage in if_slow((_level, _level, _rate_sharpness), "evening photos"):
+        stage(photos, sightings, len(points))
 
 
 def _sightings(photo: Photo, points: np.ndarray, normals: np.ndarray, tolerance: float) -> _Sightings:
