@@ -9,7 +9,6 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from toolkit.common.private_names import exclude_from_ddp
-from toolkit.surface.fields.fused_start import DistanceLattice
 from toolkit.surface.fields.hash_grid import HashGrid
 from toolkit.surface.kernels.fusing import step_kernels
 from toolkit.surface.kernels.threads import numba_can_take
@@ -26,6 +25,8 @@ class TableExchange:
     """
 
     def __init__(self, model: nn.Module, accelerator: Accelerator) -> None:
+        from toolkit.surface.fields.fused_start import DistanceLattice  # it loads Numba, which --help does not need
+
         grids, self._processes = _grids(model), accelerator.num_processes
         self._grids = list(grids.values())
         tables = [f"{name}.table" for name in grids]

@@ -66,7 +66,7 @@ class _Density(nn.Module):
         self, beta: float, final_beta: float | None = None, schedule_power: float = 0.8, closed: bool = True
     ) -> None:
         super().__init__()
-        self._closed = closed
+        self.closed = closed
         self._first, self._final, self._power = beta, final_beta, schedule_power
         self._limits = math.inf, math.inf
         self.learned_blur = nn.Parameter(torch.tensor(self._to_parameter(beta))) if final_beta is None else None
@@ -96,7 +96,7 @@ class VolSDFDensity(_Density):
 
     def forward(self, sdf: Tensor, cosines: Tensor, lengths: Tensor, progress: Tensor | float) -> Tensor:
         """α = 1 − exp(−σδ). In a closed scene the last δ is infinite, so the weights sum to 1."""
-        return _volsdf_alpha(sdf, lengths, self.width(progress), self._closed)
+        return _volsdf_alpha(sdf, lengths, self.width(progress), self.closed)
 
 
 class NeuSDensity(_Density):
@@ -125,7 +125,7 @@ def rendering_weights(
 ) -> Tensor:
     """The `compositing_weights` of the opacities that a density gives for these arguments."""
     if type(density) is VolSDFDensity and not has_hooks(density):
-        return _volsdf_weights(sdf, lengths, density.width(progress), density._closed)
+        return _volsdf_weights(sdf, lengths, density.width(progress), density.closed)
     return compositing_weights(density(sdf, cosines, lengths, progress))
 
 
