@@ -1,5 +1,5 @@
 # A first look at a room, in about half a minute on two CPU cores.
-steps: 150
+steps: 100
 optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}
 sampler: {min_weight: 0.001}
 eval_every: null
