@@ -90,3 +90,39 @@ def test_noise_has_the_named_distributions_and_no_correlation():
     assert stats.kstest(normal.flatten(), "norm").pvalue > 0.01
     for a, b in ((uniform, normal), (uniform[1:], uniform[:-1]), (uniform[:, 1:], uniform[:, :-1])):
         assert abs(np.corrcoef(a.flatten(), b.flatten())[0, 1]) < 0.015
+
+
+def weighted(weights, batch_size, rank=0, processes=1):
+    place = Mock(process_index=rank, num_processes=processes, device=torch.device("cpu"))
+    return StepLoader(torch.arange(len(weights)), place, RecipeConfig(batch_size=batch_size), weights=weights)
+
+
+def test_weights_set_how_often_a_sample_comes_in_each_epoch_and_on_average():
+    weights = np.array([0, 0.1, 0.4, 1, 1, 2.3, 3.2, 0]) * 1e-30
+    source = weighted(weights, batch_size=8)
+    counts = np.stack([source.batch(step).data.bincount(minlength=8) for step in range(2000)])
+    due = 8 * weights / weights.sum()
+    assert (np.abs(counts - due) < 1).all()
+    np.testing.assert_allclose(counts.mean(0), due, atol=0.04)
+
+
+def test_a_weighted_step_is_the_same_after_a_jump_and_on_two_processes():
+    weights = torch.rand(11)
+    whole = weighted(weights, 6)
+    expected = [whole.batch(step).data for step in range(9)][-1]
+    assert_identical(torch.cat([weighted(weights.tolist(), 6, rank, 2).batch(8).data for rank in (0, 1)]), expected)
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        ([1, 2], r"class_weights\[labels\]"),
+        ([1, -1, 1], r"weights\[1\] is -1"),
+        ([1, 1, np.inf], r"weights\[2\] is inf"),
+        ([0, 0, 0], "All weights are 0"),
+        ({"cat": 1}, "is a dict"),
+    ],
+)
+def test_unusable_weights_are_refused(weights, message):
+    with pytest.raises(InputError, match=message):
+        StepLoader(torch.arange(3), Mock(process_index=0, num_processes=1), RecipeConfig(), weights=weights)

@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +24,7 @@ from toolkit.common.randomness import Noise, host_generators_preserved, seed_hos
 from toolkit.training.settings import RecipeConfig
 from toolkit.training.step.links import StepLinks
 from toolkit.training.step.observer import current_observer
-from toolkit.training.step.sample_order import Draw, SampleOrder
+from toolkit.training.step.sample_order import Draw, SampleOrder, checked_weights
 
 _STEPS_AT_ONCE, _BYTES_AT_ONCE = 64, 2**20
 
@@ -56,6 +56,8 @@ class StepLoader:
         accelerator: Accelerator,
         cfg: RecipeConfig,
         batch_size_at: Callable[[int], int] | None = None,
+        *,
+        weights: Sequence[float] | np.ndarray | Tensor | None = None,
     ) -> None:
         self._dataset, self._accelerator = dataset, accelerator
         self._microbatch_size, self._workers = cfg.microbatch_size, cfg.run.workers
@@ -65,6 +67,7 @@ class StepLoader:
             cfg.run.seed,
             accelerator.process_index,
             accelerator.num_processes,
+            None if weights is None else checked_weights(weights, self._dataset_length),
         )
         self._in_memory = isinstance(dataset, Tensor) or type(dataset) is TensorDataset
         if self._in_memory and self._workers:

@@ -1,10 +1,11 @@
 """Which samples a step holds, and the key from which each one's random numbers come."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from toolkit.common.errors import InputError
 from toolkit.common.randomness import derive_seed
@@ -19,6 +20,7 @@ class SampleOrder:
     seed: int
     rank: int
     processes: int
+    weights: np.ndarray | None = None  # from `checked_weights`
 
     def __post_init__(self) -> None:
         if not self.samples:
@@ -52,4 +54,30 @@ class SampleOrder:
         return size
 
     def _shuffled(self, epoch: int) -> np.ndarray:
-        return np.random.default_rng(derive_seed(self.seed, "order", epoch)).permutation(self.samples)
+        generator = np.random.default_rng(derive_seed(self.seed, "order", epoch))
+        order = generator.permutation(self.samples)
+        if self.weights is None:
+            return order
+        # Systematic resampling: a sample that is due 2.3 times in an epoch comes twice or three times.
+        # Independent draws would leave out over a third of a class whose weight is 1.
+        due = np.cumsum(self.weights[order], dtype=np.float64)
+        reached = np.floor(due / due[-1] * self.samples + generator.random()).clip(max=self.samples).astype(np.int64)
+        return generator.permutation(np.repeat(order, np.diff(reached, prepend=0)))
+
+
+def checked_weights(weights: Sequence[float] | np.ndarray | Tensor, samples: int) -> np.ndarray:
+    """Scaled to at most 1 and rounded to float32, so that another machine's last bits rarely change the order."""
+    try:
+        values = np.asarray(weights.detach().double().cpu() if isinstance(weights, Tensor) else weights, np.float64)
+    except (TypeError, ValueError):
+        raise InputError(f"weights is a {type(weights).__name__}. Give a number for each sample.") from None
+    if values.shape != (samples,):
+        raise InputError(
+            f"weights has the shape {list(values.shape)}, but there are {samples:,} samples. Give one for each sample: "
+            "for a weight by class, that is class_weights[labels]."
+        )
+    if len(faulty := np.flatnonzero(~np.isfinite(values) | (values < 0))):
+        raise InputError(f"weights[{faulty[0]}] is {values[faulty[0]]}. A weight must be finite and at least 0.")
+    if not values.any():
+        raise InputError("All weights are 0, so no sample can be drawn. Give at least one a weight above 0.")
+    return (values / values.max()).astype(np.float32)
