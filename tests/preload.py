@@ -16,6 +16,11 @@ for name in ("ndsdf", "segment", "mae", "video_decoder"):
 import_for_later_forks(
     [
         "av",
+        "datasets",
+        "peft",
+        "torchdata.stateful_dataloader",
+        "torchmetrics",
+        "transformers.models.bert.modeling_bert",
         "diffusers.models.autoencoders.autoencoder_kl",
         "diffusers.models.transformers.pixart_transformer_2d",
         "diffusers.models.unets.unet_2d_condition",

@@ -107,7 +107,7 @@ def test_the_quick_commands_run_as_written(page, monkeypatch):
             ["toolkit/__main__.py", *words[1:]] if words[0] == "toolkit" else [Path(words[2]).absolute(), *words[3:]]
         )
         output = fork(script, *rest)
-    assert output.endswith(("7 ok\n", "comparison.html\n"))
+    assert output.endswith(("8 ok\n", "comparison.html\n"))
 
 
 def test_the_python_examples_run():

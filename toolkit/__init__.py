@@ -23,10 +23,13 @@ from toolkit.training.settings import (
 )
 from toolkit.training.step.accelerator import make_accelerator
 from toolkit.training.step.ema import EMA
-from toolkit.training.step.loader import Batch, StepLoader
+from toolkit.training.step.loader import StepLoader
+from toolkit.training.step.loading.batches import Batch
+from toolkit.training.step.loading.streams import Stream
 from toolkit.training.step.norms import average_norm_statistics
 from toolkit.training.step.schedules import Weight, exponential_decay, ramp, scale_lr, stepped_decay, warmup_cosine
 from toolkit.training.step.update import guarded_step, masked_mean
+from toolkit.training.step.validation import validate
 
 __all__ = [
     "EMA",
@@ -44,6 +47,7 @@ __all__ = [
     "Settings",
     "Size",
     "StepLoader",
+    "Stream",
     "TrainedRun",
     "Weight",
     "as_stored",
@@ -64,6 +68,7 @@ __all__ = [
     "share_work",
     "stepped_decay",
     "trained_facts",
+    "validate",
     "warmup_cosine",
     "writing_result",
 ]

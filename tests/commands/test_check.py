@@ -9,6 +9,7 @@ from tests.helpers import ROOT, fork
 PARAMETERS, REPEAT = "Trainable parameters change", "The same command gives the same run"
 RESUME, EVALUATION = "A resumed run equals a straight one", "Evaluation leaves training alone"
 MICROBATCHES, PROCESSES, RANKS = "Microbatches equal the whole batch", "Two processes equal one", "Ranks stay equal"
+REPORTS, READERS = "Two processes report what one does", "A stream's readers share it out"
 
 
 @pytest.fixture(autouse=True)
@@ -22,8 +23,8 @@ def check(*words, status=0):
     return {title.strip(): (verdict, " ".join(detail.split())) for title, verdict, detail in rows}
 
 
-def edited_template(*replacements):
-    text = (ROOT / "recipes/template.py").read_text()
+def edited_template(*replacements, source="recipes/template.py"):
+    text = (ROOT / source).read_text()
     for old, new in zip(replacements[::2], replacements[1::2], strict=True):
         assert text.count(old) == 1, old
         text = text.replace(old, new)
@@ -35,7 +36,7 @@ def edited_template(*replacements):
 def test_every_shipped_recipe_passes(name):
     tiny.write_data(name)
     rows = check(ROOT / f"recipes/{name}.py", *tiny.WORDS[name].split(), "steps=4")
-    assert len(rows) == 7
+    assert len(rows) == 8
     causes = {(each, MICROBATCHES): "BatchNorm" for each in ("segment", "byol", "classify")}
     # The gradient of its queries and keys is zero in theory. Some processors' attention kernels leave rounding in it.
     if name == "video_generator" and rows[PARAMETERS][0] != "ok":
@@ -119,6 +120,63 @@ def test_a_broken_recipe_fails_with_the_cause(fault):
     replacements, title, cause = BROKEN[fault]
     verdict, detail = check(edited_template(*replacements), status=1)[title]
     assert verdict == "FAILED" and cause in detail
+
+
+OWN_DATA, STREAMED = "tests/commands/own_data_recipe.py", ["streamed: bool = False", "streamed: bool = True"]
+OWN_MEAN = [".sum() / batch.count", ".mean()"]
+BROKEN_WITH_OWN_DATA = {
+    "mean of each microbatch": (OWN_MEAN, MICROBATCHES, "batch.count"),
+    "the same, behind dropout and in a stream": (
+        [*OWN_MEAN, *STREAMED, "nn.Linear(8, 7))", "nn.Linear(8, 7), nn.Dropout())"],
+        MICROBATCHES,
+        "batch.count",
+    ),
+    "collator with a generator of its own": (
+        ["def pad(samples):", "def pad(samples, own=np.random.default_rng(0)):\n    own.shuffle(samples)"],
+        RESUME,
+        "collate_fn keeps",
+    ),
+    "unseeded weights": (["np.arange(21)", "np.random.default_rng().random(21)"], REPEAT, "its weights"),
+    "weights by process": (["np.arange(21)", "np.arange(21) ** (1 + accelerator.process_index)"], PROCESSES, "weights"),
+    "state that lags": (
+        [
+            *STREAMED,
+            "self.next += 1\n            yield sentence(self.next)",
+            "yield sentence(self.next)\n            self.next += 1",
+        ],
+        RESUME,
+        "Advance the state before each yield",
+    ),
+    "stream that does not split itself": (
+        [*STREAMED, "Stream(Sentences())", "Stream(Sentences(), splits_itself=True)"],
+        READERS,
+        "Two readers get the same",
+    ),
+    "validation split twice": (
+        ["model, sentences, score", "model, sentences[:: accelerator.num_processes], score"],
+        REPORTS,
+        "val_loss is",
+    ),
+}
+
+
+@pytest.mark.parametrize("replacements", [[], STREAMED])
+def test_a_recipe_with_ragged_samples_passes(replacements):
+    rows = check(edited_template(*replacements, source=OWN_DATA))
+    assert {verdict for verdict, _ in rows.values()} == {"ok"}, rows
+
+
+@pytest.mark.parametrize("fault", BROKEN_WITH_OWN_DATA)
+def test_a_recipe_that_mishandles_its_data_fails_with_the_cause(fault):
+    replacements, title, cause = BROKEN_WITH_OWN_DATA[fault]
+    verdict, detail = check(edited_template(*replacements, source=OWN_DATA), status=1)[title]
+    assert verdict == "FAILED" and cause in detail
+
+
+def test_a_loss_that_ties_samples_together_is_not_taken_for_a_wrong_mean():
+    tied = [".sum() / batch.count", ".logsumexp(0).square() + model(batch.data[:, 0]).mean(0).square().sum()"]
+    verdict, detail = check(edited_template(*tied, source=OWN_DATA))[MICROBATCHES]
+    assert verdict == "explained" and "collated together" in detail
 
 
 def test_a_saved_scheduler_passes_unless_the_resume_rebuilds_its_rate():

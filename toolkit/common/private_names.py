@@ -1,6 +1,7 @@
 """Every use of another library's private names, so that an upgrade which drops one fails here and in one test file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.utils.parametrizations import _WeightNorm
 from torch.optim import Optimizer
+from torch.utils.data._utils import worker as loader_worker
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -59,6 +61,31 @@ def set_last_lr(scheduler: Any, rates: list[float]) -> None:
 
 def shut_down_workers(data_loader_iterator: Any) -> None:
     data_loader_iterator._shutdown_workers()
+
+
+@contextmanager
+def outside_of_workers() -> Iterator[None]:
+    """`get_worker_info` returns None within, so a data set that would split itself among workers gives all it has."""
+    info, loader_worker._worker_info = loader_worker._worker_info, None
+    try:
+        yield
+    finally:
+        loader_worker._worker_info = info
+
+
+def describe_streaming_dataset(dataset: Any) -> tuple[bool, bool, bool]:
+    """Whether one of `datasets` is split by node, has a shuffle buffer, and is as `load_dataset` gave it."""
+    stages, waiting = [], [dataset._ex_iterable]
+    while waiting:
+        stages.append(type(stage := waiting.pop()).__name__)
+        waiting += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", [])
+    as_loaded = stages in (["ExamplesIterable"], ["ArrowExamplesIterable"]) and dataset._formatting is None
+    return dataset._distributed is not None, "BufferShuffledExamplesIterable" in stages, as_loaded
+
+
+def state_reductions(metric: Any) -> dict[str, Callable[[Tensor], Tensor] | None]:
+    """How a torchmetrics object joins the stacked values of each of its states."""
+    return metric._reductions
 
 
 def exclude_from_ddp(model: nn.Module, parameter_names: list[str]) -> None:

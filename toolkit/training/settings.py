@@ -134,6 +134,8 @@ class RunSettings(Settings):
     """CPU threads per process; by default the cores within any CPU quota, shared among its processes."""
     workers: Adjustable[Annotated[int, Field(ge=0, le=1024)]] = 0
     """DataLoader workers per training process."""
+    prefetch_gb: Adjustable[Annotated[float, Field(gt=0, le=10_000)]] = 1
+    """The most gigabytes that a process's workers load ahead, in shared memory. Less is used if /dev/shm is small."""
     timeout_minutes: Adjustable[PositiveFloat] = 60
     """How long a process waits for the others within a step. Evaluations and exports have no limit."""
     skips_in_a_row: Adjustable[NonNegativeInt] = 0

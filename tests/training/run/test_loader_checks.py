@@ -12,14 +12,14 @@ from toolkit import InputError, RecipeConfig, Run, StepLoader, make_accelerator
 from toolkit.training.checkpoints import store
 
 
-def train(place, length, **settings):
+def train(place, length, weights=None, **settings):
     cfg = RecipeConfig(steps=6, batch_size=2, run={"dir": "a", "trackers": ()} | settings)
     accelerator = make_accelerator(cfg.run)
     model, loaders = accelerator.prepare(nn.Linear(1, 1)), []
 
     def reach(here):
         if here == place and not loaders:
-            loaders.append(StepLoader(torch.arange(length), accelerator, cfg))
+            loaders.append(StepLoader(torch.arange(length), accelerator, cfg, weights=weights))
 
     reach("before Run")
     run = Run(cfg, accelerator, model)
@@ -42,6 +42,16 @@ def test_another_length_is_refused_unless_it_is_allowed(place):
         train(place, 10)
     train(place, 11)
     assert summary("a")["status"] == "finished" and "warning" not in Path("a/train.log").read_text()
+
+
+def test_other_weights_are_refused_unless_they_are_allowed():
+    train("before Run", 3, [1, 2, 3], stop_at_step=2)
+    for other in ([3, 2, 1], None):
+        with pytest.raises(InputError, match="the weights by which samples are drawn"):
+            train("before Run", 3, other)
+    train("before Run", 3, [2, 4, 6], stop_at_step=3)
+    train("before Run", 3, allow_changes=True)
+    assert "changed the weights" in Path("a/train.log").read_text()
 
 
 def test_a_loader_from_inside_the_loop_draws_a_warning(capsys):

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from toolkit.commands.checking import verdicts
-from toolkit.commands.checking.differences import first_difference_beyond_rounding
+from toolkit.commands.checking.differences import first_difference_beyond_rounding, only_weighs_otherwise
+from toolkit.commands.checking.recorded_streams import readers_repeat_each_other
 from toolkit.commands.checking.trials import Outcome, Trials
 from toolkit.commands.checking.verdicts import Verdict, unfinished
 from toolkit.common.errors import InputError
@@ -15,6 +16,7 @@ from toolkit.common.errors import InputError
 Rows = Iterator[tuple[str, Verdict]]
 _RESUME, _EVALUATION = "A resumed run equals a straight one", "Evaluation leaves training alone"
 _MICROBATCHES, _PROCESSES, _RANKS = "Microbatches equal the whole batch", "Two processes equal one", "Ranks stay equal"
+_REPORTS, _READERS = "Two processes report what one does", "A stream's readers share it out"
 
 
 def check_recipe(recipe: Path, words: Sequence[str]) -> bool:
@@ -50,7 +52,7 @@ def _all_checks(trials: Trials, reference: Outcome) -> Rows:
         repeat = Verdict("FAILED", f"The run could not be saved: {stopped.error}")
     yield "The same command gives the same run", repeat
     if repeat.status != "ok":
-        for title in (_RESUME, _EVALUATION, _MICROBATCHES, _PROCESSES, _RANKS):
+        for title in (_RESUME, _EVALUATION, _MICROBATCHES, _PROCESSES, _RANKS, _REPORTS):
             yield title, Verdict("not checked", "This needs a run that repeats.")
         return
 
@@ -60,10 +62,14 @@ def _all_checks(trials: Trials, reference: Outcome) -> Rows:
 
     evaluated = trials.run("evaluated", evaluate_after=(1, len(steps) - 1))
     yield _EVALUATION, unfinished(evaluated) or verdicts.judge_evaluation(steps, evaluated.steps)
-    yield from _layout_checks(trials, reference)
+    yield from _layout_checks(trials, reference, evaluated)
+    if any(steps[min(steps)].streams):
+        listed = trials.run("readers", "run.workers=2", processes=2, on_cpu=trials.gpus == 1, list_readers=True)
+        repeats = readers_repeat_each_other(trials.notes_of("readers"))
+        yield _READERS, unfinished(listed) or verdicts.judge_readers(repeats)
 
 
-def _layout_checks(trials: Trials, reference: Outcome) -> Rows:
+def _layout_checks(trials: Trials, reference: Outcome, evaluated: Outcome) -> Rows:
     steps, half = reference.steps, max(trials.cfg.batch_size // 2, 1)
     # A size that cuts the batch at the same places on one process and on two, and is below the user's own.
     largest = max(min(trials.cfg.microbatch_size or 2 * half, 2 * half) // 2, 1)
@@ -78,11 +84,12 @@ def _layout_checks(trials: Trials, reference: Outcome) -> Rows:
     elif difference := first_difference_beyond_rounding(steps, split.steps):
         once, twice = (trials.run(f"copies-{n}", word, follow=leader, first_rows=size, copies=n) for n in (1, 2))
         joined = trials.run("joined", f"microbatch_size={2 * size}", follow=leader, first_rows=size, copies=2)
-        verdict = unfinished(once, twice, joined)
-        yield (
-            _MICROBATCHES,
-            verdict or verdicts.judge_accumulation(difference, steps, once.steps, twice.steps, joined.steps),
+        verdict = unfinished(once, twice, joined) or verdicts.judge_accumulation(
+            difference, steps, once.steps, twice.steps, joined.steps
         )
+        if verdict.status == "explained" and not steps[max(steps)].batch_norms and _counts_differ(trials, size):
+            verdict = verdicts.UNEQUAL_COUNTS
+        yield _MICROBATCHES, verdict
     else:
         yield _MICROBATCHES, Verdict("ok", "to rounding")
 
@@ -91,10 +98,22 @@ def _layout_checks(trials: Trials, reference: Outcome) -> Rows:
     if on_cpu:
         one = trials.run("split-on-cpu", *words, follow=leader, on_cpu=True)
         if one.error:
-            for title in (_PROCESSES, _RANKS):
+            for title in (_PROCESSES, _RANKS, _REPORTS):
                 yield title, Verdict("not checked", f"With one GPU this needs the CPU, where it failed: {one.error}")
             return
         alone = [one.steps]
     two = trials.run("two", *words, processes=2, on_cpu=on_cpu, follow=leader, evaluate_after=(len(steps) - 1,))
     yield _PROCESSES, verdicts.judge_processes(two, steps, *alone)
     yield _RANKS, verdicts.judge_ranks(two)
+    yield _REPORTS, verdicts.judge_reports(evaluated, two)
+
+
+def _counts_differ(trials: Trials, size: int) -> bool:
+    def run(name: str, rows: int, per_pass: int) -> Outcome:
+        word = f"microbatch_size={per_pass}"
+        return trials.run(name, word, follow=Path("reference"), first_rows=rows, without_dropout=True)
+
+    joined, halves = run("pair-joined", 2 * size, 2 * size), run("pair-apart", 2 * size, size)
+    if not first_difference_beyond_rounding(joined.steps, halves.steps):
+        return False
+    return only_weighs_otherwise(joined.steps, halves.steps, run("first-of-pair", size, size).steps)

@@ -78,6 +78,25 @@ def norm_ratio(a: Steps, b: Steps) -> float:
     return float(np.median(ratios)) if ratios else 1.0
 
 
+def only_weighs_otherwise(joined: Steps, halves: Steps, first: Steps) -> bool:
+    """Whether two microbatches in one pass give a g₁ + (1 − a) g₂ in place of (g₁ + g₂) / 2, which `halves` has.
+
+    That is the mark of a mean over elements that the two hold in unequal numbers. A loss that ties samples together
+    leaves the line through g₁ and g₂.
+    """
+    on_the_line = []
+    for step in joined.keys() & halves.keys() & first.keys():
+        own = halves[step].gradients
+        mean, whole, g1 = (
+            np.concatenate([each[step].gradients.get(name, 0 * own[name]) for name in own], dtype=np.float64)
+            for each in (halves, joined, first)
+        )
+        error, line = whole - mean, g1 - mean
+        if np.linalg.norm(error) > _ROUNDING * np.linalg.norm(mean) / 10 and line.any():
+            on_the_line.append(abs(error @ line) > 0.999 * np.linalg.norm(error) * np.linalg.norm(line))
+    return bool(on_the_line) and all(on_the_line)
+
+
 def list_some(names: Iterable[str], most: int = 3) -> str:
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -32,6 +32,11 @@ class Snapshot:
     drew_within: bool = False  # from the global generators, in a microbatch
     drew_outside: bool = False
     evaluated: bool = False
+    reported: dict[str, float] = field(default_factory=dict)
+    drew_in_evaluation: bool = False
+    changed_after_evaluation: bool = False  # whether a weight or a buffer did, within the step
+    streams: list[bool] = field(default_factory=list)  # whether each splits itself
+    own_collate_fn: bool = False
     prepared_loader: bool = False  # whether training takes its batches from one
     attended_to_one_key: bool = False
 

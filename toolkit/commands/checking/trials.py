@@ -79,8 +79,11 @@ class Trials:
         error = None if statuses == [0] * processes else _describe_failure(statuses, notes / "run", output)
         return Outcome([read_snapshots(notes, rank) for rank in range(processes)], error, 2 in statuses, output)
 
+    def notes_of(self, name: str) -> Path:
+        return self._folder / name
+
     def folder_of(self, name: str) -> Path:
-        return self._folder / name / "run"
+        return self.notes_of(name) / "run"
 
 
 def _describe_failure(statuses: list[int | None], run_folder: Path, output: str) -> str:

@@ -1,5 +1,6 @@
 """From the trials' snapshots to a verdict, with the likely cause of a failure."""
 
+import math
 import re
 from typing import Literal, NamedTuple
 
@@ -17,6 +18,7 @@ from toolkit.commands.checking.trials import Outcome
 from toolkit.training.run.loader_checks import PREPARED_LOADER
 
 _QUERY_OR_KEY = r"[._](q|k|query|key)[._]"
+_ABOUT_THE_MACHINE = r"second|minute|time|speed|memory|_ms$"
 _AROUND_DDP = (
     "Likely cause: training went around the prepared model, so gradients were not all-reduced. Call what "
     "accelerator.prepare returned, through its forward, and use each trainable parameter in it."
@@ -40,7 +42,7 @@ def unfinished(*outcomes: Outcome) -> Verdict | None:
 def judge_repeat(reference: Steps, again: Steps) -> Verdict:
     if not (difference := first_exact_difference(reference, again)):
         return Verdict("ok", "bit for bit")
-    place = "the dataset" if difference.what == "the samples" else "the step"
+    place = "the dataset, its weights or its collate_fn" if difference.what == "the samples" else "the step"
     return Verdict(
         "FAILED",
         f"{difference}{_suspects(reference, again, 1, 'Different from the start')} Likely cause: {place} uses a "
@@ -59,8 +61,13 @@ def judge_resume(reference: Steps, resumed: Steps) -> Verdict:
     suspects = _suspects(reference, resumed, min(resumed), "Not restored")
     if difference.what.startswith(("the learning rate", "the scheduler", "the optimizer's param_groups")):
         cause = "a scheduler that no checkpoint holds. Name it in Run(state=...), or compute the rate from the step."
+    elif difference.what == "the samples" and reference[min(reference)].streams:
+        cause = (
+            "the stream's state_dict does not say where it is. Advance the state before each yield, and begin at it in "
+            "__iter__. Random draws belong into Stream's transform, and come from the global generators."
+        )
     elif difference.what == "the samples":
-        cause = "the dataset keeps a counter or a generator of its own. Use the global generators in __getitem__."
+        cause = "the dataset or its collate_fn keeps a counter or a generator of its own. Use the global generators."
     else:
         cause = (
             "state that no checkpoint holds. Compute it from the step, or give it state_dict and load_state_dict "
@@ -144,6 +151,13 @@ def judge_accumulation(difference: Difference, reference: Steps, once: Steps, tw
     )
 
 
+UNEQUAL_COUNTS = Verdict(
+    "FAILED",
+    "The loss is a mean over tokens, boxes or class weights, and each microbatch divides by its own number. Pass "
+    "count= to loader.microbatches, and divide the summed loss by batch.count.",
+)
+
+
 def _only_drew_otherwise(reference: Steps, a: Steps, b: Steps) -> bool:
     """Other draws give another gradient, but neither another rate nor twice or half the norm throughout."""
     drew = any(snapshot.drew_outside for snapshot in reference.values())
@@ -164,6 +178,11 @@ def _coupling(reference: Steps) -> str:
         causes.append(f"BatchNorm ({list_some(norms, 1)}) takes its statistics from each microbatch")
     if any(snapshot.drew_within or snapshot.drew_outside for snapshot in reference.values()):
         causes.append("dropout or other draws from the global generators depend on the split")
+    if not causes and reference[max(reference)].own_collate_fn:
+        return (
+            "the result depends on which samples are collated together. So it must if collate_fn draws random numbers "
+            "or the loss is contrastive. Otherwise, look for padding that is not masked, and give microbatches a count."
+        )
     return (
         f"{', and '.join(causes)}."
         if causes
@@ -220,7 +239,41 @@ def judge_processes(two: Outcome, reference: Steps, *alone: Steps) -> Verdict:
         "FAILED",
         f"{differences[0]} Likely cause: something is computed from one process's part of the batch, or from the "
         "number of processes, as a prepared scheduler's pace is. Reduce it over the processes, take samples from a "
-        "StepLoader, and name a scheduler in Run(state=...).",
+        "StepLoader whose weights are the same on all, and name a scheduler in Run(state=...).",
+    )
+
+
+def judge_reports(evaluated: Outcome, two: Outcome) -> Verdict:
+    """Both have evaluated the same weights."""
+    both = [(each, two.steps[step]) for step, each in evaluated.steps.items() if step in two.steps]
+    if not (both := [(one, other) for one, other in both if one.evaluated and other.evaluated and one.reported]):
+        return Verdict("not checked", "No evaluation reported a result on both.")
+    one, other = both[0]
+    if one.changed_after_evaluation:
+        return Verdict("not checked", "The step changes the weights after its evaluation.")
+    for name, value in one.reported.items():
+        found = other.reported.get(name, math.nan)
+        close = math.isclose(found, value, rel_tol=1e-4, abs_tol=1e-6) or (math.isnan(found) and math.isnan(value))
+        if close or re.search(_ABOUT_THE_MACHINE, name):
+            continue
+        fact = f"{name} is {found:.6g} on two processes and {value:.6g} on one."
+        if one.drew_in_evaluation:
+            return Verdict("explained", f"{fact} The evaluation draws from the global generators.")
+        return Verdict(
+            "FAILED",
+            f"{fact} Likely cause: a process scores only its own part of the data, a sample is counted twice, or "
+            "batches of unequal size are averaged. toolkit.validate counts each sample once.",
+        )
+    return Verdict("ok", "to rounding")
+
+
+def judge_readers(repeat_each_other: bool) -> Verdict:
+    if not repeat_each_other:
+        return Verdict("ok", "on two processes with two workers each")
+    return Verdict(
+        "FAILED",
+        "Two readers get the same samples. With splits_itself, the stream must choose its part by both "
+        "accelerator.process_index and get_worker_info(). Without it, the loader does.",
     )
 
 

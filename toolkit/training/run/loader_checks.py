@@ -22,29 +22,28 @@ class LoaderChecks:
     def __init__(self, accelerator: Accelerator) -> None:
         self._links, self._prepared = StepLinks.of(accelerator), accelerator.gradient_state
         self.lengths = sorted(self._links.dataset_lengths())
+        self._weights = self._links.weights_checksums()
         self._later_lengths: set[int] = set()
         self._saved_later_lengths: list[int] | None = None  # the first release saved none
         self._first_step_done = self.used_prepared_loader = False
 
-    def resume(self, manifest: Mapping[str, Any]) -> None:
+    def resume(self, manifest: Mapping[str, Any], allow_changes: bool) -> list[str]:
+        """Returns remarks for the log."""
         self._saved_later_lengths = manifest.get("later samples")
         self._later_lengths = set(self._saved_later_lengths or ())
+        same_weights = manifest.get("sample weights", []) == self._weights
+        return [] if same_weights else [_allowed("the weights by which samples are drawn", allow_changes)]
 
     def manifest_entries(self) -> dict[str, list[int]]:
         self._later_lengths |= self._current_later_lengths()
-        return {"samples": self.lengths, "later samples": sorted(self._later_lengths)}
+        return {"samples": self.lengths, "later samples": sorted(self._later_lengths), "sample weights": self._weights}
 
     def before_loop(self, allow_changes: bool) -> Iterator[str]:
         """Yields remarks for the log, as `after_step` does."""
         self._iterators_before, self._first_step_done = len(self._prepared.dataloader_references), False
         if change := self._change():
-            if not allow_changes:
-                raise InputError(
-                    f"The run was trained otherwise:\n  {change}\n"
-                    "Use a new run.dir to start anew, or set run.allow_changes=true to continue with these changes."
-                )
+            yield _allowed(change, allow_changes)
             self._saved_later_lengths, self._later_lengths = None, set()
-            yield f"  changed {change}"
 
     def after_step(self, evaluated: bool) -> Iterator[str]:
         if self._first_step_done:
@@ -66,6 +65,15 @@ class LoaderChecks:
         if saved is None or now.issubset(saved):
             return None
         return f"the number of training samples: {_listed(saved or self.lengths)} -> {_listed(now)}"
+
+
+def _allowed(change: str, allow_changes: bool) -> str:
+    if not allow_changes:
+        raise InputError(
+            f"The run was trained otherwise:\n  {change}\n"
+            "Use a new run.dir to start anew, or set run.allow_changes=true to continue with these changes."
+        )
+    return f"  changed {change}"
 
 
 def _listed(lengths: Iterable[int]) -> str:

@@ -27,6 +27,7 @@ from toolkit.training.run.journal import Journal, Progress
 from toolkit.training.run.loader_checks import LoaderChecks
 from toolkit.training.run.meter import Meter
 from toolkit.training.run.stopping import SIGNAL_FILE, Stopped, Stopper
+from toolkit.training.run.stream_positions import StreamPositions
 from toolkit.training.run.tracking import check_trackers, format_values
 from toolkit.training.settings import RecipeConfig
 from toolkit.training.step.links import StepLinks
@@ -68,7 +69,9 @@ class Run:
             raise InputError("run.keep_best needs a score, and this recipe's Run names none. Set it to 0.")
         check_trackers(cfg.run.trackers)
         self._cfg, self._accelerator, self._observer = cfg, accelerator, current_observer.get()
-        self._contents = Contents(model, model if export is None else export, state or {}, facts or {}, scoring or {})
+        self._state, self._streams = state or {}, StreamPositions(accelerator, cfg)
+        state = self._streams.added_to(self._state)
+        self._contents = Contents(model, model if export is None else export, state, facts or {}, scoring or {})
         self._progress = Progress(total=steps or cfg.steps)
         self._checkpointer = Checkpointer(cfg, accelerator, self._contents)
         self._meter = Meter(cfg, accelerator, model, minimize or maximize, -1 if minimize else 1)
@@ -82,7 +85,7 @@ class Run:
         A `break`, taken on all processes, finishes the run early and counts its step as done.
         """
         cfg, accelerator, progress, meter = self._cfg.run, self._accelerator, self._progress, self._meter
-        observed = ObservedRun(accelerator, *self._contents[:3], progress.total)
+        observed = ObservedRun(accelerator, *self._contents[:2], self._state, progress.total)
         self._stopper.enter_loop()
         self._say_each(self._loaders.before_loop(cfg.allow_changes))
         self._checkpointer.restart_clock()
@@ -145,6 +148,8 @@ class Run:
         """Print and record results as they are, such as an evaluation's. The main process's values count."""
         if self._journal and metrics:
             values = {name: float(value) for name, value in metrics.items()}
+            if self._observer:
+                self._observer.report(values)
             self._meter.reported |= values
             self._progress.reported |= values.keys()
             self.say(f"step {self._progress.current_step}: {format_values(values)}")
@@ -180,7 +185,8 @@ class Run:
             start = self._checkpointer.load(self.folder, checkpoint, progress.total, self._loaders.lengths)
             if start.manifest:
                 progress.resume(start.manifest, start.changed)
-                self._loaders.resume(start.manifest)
+                start.remarks.extend(self._loaders.resume(start.manifest, self._cfg.run.allow_changes))
+                start.remarks.extend(self._streams.resume())
             on_main_process(accelerator, lambda: self._open_journal(checkpoint, start))
             self._failures = Failures(self.folder, accelerator.process_index, progress, self._journal)
             StepLinks.of(accelerator).metrics = self._meter.logged
@@ -243,6 +249,7 @@ class Run:
         self._write_row()  # raises on a value that is not finite, before it can reach a checkpoint
         if name := first_unequal(self._accelerator):
             self.say(f"warning: the processes hold different values of {name}. `toolkit check` finds the cause.")
+        self._streams.gather()
         self._checkpointer.save(self._progress.manifest_entries() | entries)
         self._progress.saved = self._progress.done
         if self._journal:

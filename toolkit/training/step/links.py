@@ -1,28 +1,55 @@
 """How a run, its loaders and `guarded_step` find each other, whichever is built first."""
 
+import itertools
+import time
 from typing import Protocol
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 from toolkit.common.per_accelerator import PerAccelerator
+from toolkit.training.step.loading.streamed import StreamFeed
 from toolkit.training.step.metrics import PendingMeans
 
 
 class Loader(Protocol):
     @property
-    def _dataset_length(self) -> int: ...
+    def _dataset_length(self) -> int | None: ...
+
+    @property
+    def _weights_checksum(self) -> int | None: ...
+
+    def _settled_stream(self) -> StreamFeed | None: ...
 
     def _end_workers(self) -> None: ...
 
 
 class StepLinks(PerAccelerator):
     def __init__(self) -> None:
-        self.loaders: WeakSet[Loader] = WeakSet()
+        self._loaders: WeakValueDictionary[int, Loader] = WeakValueDictionary()
+        self._numbers = itertools.count()
         self.metrics: PendingMeans | None = None  # of the run that is open
 
+    @property
+    def loaders(self) -> list[Loader]:
+        """In the order in which they were built."""
+        return list(self._loaders.values())
+
+    def add_loader(self, loader: Loader) -> None:
+        self._loaders[next(self._numbers)] = loader
+
     def dataset_lengths(self) -> set[int]:
-        return {loader._dataset_length for loader in self.loaders}
+        return {length for loader in self.loaders if (length := loader._dataset_length) is not None}
+
+    def weights_checksums(self) -> list[int]:
+        return [checksum for loader in self.loaders if (checksum := loader._weights_checksum) is not None]
+
+    def settled_streams(self) -> list[StreamFeed]:
+        return [stream for loader in self.loaders if (stream := loader._settled_stream())]
+
+    def waited_for_data(self, since: float) -> None:
+        if self.metrics:
+            self.metrics.seconds_waiting_for_data += time.perf_counter() - since
 
     def end_workers(self) -> None:
         """Left to the garbage collector they would stay, as a notebook keeps the frames of its last exception."""
-        for loader in list(self.loaders):
+        for loader in self.loaders:
             loader._end_workers()

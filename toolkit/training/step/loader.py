@@ -1,205 +1,202 @@
 """Batches as a function of the step, on any number of processes."""
 
-import functools
-import itertools
-import os
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.utils import send_to_device
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+from torch.utils.data import Dataset
 
 from toolkit.common.errors import InputError
-from toolkit.common.private_names import shut_down_workers
-from toolkit.common.randomness import Noise, host_generators_preserved, seed_host_generators
+from toolkit.common.randomness import Noise
 from toolkit.training.settings import RecipeConfig
 from toolkit.training.step.links import StepLinks
+from toolkit.training.step.loading.batches import NO_WHOLE_BATCH, Batch, BatchInParts, Parts, microbatch_rows, take_rows
+from toolkit.training.step.loading.indexed import IndexedFeed, index_tensors, is_in_memory
+from toolkit.training.step.loading.mistakes import as_stream_or_indexed, refuse_dataloader_arguments
+from toolkit.training.step.loading.streamed import StreamFeed
+from toolkit.training.step.loading.streams import Stream
+from toolkit.training.step.loading.workers import Collate
 from toolkit.training.step.observer import current_observer
-from toolkit.training.step.sample_order import Draw, SampleOrder, checked_weights
-
-_STEPS_AT_ONCE, _BYTES_AT_ONCE = 64, 2**20
-
-
-@dataclass(frozen=True)
-class Batch:
-    """One process's samples of one step, or a microbatch of them."""
-
-    data: Any
-    """The collated samples, on the training device."""
-    noise: Noise
-    rows: slice
-    """Where these samples lie in the process's batch."""
-    share: float = 1.0
-    """Their fraction of the process's batch: the factor for a mean loss before `backward`."""
+from toolkit.training.step.sample_order import SampleOrder, checked_weights
 
 
 class StepLoader:
     """Deals an endless stream of shuffled epochs into steps. A batch may span two epochs, so none is cut.
 
-    A dataset's `__getitem__` may use the global generators of torch, NumPy and Python: they are seeded for
-    each sample of each step. A tensor or a `TensorDataset` is indexed a batch at a time, on its own device.
-    `batch_size_at` makes the global batch size a function of the step, in place of `cfg.batch_size`.
+    Args:
+        dataset: A tensor or a `TensorDataset`, which is indexed a batch at a time on its own device; anything else
+            with a length and `__getitem__`, which may use the global generators of torch, NumPy and Python, as they
+            are seeded for each sample of each step; or a stream, bare or as a `Stream`.
+        batch_size_at: The global batch size as a function of the step, in place of `cfg.batch_size`.
+        collate_fn: Turns the list of a microbatch's samples into its data, in the workers.
+        weights: A number for each sample, in proportion to which it is drawn.
     """
 
     def __init__(
         self,
-        dataset: Dataset | Tensor,
+        dataset: Dataset | Tensor | Stream | Iterable[Any],
         accelerator: Accelerator,
         cfg: RecipeConfig,
         batch_size_at: Callable[[int], int] | None = None,
         *,
+        collate_fn: Collate | None = None,
         weights: Sequence[float] | np.ndarray | Tensor | None = None,
+        **dataloader_arguments: object,
     ) -> None:
-        self._dataset, self._accelerator = dataset, accelerator
-        self._microbatch_size, self._workers = cfg.microbatch_size, cfg.run.workers
+        refuse_dataloader_arguments(dataloader_arguments, batch_size_at, weights)
+        self._accelerator, self._cfg, self._collate_fn = accelerator, cfg, collate_fn
+        self._links, self._observer = StepLinks.of(accelerator), current_observer.get()
+        self._dataset = as_stream_or_indexed(dataset, "StepLoader")
+        if isinstance(self._dataset, Stream):
+            self._check_stream_use(weights)
+            self._dataset = self._observer.stream(self._dataset) if self._observer else self._dataset
+        length = None if isinstance(self._dataset, Stream) else len(self._dataset)
         self._order = SampleOrder(
-            self._dataset_length,
+            length,
             batch_size_at or cfg.batch_size,
             cfg.run.seed,
             accelerator.process_index,
             accelerator.num_processes,
-            None if weights is None else checked_weights(weights, self._dataset_length),
+            None if weights is None else checked_weights(weights, length or 0),
         )
-        self._in_memory = isinstance(dataset, Tensor) or type(dataset) is TensorDataset
-        if self._in_memory and self._workers:
+        self._in_memory = is_in_memory(self._dataset) and collate_fn is None
+        if self._in_memory and cfg.run.workers:
             raise InputError("This data is held in memory, so workers have nothing to load. Set run.workers=0.")
-        self._batches: Iterator[tuple[Any, Tensor]] = iter(())
-        self._next_step: int | None = None
-        self._worker_pool: Any = None
-        self._links, self._observer = StepLinks.of(accelerator), current_observer.get()
-        self._links.loaders.add(self)
+        self._stream: StreamFeed | None = None
+        if length is None:
+            self._stream = StreamFeed(self._dataset, self._order, collate_fn, cfg, accelerator.device)
+        self._indexed: IndexedFeed | None = None
+        self._tensors: Iterator[tuple[Any, Tensor]] = iter(())
+        self._last: tuple[int, Batch] | None = None
+        self._links.add_loader(self)
 
     def batch(self, step: int) -> Batch:
-        """This process's samples for a step. Consecutive steps are prefetched."""
+        """This process's samples for a step. Consecutive steps are prefetched. A stream can only give its next."""
+        if self._stream and self._stream.is_running and self._last and self._last[0] == step:
+            return self._last[1]
+        self._finish_last_step()
         started = time.perf_counter()
-        if step != self._next_step:
-            self._batches = self._start(step)
-        self._next_step = step + 1
-        data, keys = next(self._batches)
-        if metrics := self._links.metrics:
-            metrics.seconds_waiting_for_data += time.perf_counter() - started
-        batch = Batch(data, Noise(keys), slice(0, len(keys)))
-        return self._observer.batch(batch) if self._observer else batch
+        if not self._stream and (self._last is None or self._last[0] != step - 1):
+            self._start(step)
+        self._last = None
+        if self._in_memory:
+            data, keys = next(self._tensors)
+            batch = Batch(data, Noise(keys), slice(0, len(keys)))
+        else:
+            batch = self._next_from_feed()
+        self._last = step, batch
+        self._links.waited_for_data(since=started)
+        if self._observer:
+            self._observer.batch(getattr(batch, "parts", None) or [batch.data], self._collate_fn is not None)
+        return batch
 
-    def microbatches(self, batch: Batch, *models: nn.Module) -> Iterator[Batch]:
-        """Split a batch evenly. The prepared `models` all-reduce gradients only in the last part's backward."""
-        parts = self._split(batch, models)
+    def microbatches(
+        self, batch: Batch, *models: nn.Module, count: Callable[[Any], Tensor | float] | None = None
+    ) -> Iterator[Batch]:
+        """Split a batch evenly. The prepared `models` all-reduce gradients only in the last part's backward.
+
+        For a loss that is a mean over tokens or boxes, `count` gives their number in a microbatch's data. Each part's
+        summed loss over its `batch.count` is then a mean in which all of the step's count alike, on any layout.
+        """
+        parts = self._split(batch)
+        parts = self._with_gradient_sync(self._counted(parts, count) if count else parts, batch, models)
         return self._observer.microbatches(parts) if self._observer else parts
 
     @property
-    def _dataset_length(self) -> int:
-        return len(self._dataset)  # type: ignore[arg-type]
+    def _dataset_length(self) -> int | None:
+        return self._order.samples
+
+    @property
+    def _weights_checksum(self) -> int | None:
+        return None if self._order.weights is None else zlib.crc32(self._order.weights.astype("<f4").tobytes())
+
+    def _settled_stream(self) -> StreamFeed | None:
+        """The stream's feed between two steps, for a run to save or set its position."""
+        if self._stream:
+            self._finish_last_step()
+        return self._stream
 
     def _end_workers(self) -> None:
-        if self._worker_pool is not None:
-            with suppress(RuntimeError):  # a worker has died, which the run has reported
-                shut_down_workers(self._worker_pool)
-            self._next_step = self._worker_pool = None
+        for feed in filter(None, (self._indexed, self._stream)):
+            feed.close()
+        self._indexed = self._last = None
 
-    def _split(self, batch: Batch, models: tuple[nn.Module, ...]) -> Iterator[Batch]:
-        size = len(batch.noise.keys)
-        count = -(-size // (self._microbatch_size or size))
-        if count == 1:
-            yield batch
-            return
-        for start, stop in itertools.pairwise(size * index // count for index in range(count + 1)):
-            rows = slice(start, stop)
-            with ExitStack() as stack:
-                for model in models if stop < size else ():
-                    stack.enter_context(self._accelerator.no_sync(model))
-                yield Batch(take_rows(batch.data, rows), batch.noise[rows], rows, (stop - start) / size)
+    def _check_stream_use(self, weights: object) -> None:
+        if weights is not None:
+            raise InputError(
+                "A stream is read in order, so it takes no weights. To mix streams, use "
+                "datasets.interleave_datasets(streams, probabilities, seed=0, stopping_strategy='all_exhausted')."
+            )
+        if self._links.metrics:
+            raise InputError("A Run saves the position of the streams that it finds. Build this StepLoader before it.")
 
-    def _start(self, step: int) -> Iterator[tuple[Any, Tensor]]:
-        draws, device = self._order.draws_from(step), self._accelerator.device
+    def _start(self, step: int) -> None:
+        self._end_workers()
+        draws, device, cfg = self._order.draws_from(step), self._accelerator.device, self._cfg
+        draws = map(self._observer.draw, draws) if self._observer else draws
         if self._in_memory:
             size = self._order.batch_size
-            return _index(self._dataset, draws, None if callable(size) else size, device)
-        loader = DataLoader(
-            _SeededBatches(self._dataset),
-            sampler=draws,
-            batch_size=None,
-            collate_fn=_unchanged,
-            num_workers=self._workers,
-            worker_init_fn=_outlive_launcher_signals,
-            pin_memory=device.type == "cuda",
-            generator=torch.Generator(),  # or starting the iterator would draw from the global one
-        )
-        # Workers inherit the block. Set later, it would miss the threads that they start before their init function.
-        previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        try:
-            batches = iter(loader)
-            if self._workers:
-                self._worker_pool = batches
-            return map(functools.partial(send_to_device, device=device, non_blocking=True), batches)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+            self._tensors = index_tensors(self._dataset, draws, None if callable(size) else size, device)
+        else:
+            self._indexed = IndexedFeed(self._dataset, draws, cfg.microbatch_size, self._collate_fn, cfg.run, device)
+
+    def _next_from_feed(self) -> Batch:
+        feed = self._stream or self._indexed
+        assert feed is not None
+        keys, arriving = feed.next_step()
+        noise = Noise(torch.from_numpy(keys).to(self._accelerator.device, non_blocking=True))
+        if (number := len(microbatch_rows(len(keys), self._cfg.microbatch_size))) == 1:
+            return Batch(next(arriving), noise, slice(0, len(keys)))
+        return BatchInParts.of(Parts(_timed(arriving, self._links), number, self._collate_fn is None), noise)
+
+    def _finish_last_step(self) -> None:
+        if self._last and (parts := getattr(self._last[1], "parts", None)):
+            list(parts)
+
+    def _split(self, batch: Batch) -> Iterator[Batch]:
+        size, most = len(batch.noise.keys), self._cfg.microbatch_size
+        if most is None or size <= most:
+            yield batch
+            return
+        cuts = microbatch_rows(size, most)
+        if (parts := getattr(batch, "parts", None)) is None:
+            if self._collate_fn:
+                raise InputError(NO_WHOLE_BATCH)
+            parts = (take_rows(batch.data, rows) for rows in cuts)
+        for rows, data in zip(cuts, parts, strict=True):
+            yield Batch(data, batch.noise[rows], rows, (rows.stop - rows.start) / size)
+
+    def _counted(self, parts: Iterable[Batch], count: Callable[[Any], Tensor | float]) -> Iterator[Batch]:
+        parts, device = list(parts), self._accelerator.device
+        counts = [torch.as_tensor(count(part.data)).detach().to(device, non_blocking=True) for part in parts]
+        # DDP averages the processes' gradients, so each divides by the mean of their totals.
+        total = self._accelerator.reduce(torch.stack([each.float().sum() for each in counts]).sum(), "mean")
+        total = torch.where(total > 0, total, 1)  # with nothing to count, the sum is 0 too
+        return (replace(part, count=total * part.share) for part in parts)
+
+    def _with_gradient_sync(
+        self, parts: Iterable[Batch], whole: Batch, models: tuple[nn.Module, ...]
+    ) -> Iterator[Batch]:
+        for part in parts:
+            if part.rows is whole.rows or part.rows.stop == len(whole.noise.keys):  # the only part, or the last
+                yield part
+                continue
+            with ExitStack() as stack:
+                for model in models:
+                    stack.enter_context(self._accelerator.no_sync(model))
+                yield part
 
 
-def _index(dataset: Any, draws: Iterator[Draw], size: int | None, device: torch.device) -> Iterator[tuple[Any, Tensor]]:
-    """Small batches of a fixed `size` are taken many at a time, as the calls cost more than the copying."""
-    tensors = (dataset,) if isinstance(dataset, Tensor) else dataset.tensors
-    steps = min(max(_BYTES_AT_ONCE // (size * sum(t[0].nbytes for t in tensors) + 1), 1), _STEPS_AT_ONCE) if size else 1
-    while True:
-        indices, keys = (torch.from_numpy(np.stack(part)) for part in zip(*itertools.islice(draws, steps), strict=True))
-        columns = [
-            *(tensor[indices.to(tensor.device, non_blocking=True)] for tensor in tensors),
-            keys,
-        ]  # (steps, B, ...)
-        for *data, own_keys in zip(*(each.to(device, non_blocking=True).unbind() for each in columns), strict=True):
-            data = [rows.detach() for rows in data]  # autograd restricts what is done in place to unbind's views
-            yield data[0] if isinstance(dataset, Tensor) else tuple(data), own_keys
-
-
-@dataclass
-class _SeededBatches(Dataset):
-    dataset: Dataset | Tensor
-
-    def __getitem__(self, draw: Draw) -> tuple[Any, Tensor]:
-        samples = []
-        with host_generators_preserved():  # without workers, this runs in the training process
-            for index, key in zip(draw[0].tolist(), draw[1].tolist(), strict=True):
-                seed_host_generators(key)
-                samples.append(self.dataset[index])
-        return default_collate(samples), torch.from_numpy(draw[1])
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def take_rows(data: Any, rows: slice) -> Any:
-    if isinstance(data, Mapping):
-        return {name: take_rows(value, rows) for name, value in data.items()}
-    if isinstance(data, Tensor) or isinstance(data[0], str | bytes):  # text collates to a plain list
-        return data[rows]
-    parts = [take_rows(value, rows) for value in data]
-    return type(data)(*parts) if hasattr(data, "_fields") else type(data)(parts)
-
-
-def _outlive_launcher_signals(worker_id: int) -> None:
-    """Launchers signal the whole process tree, and a dead worker would fail the rank before it has saved."""
-    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
-        signal.signal(number, signal.SIG_IGN)
-    if not hasattr(signal, "sigtimedwait"):  # macOS cannot tell who sent a signal
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
-        return
-    parent = os.getppid()
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-
-    def exit_with_the_parent_or_when_it_asks() -> None:
-        while os.getppid() == parent:  # an orphan could hold the run's lock, which it has inherited
-            if (received := signal.sigtimedwait({signal.SIGTERM}, 0.5)) and received.si_pid == parent:
-                break
-        os._exit(0)
-
-    threading.Thread(target=exit_with_the_parent_or_when_it_asks, daemon=True).start()
+def _timed(arriving: Iterator[Any], links: StepLinks) -> Iterator[Any]:
+    started = time.perf_counter()
+    for data in arriving:
+        links.waited_for_data(since=started)
+        yield data
+        started = time.perf_counter()

@@ -1,14 +1,15 @@
 """The seam through which `toolkit check` watches and varies a recipe's loop. Ordinary runs have no observer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from accelerate import Accelerator
 from torch import nn
 
-if TYPE_CHECKING:
-    from toolkit.training.step.loader import Batch
+from toolkit.training.step.loading.batches import Batch
+from toolkit.training.step.loading.streams import Stream
+from toolkit.training.step.sample_order import Draw
 
 
 class ObservedRun(NamedTuple):
@@ -27,10 +28,19 @@ class Observer(Protocol):
     def evaluates(self, interval: int | None) -> bool:
         """The answer of `Run.every`."""
 
-    def batch(self, batch: "Batch") -> "Batch":
-        """What `StepLoader.batch` returns in place of `batch`."""
+    def report(self, values: Mapping[str, float]) -> None:
+        """Told what `Run.report` is given on the main process."""
 
-    def microbatches(self, parts: Iterator["Batch"]) -> Iterator["Batch"]:
+    def stream(self, stream: Stream) -> Any:
+        """The data set that a `StepLoader` reads in place of `stream`."""
+
+    def draw(self, draw: Draw) -> Draw:
+        """The samples that a step gets in place of these."""
+
+    def batch(self, parts: Iterable[Any], own_collate_fn: bool) -> None:
+        """Told a step's data: as a whole, or that of each microbatch."""
+
+    def microbatches(self, parts: Iterator[Batch]) -> Iterator[Batch]:
         """What `StepLoader.microbatches` returns in place of `parts`."""
 
 

@@ -15,7 +15,7 @@ Draw = tuple[np.ndarray, np.ndarray]  # (B,) sample indices and (B,) keys, both 
 
 @dataclass(frozen=True)
 class SampleOrder:
-    samples: int
+    samples: int | None  # a stream has no length, and takes only the keys
     batch_size: int | Callable[[int], int]
     seed: int
     rank: int
@@ -23,12 +23,13 @@ class SampleOrder:
     weights: np.ndarray | None = None  # from `checked_weights`
 
     def __post_init__(self) -> None:
-        if not self.samples:
+        if self.samples == 0:
             raise InputError("The training data is empty. Check the setting that names it.")
         self._size_at(0)
 
     def draws_from(self, first_step: int) -> Iterator[Draw]:
         """This process's part of each step."""
+        assert self.samples
         if callable(self.batch_size):
             position = sum(map(self.batch_size, range(first_step)))
         else:
@@ -40,10 +41,15 @@ class SampleOrder:
             while len(waiting) < size:
                 epoch += 1
                 waiting = np.concatenate([waiting, self._shuffled(epoch)])
-            keys = (np.random.PCG64(derive_seed(self.seed, "samples", step)).random_raw(size) >> 1).view(np.int64)
-            mine = slice(size // self.processes * self.rank, size // self.processes * (self.rank + 1))
-            yield waiting[mine], keys[mine]
+            yield waiting[self._own_rows(size)], self.keys_at(step)
             waiting = waiting[size:]
+
+    def keys_at(self, step: int) -> np.ndarray:
+        size = self._size_at(step)
+        return random_keys(size, self.seed, "samples", step)[self._own_rows(size)]
+
+    def _own_rows(self, size: int) -> slice:
+        return slice(size // self.processes * self.rank, size // self.processes * (self.rank + 1))
 
     def _size_at(self, step: int) -> int:
         size = self.batch_size(step) if callable(self.batch_size) else self.batch_size
@@ -54,6 +60,7 @@ class SampleOrder:
         return size
 
     def _shuffled(self, epoch: int) -> np.ndarray:
+        assert self.samples
         generator = np.random.default_rng(derive_seed(self.seed, "order", epoch))
         order = generator.permutation(self.samples)
         if self.weights is None:
@@ -63,6 +70,10 @@ class SampleOrder:
         due = np.cumsum(self.weights[order], dtype=np.float64)
         reached = np.floor(due / due[-1] * self.samples + generator.random()).clip(max=self.samples).astype(np.int64)
         return generator.permutation(np.repeat(order, np.diff(reached, prepend=0)))
+
+
+def random_keys(count: int, *seed: int | str) -> np.ndarray:
+    return (np.random.PCG64(derive_seed(*seed)).random_raw(count) >> 1).view(np.int64)
 
 
 def checked_weights(weights: Sequence[float] | np.ndarray | Tensor, samples: int) -> np.ndarray:
