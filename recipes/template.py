@@ -74,6 +74,7 @@ def train(cfg: Config) -> nn.Module:
         run.say(f"{len(dataset):,} training points")
         for step in run.steps():
             scale_lr(optimizer, warmup_cosine(step, cfg.steps, cfg.warmup_steps))
+            run.log(lr=optimizer.param_groups[0]["lr"])
             optimizer.zero_grad()
             for batch in loader.microbatches(loader.batch(step), model):
                 loss = compute_loss(model, batch, cfg)

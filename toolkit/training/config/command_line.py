@@ -16,7 +16,7 @@ from toolkit.common.errors import InputError, did_you_mean
 from toolkit.common.garbage_collection import existing_objects_frozen
 from toolkit.training.config.layers import is_override, load_config
 from toolkit.training.config.out_of_memory import advise_if_out_of_memory
-from toolkit.training.config.recipe_files import presets_of, recipe_name
+from toolkit.training.config.recipe_files import offered_verbs, presets_of, recipe_name
 from toolkit.training.settings import RecipeConfig, flatten, leaf_fields
 
 Verb = Callable[[Any], object]
@@ -45,11 +45,14 @@ def main(train: Verb, *other_verbs: Verb) -> None:
             raise InputError(f"{verb.__name__} finds a trained run through run.dir, not run.resume.")
         if verb is train and cfg.out is not None:
             raise InputError("Training writes into its run folder. Set run.dir in place of out.")
+        token = offered_verbs.set(verbs)
         try:
             verb(cfg)
         except RuntimeError as error:
             advise_if_out_of_memory(error, cfg, training=verb is train)
             raise
+        finally:
+            offered_verbs.reset(token)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

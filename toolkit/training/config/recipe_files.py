@@ -1,16 +1,21 @@
 """Where a recipe and its presets lie, and the commands that run it again."""
 
+import importlib.util
 import inspect
 import os
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
 from accelerate import Accelerator
 
 from toolkit.training.settings import RecipeConfig
+
+offered_verbs: ContextVar[Collection[str]] = ContextVar("offered_verbs", default=())
+"""Those of the `main` that is running. A script without one reads no settings from its command line."""
 
 
 def recipe_file(config: type) -> Path | None:
@@ -42,7 +47,7 @@ def presets_of(config: type[RecipeConfig]) -> list[Path]:
 
 def _as_launched(recipe: Path | None) -> list[str] | None:
     """The words that named this recipe on the command line, unless something else has imported it."""
-    if recipe is None or not sys.argv or Path(sys.argv[0]).resolve() != recipe.resolve():
+    if recipe is None or not offered_verbs.get() or Path(sys.argv[0]).resolve() != recipe.resolve():
         return None
     module = getattr(sys.modules["__main__"], "__spec__", None)
     return ["-m", module.name] if module and module.origin == sys.argv[0] else [sys.argv[0]]
@@ -68,16 +73,37 @@ def _choice_of_devices(accelerator: Accelerator) -> list[str]:
 
 
 def next_command(recipe: Path | None, folder: Path, words: Sequence[str], other_recipe: str | None) -> str:
-    """A verb of this recipe or the training of another, or else what suits any finished run."""
+    """A verb of this recipe or the training of another, if a copy has not lost it; or else what suits any run."""
     if recipe is None or (script := _as_launched(recipe)) is None:
-        module = f"{recipe.stem}." if recipe else ""
-        return f"toolkit.load_run({str(folder)!r}, {module}build_model)"
-    if other_recipe:
-        sibling = Path(script[0]).with_name(f"{other_recipe}.py")
-        script = (
-            [str(sibling)] if script[0] != "-m" and sibling.is_file() else ["-m", f"toolkit.recipes.{other_recipe}"]
-        )
-        return shlex.join(["accelerate", "launch", *script, *words])
-    return shlex.join(
-        ["python", *script, words[0], f"run.dir={folder}", *words[1:]] if words else ["toolkit", "check", sys.argv[0]]
-    )
+        return _loading_call(recipe, folder)
+    if other_recipe and (other := _other_script(script, other_recipe, words)):
+        return shlex.join(["accelerate", "launch", *other, *words])
+    if words and not other_recipe and words[0] in offered_verbs.get():
+        return shlex.join(["python", *script, words[0], f"run.dir={folder}", *words[1:]])
+    if "train" in offered_verbs.get():
+        return shlex.join(["toolkit", "check", sys.argv[0], *_settings_to_check(folder)])
+    return shlex.join(["toolkit", "report", str(folder)])
+
+
+def _settings_to_check(folder: Path) -> list[str]:
+    """A recipe may need its data named. The check sets its own length and folder."""
+    if any(word.startswith("run.resume=") for word in sys.argv):
+        return [str(folder / "config.yaml")]
+    return [word for word in sys.argv[1:] if word != "train" and not word.startswith(("run.", "steps=", "epochs="))]
+
+
+def _other_script(script: list[str], name: str, words: Sequence[str]) -> list[str] | None:
+    presets = {word for word in words if word.endswith(".yaml") and "=" not in word and not Path(word).is_file()}
+    sibling = Path(script[0]).with_name(f"{name}.py")
+    if script[0] != "-m" and sibling.is_file() and presets <= {path.name for path in presets_beside(sibling)}:
+        return [str(sibling)]
+    shipped = f"toolkit.recipes.{name}"
+    return ["-m", shipped] if name.isidentifier() and importlib.util.find_spec(shipped) else None
+
+
+def _loading_call(recipe: Path | None, folder: Path) -> str:
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    name = next((name for name, file in files.items() if recipe and file == str(recipe)), "__main__")
+    prefix = "" if name == "__main__" else f"{name.rpartition('.')[2]}."
+    builder = f", {prefix}build_model" if hasattr(sys.modules[name], "build_model") else ""
+    return f"toolkit.load_run({str(folder)!r}{builder})"
