@@ -1,8 +1,10 @@
 """Kills training at random moments, inside saves too, and compares each run with its uninterrupted twin.
 
     python benchmarks/kills.py
+    python benchmarks/kills.py --script examples/shards.py --settings "data=/full/path classes=10"
 
-It uses the built-in data, on the CPU. The exit status is 1 if a run differs or has logged a step twice.
+The shipped recipes use their built-in data; a script runs on one process and on two. All is on the CPU.
+The exit status is 1 if a run differs or has logged a step twice.
 """
 
 import argparse
@@ -45,7 +47,7 @@ MOMENTS = ("at the start", "in training", "in training", "in a save", "in a save
 
 
 def train(recipe: str, folder: Path) -> None:
-    module = importlib.import_module(f"toolkit.recipes.{recipe}")
+    module = importlib.import_module(recipe.partition("-on-")[0] if "-on-" in recipe else f"toolkit.recipes.{recipe}")
     sys.argv = [recipe, *COMMON.split(), *RECIPES[recipe].split(), f"run.dir={folder}"]
     toolkit.main(module.train)
     Path("modules.txt").write_text("\n".join(sys.modules))
@@ -133,12 +135,18 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=10, help="for each recipe")
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--script", type=Path, help="a recipe of your own, in place of the shipped ones")
+    parser.add_argument("--settings", default="", help="for the script, with full paths")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if arguments.kills < 1:
         parser.error("--kills must be at least 1")
     if "video_generator" in arguments.recipes and "video_decoder" not in arguments.recipes:
         parser.error("video_generator needs video_decoder before it")
+    if script := arguments.script:
+        sys.path.insert(0, str(script.absolute().parent))
+        arguments.recipes = [f"{script.stem}-on-{processes}" for processes in (1, 2)]
+        RECIPES.update(dict.fromkeys(arguments.recipes, arguments.settings))
     torch.set_num_threads(1)  # the runs are forks of this process
     chance, total, identical = random.Random(arguments.seed), Counter[str](), list[bool]()
     with tempfile.TemporaryDirectory() as scratch:
