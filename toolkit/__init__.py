@@ -5,6 +5,7 @@ from toolkit.common.fingerprints import fingerprint_files
 from toolkit.common.randomness import Noise
 from toolkit.common.results import check_out, writing_result
 from toolkit.common.sharing import share_work
+from toolkit.training.checkpoints.adapters import save_adapter
 from toolkit.training.checkpoints.weights import load_trained, trained_facts
 from toolkit.training.config.command_line import main
 from toolkit.training.config.layers import as_stored, load_config, resumed_facts
@@ -64,6 +65,7 @@ __all__ = [
     "masked_mean",
     "ramp",
     "resumed_facts",
+    "save_adapter",
     "scale_lr",
     "share_work",
     "stepped_decay",

@@ -17,6 +17,7 @@ from tests.pretraining.folders import TINY, train, verb, write_images
 from toolkit import InputError, Noise, pretraining
 from toolkit.pretraining.restoration import restoration_panels
 from toolkit.segmentation import Classes
+from toolkit.training.checkpoints.tensor_index import read_part
 from toolkit.training.config.layers import load_config
 
 RECIPES = {recipe.__name__.rpartition(".")[2]: recipe for recipe in (mae, puzzle, byol, classify)}
@@ -156,7 +157,7 @@ def test_byol_loss_momentum_and_target():
     assert [byol.momentum_at(byol.Config(target_momentum=0.996), k, 100) for k in (0, 50, 100)] == [0.996, 0.998, 1]
 
     train(byol, "steps=2 run.dir=a microbatch_size=2 run.checkpoint_every=1 target_momentum=0.6 optimizer.lr=1")
-    before, after = (load_file(f"a/checkpoints/step-0000000{step}/state.safetensors") for step in (1, 2))
+    before, after = (read_part(Path(f"a/checkpoints/step-0000000{step}"), "state") for step in (1, 2))
     key = "state/target/0.network.conv1.weight"
     torch.testing.assert_close(after[key], 0.8 * before[key] + 0.2 * weights("a")["encoder.network.conv1.weight"])
     network, views = byol.build_model(byol.Config(encoder={"width": 8})), torch.rand(4, 3, 32, 32)
@@ -217,7 +218,7 @@ def test_prompt_tuning_leaves_the_encoder_alone_and_exports_prompts_only(recipe)
         "steps=3 encoder.name=base encoder.size=24 encoder.prompts=deep decoder.width=16 monitor.previews=0 run.dir=a"
     )
     train(recipe, f"{words} run.checkpoint_every=2", FROM_A_RUN)
-    earlier, tuned = load_file("a/checkpoints/step-00000002/export.safetensors"), weights("a")
+    earlier, tuned = read_part(Path("a/checkpoints/step-00000002"), "export"), weights("a")
     moved = {name for name in tuned if not tuned[name].equal(earlier[name])}
     assert moved == {name for name in tuned if name.startswith("decoder.")} | {"encoder.prompts"}
     verb(recipe, "export", "run.dir=a out=prompts")

@@ -15,6 +15,7 @@ from recipes import segment
 from tests.helpers import ROOT, assert_identical, fork, metric_rows, summary, weights
 from tests.segmentation.files import TINTS, blocks, grey, save, with_palette, write_pairs
 from toolkit import InputError, average_norm_statistics, segmentation
+from toolkit.training.checkpoints.tensor_index import read_part
 from toolkit.training.config.layers import load_config, read_settings_file
 from toolkit.training.settings import flatten
 
@@ -153,7 +154,7 @@ def test_the_ramped_average_is_what_is_exported(no_pictures):
     write_pairs(count=7)
     train("epochs=2 run.dir=a ema_ramp_steps=2 run.checkpoint_every=1")
     first = load_file("a/checkpoints/step-00000001/export.safetensors")
-    live, decay = load_file("a/checkpoints/step-00000002/model.safetensors"), 0.9999 * (1 - np.exp(-1))
+    live, decay = read_part(Path("a/checkpoints/step-00000002"), "model"), 0.9999 * (1 - np.exp(-1))
     for name in ("head.1.weight", "fuse.norm.running_var"):
         assert not first[name].allclose(live[name])
         torch.testing.assert_close(weights("a")[name], torch.lerp(live[name], first[name], decay))

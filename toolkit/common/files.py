@@ -1,5 +1,6 @@
 """Writing files that are either whole or absent."""
 
+import hashlib
 import json
 import math
 import os
@@ -18,6 +19,11 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager

@@ -63,6 +63,12 @@ class Results:
         for path in paths:
             self._is_own(path)
 
+    def check_replaceable(self, *paths: Path) -> None:
+        """Also refuse a file that no ledger lists, for results that must be replaced together or not at all."""
+        for path in paths:
+            if not self._is_own(path):
+                raise _not_ours(path)
+
     @contextmanager
     def writing(self, path: Path) -> Iterator[Path]:
         """Yield a temporary path with the same suffix, which takes the place of `path` if the block succeeds."""

@@ -18,7 +18,7 @@ from toolkit.pretraining.models.building import trained_encoder
 from toolkit.pretraining.models.encoder import Encoder
 from toolkit.pretraining.models.sources import PROMPTS_FILE, magnitude
 from toolkit.training.checkpoints.state_files import save_tensors
-from toolkit.training.checkpoints.store import FORMAT_VERSION, best_checkpoint
+from toolkit.training.checkpoints.store import WHOLE_WEIGHTS_VERSION, best_checkpoint
 from toolkit.training.checkpoints.weights import read_weights
 
 _WEIGHTS_FILE, _DECODER_FILE = "model.safetensors", "decoder.safetensors"
@@ -41,7 +41,11 @@ def export_encoder(run: Path | None, out: Path | None, accelerator: Accelerator,
         PROMPTS_FILE: {} if encoder.prompts is None else {"prompts": encoder.prompts, **head},
         _DECODER_FILE: part("decoder.network."),
     }
-    own = {"format_version": FORMAT_VERSION, "encoder": spec.to_json(), "magnitude": magnitude(encoder.state_dict())}
+    own = {
+        "format_version": WHOLE_WEIGHTS_VERSION,
+        "encoder": spec.to_json(),
+        "magnitude": magnitude(encoder.state_dict()),
+    }
     config: dict[str, Any] = {"plainloop": own}
     config = config if spec.base else _timm_config(encoder) | config
     # Another encoder's export elsewhere may be the base of somebody's prompts.

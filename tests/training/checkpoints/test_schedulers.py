@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from tests.helpers import assert_identical
 from toolkit import RecipeConfig, Run, StepLoader, guarded_step, load_config, make_accelerator
+from toolkit.common.files import file_checksum
 from toolkit.training.checkpoints import store
 
 SCHEDULERS = {
@@ -118,7 +119,7 @@ def test_a_checkpoint_as_the_first_release_wrote_it_resumes_its_scheduler(name, 
     (state := checkpoint / "state.json").write_text(state.read_text().replace('"counter"', '"dict"'))
     manifest = store.read_manifest(checkpoint)
     del manifest["optimizers"]
-    manifest["sha256"]["state.json"] = store._checksum(state)
+    manifest["sha256"]["state.json"] = file_checksum(state)
     store._write_manifest(checkpoint, manifest)
     assert train(SCHEDULERS[name], "run.dir=a", "run.allow_changes=true", *words)[1] == from_step_5(expected)
 

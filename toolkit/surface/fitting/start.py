@@ -42,7 +42,9 @@ def with_trained_cell(scene: Scene, facts: Mapping[str, Any]) -> Scene:
 def fitted_to_weights(scene: Scene, cfg: RecipeConfig) -> Scene:
     """`with_trained_cell` for the weights that `cfg` would resume or start from."""
     source = resumed_checkpoint(cfg.run, recipe_name(type(cfg))) or cfg.run.init_from
-    return with_trained_cell(scene, read_weights(source)[1].get("facts", {})) if source and scene.cell else scene
+    if not (source and scene.cell):
+        return scene
+    return with_trained_cell(scene, read_weights(source, needs_frozen=False)[1].get("facts", {}))
 
 
 def trained_scene(cfg: RecipeConfig) -> Scene:

@@ -9,11 +9,14 @@ from accelerate import Accelerator
 from torch import nn
 
 from toolkit.common.errors import InputError
+from toolkit.common.private_names import prepared_models
 from toolkit.training.checkpoints import store
 from toolkit.training.checkpoints.optimizers import scheduled_optimizers, scheduler_warnings
+from toolkit.training.checkpoints.packing import Packer
 from toolkit.training.checkpoints.resume import check_resumable, check_saveable, describe_resume, restore
-from toolkit.training.checkpoints.saving import describe_layout, write_checkpoint
+from toolkit.training.checkpoints.saving import collect_tensors, describe_layout, write_checkpoint
 from toolkit.training.checkpoints.state_files import Stateful
+from toolkit.training.checkpoints.trainable_export import remember_as_built
 from toolkit.training.checkpoints.weights import load_matching, read_weights
 from toolkit.training.settings import RecipeConfig
 from toolkit.training.step.ema import EMA
@@ -29,6 +32,7 @@ class Contents(NamedTuple):
     state: Mapping[str, Stateful]
     facts: Mapping[str, Any]
     scoring: Mapping[str, Any]
+    export_frozen: bool = True
 
 
 class Start(NamedTuple):
@@ -42,6 +46,7 @@ class Checkpointer:
         check_saveable(contents.model, accelerator, contents.state, {**contents.facts, **contents.scoring})
         self._cfg, self._accelerator, self._contents = cfg, accelerator, contents
         self._optimizers = scheduled_optimizers(accelerator, contents.state)
+        self._packer: Packer | None = None  # on the main process only
         self.restart_clock()
 
     @property
@@ -54,15 +59,21 @@ class Checkpointer:
     def load(self, folder: Path, checkpoint: Path | None, steps: int, dataset_lengths: list[int]) -> Start:
         """Resume `checkpoint` for the run in `folder`, or without one apply run.init_from."""
         self._folder, self._setups = folder, [optimizer.as_built(folder) for optimizer in self._optimizers]
+        contents, is_main = self._contents, self._accelerator.is_main_process
+        if is_main and not contents.export_frozen:
+            remember_as_built(contents.export)
         start = self._resume(checkpoint, steps, dataset_lengths) if checkpoint else Start(self._initialize())
         start.remarks.extend(scheduler_warnings(self._accelerator, self._optimizers))
+        if is_main:
+            models = [model.state_dict() for model in prepared_models(self._accelerator)]
+            self._packer = Packer(folder, collect_tensors(contents.export, models, contents.state)[1], checkpoint)
         return start
 
     def save(self, entries: Mapping[str, Any]) -> None:
         """`entries` go into the manifest, and hold at least the `step`."""
-        _, export, state, facts, scoring = self._contents
+        _, export, state, facts, scoring, _ = self._contents
         manifest = {**entries, "facts": facts, "optimizers": self._setups, "scoring": scoring}
-        write_checkpoint(self._folder, self._cfg, self._accelerator, state, export, manifest)
+        write_checkpoint(self._folder, self._cfg, self._accelerator, state, export, manifest, self._packer)
         self.restart_clock()
 
     def set_score(self, step: int, score: float) -> None:
@@ -75,9 +86,10 @@ class Checkpointer:
         cfg = self._cfg.run
         if cfg.init_from is None:
             return []
-        tensors, _ = read_weights(cfg.init_from)
+        tensors, about = read_weights(cfg.init_from, needs_frozen=False)
         advice = "List such names in run.init_skip, or set run.init_strict=false."
-        report = load_matching(self._contents.model, tensors, cfg.init_from, advice, cfg.init_skip, cfg.init_strict)
+        model, left_out = self._contents.model, about.get("left_out")
+        report = load_matching(model, tensors, cfg.init_from, advice, cfg.init_skip, cfg.init_strict, left_out)
         for holder in self._contents.state.values():
             if isinstance(holder, EMA):
                 holder.restart()

@@ -18,6 +18,7 @@ from toolkit.common.private_names import prepared_models
 from toolkit.training.checkpoints.optimizers import numpy_scalars_allowed, scheduled_optimizers
 from toolkit.training.checkpoints.state_files import Stateful, encode_state, load_state
 from toolkit.training.checkpoints.store import read_manifest
+from toolkit.training.checkpoints.tensor_index import has_index, model_part, read_part
 from toolkit.training.settings import RecipeConfig, flatten, former_values, marked_keys
 
 
@@ -126,6 +127,8 @@ def restore(
         with ExitStack() as stack, numpy_scalars_allowed():
             for optimizer in scheduled_optimizers(accelerator, state):
                 stack.enter_context(optimizer.loading(folder, next(setups, None), settings_changed))
+            if has_index(checkpoint):
+                stack.enter_context(accelerator.register_load_state_pre_hook(_load_models))
             accelerator.load_state(str(checkpoint))
             for name, holder in state.items():
                 holder.load_state_dict(saved[name])
@@ -135,3 +138,10 @@ def restore(
         ) from None
     finally:
         accelerator.scaler = scaler
+
+
+def _load_models(models: list[nn.Module], checkpoint: str) -> None:
+    """Accelerate loads only the models that its hooks leave in the list."""
+    for position, model in enumerate(models):
+        model.load_state_dict(read_part(Path(checkpoint), model_part(position)))
+    models.clear()

@@ -1,18 +1,21 @@
 """Writing a checkpoint's files, with all processes taking part."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
 from accelerate import Accelerator
-from torch import nn
+from torch import Tensor, nn
 
 from toolkit.common.private_names import prepared_models
 from toolkit.common.sharing import gather_parts
 from toolkit.training.checkpoints import store
-from toolkit.training.checkpoints.state_files import Stateful, save_state
+from toolkit.training.checkpoints.packing import Packer, Parts
+from toolkit.training.checkpoints.state_files import Stateful, encode_state
+from toolkit.training.checkpoints.tensor_index import model_part, write_index
 from toolkit.training.checkpoints.weights import CHECKPOINT_WEIGHTS, save_weights
 from toolkit.training.checkpoints.write_errors import cannot_write, why_unwritten
 from toolkit.training.settings import RecipeConfig
@@ -32,6 +35,15 @@ def describe_layout(cfg: RecipeConfig, accelerator: Accelerator) -> dict[str, An
     }
 
 
+def collect_tensors(
+    export: nn.Module, models: Iterable[Mapping[str, Tensor]], state: Mapping[str, Stateful]
+) -> tuple[str, Parts]:
+    """The text of state.json, and the tensors of each part of a checkpoint."""
+    text, tensors = encode_state({name: holder.state_dict() for name, holder in state.items()})
+    numbered = {model_part(position): weights for position, weights in enumerate(models)}
+    return text, {"export": export.state_dict(), **numbered, "state": tensors}
+
+
 def write_checkpoint(
     folder: Path,
     cfg: RecipeConfig,
@@ -39,9 +51,19 @@ def write_checkpoint(
     state: Mapping[str, Stateful],
     export: nn.Module,
     manifest: dict[str, Any],
+    packer: Packer | None,
 ) -> None:
-    """`manifest` holds at least the `step` and the data's `facts`. All processes raise if one cannot write."""
+    """`manifest` holds at least the `step` and the data's `facts`. All processes raise if one cannot write.
+
+    Only the main process has a `packer`.
+    """
     partial = store.partial_path(folder)
+    models: list[Mapping[str, Tensor]] = []
+
+    def take_models(_: list[nn.Module], weights: list[Mapping[str, Tensor]], __: str) -> None:
+        """Accelerate writes only the weights that its hooks leave in the list."""
+        models.extend(weights)
+        weights.clear()
 
     def clear() -> None:
         if name := first_not_finite([*prepared_models(accelerator), export]):
@@ -50,13 +72,20 @@ def write_checkpoint(
                 "unharmed. Resume with run.precision=no, or with a lower learning rate and run.allow_changes=true."
             )
         store.discard(partial)
+        store.remove_unused_frozen_files(folder)  # of a save that was killed
         partial.mkdir(parents=True)
 
     def complete() -> None:
-        save_state(partial, {name: holder.state_dict() for name, holder in state.items()})
-        save_weights(partial / CHECKPOINT_WEIGHTS, export, cfg, manifest["step"], manifest["facts"])
+        assert packer is not None
+        state_text, parts = collect_tensors(export, models, state)
+        (partial / "state.json").write_text(state_text)
+        packed = packer.pack(partial, parts)
+        write_index(partial, packed.places)
+        gaps = {} if len(packed.export) == len(parts["export"]) else {"needs_checkpoint": True}
+        save_weights(partial / CHECKPOINT_WEIGHTS, packed.export, cfg, manifest["step"], manifest["facts"], gaps)
         (partial / "config.yaml").write_text(config_text(cfg), encoding="utf-8")
-        store.seal(folder, manifest | {"layout": describe_layout(cfg, accelerator)})
+        store.seal(folder, manifest | {"layout": describe_layout(cfg, accelerator), "frozen": packed.frozen})
+        store.relink_frozen_files(folder, packed.frozen)
         store.prune(folder, cfg.run.keep_last, cfg.run.keep_best)
 
     def together(action: Callable[[], object], taking_part: bool) -> None:
@@ -64,10 +93,13 @@ def write_checkpoint(
         if causes:
             if accelerator.is_main_process:
                 store.discard(partial)  # its room lets the run record the failure
+                with suppress(OSError):
+                    store.remove_unused_frozen_files(folder)
             raise cannot_write(folder, causes[0])
 
     together(clear, accelerator.is_main_process)
-    together(lambda: accelerator.save_state(str(partial)), True)
+    with accelerator.register_save_state_pre_hook(take_models):
+        together(lambda: accelerator.save_state(str(partial)), True)
     together(complete, accelerator.is_main_process)
 
 

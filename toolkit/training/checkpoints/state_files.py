@@ -11,6 +11,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from toolkit.training.checkpoints.tensor_index import read_part
+
 
 class Stateful(Protocol):
     def state_dict(self) -> Mapping[str, Any]: ...
@@ -64,7 +66,7 @@ def save_state(folder: Path, state: Mapping[str, Any]) -> None:
 
 
 def load_state(folder: Path) -> dict[str, Any]:
-    tensors = safetensors.torch.load_file(folder / "state.safetensors")
+    tensors = read_part(folder, "state")
 
     def decode(value: Any) -> Any:
         match value:

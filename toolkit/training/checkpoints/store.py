@@ -6,13 +6,16 @@ import json
 import re
 import shutil
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from toolkit.common.errors import InputError
-from toolkit.common.files import sync, write_json
+from toolkit.common.files import file_checksum, sync, write_json
+from toolkit.training.checkpoints import frozen_files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+WHOLE_WEIGHTS_VERSION = 1  # a file with all of a model's weights has not changed since, so older releases read it
 
 
 def checkpoint_path(run_folder: Path, step: int) -> Path:
@@ -44,9 +47,11 @@ def seal(run_folder: Path, manifest: dict[str, Any]) -> None:
     usual_mode = (partial / "state.json").stat().st_mode
     checksums = {}
     for path in sorted(partial.iterdir()):
+        if path.name in manifest["frozen"]:
+            continue
         path.chmod(usual_mode)  # Accelerate's weights come out private, whatever the umask
         sync(path)
-        checksums[path.name] = _checksum(path)
+        checksums[path.name] = file_checksum(path)
     _write_manifest(partial, {"format_version": FORMAT_VERSION, **manifest, "sha256": checksums})
     sync(partial)
     partial.rename(checkpoint_path(run_folder, manifest["step"]))
@@ -96,10 +101,13 @@ def find_damage(checkpoint: Path) -> str | None:
         return "manifest.json is missing or unreadable"
     for name, checksum in manifest["sha256"].items():
         try:
-            if _checksum(checkpoint / name) != checksum:
+            if file_checksum(checkpoint / name) != checksum:
                 return f"{name} does not match its checksum"
         except OSError as error:
             return f"{name} cannot be read ({error.strerror})"
+    for name, checksum in manifest.get("frozen", {}).items():
+        if not frozen_files.find_whole(checkpoint, name, checksum):
+            return frozen_files.describe_damage(checkpoint, name)
     return None
 
 
@@ -141,6 +149,36 @@ def prune(run_folder: Path, keep_last: int, keep_best: int) -> None:
             # Renamed first, so that a kill halfway leaves no stump that looks like a checkpoint.
             discard(partial_path(run_folder))
             discard(checkpoint.rename(partial_path(run_folder)))
+    remove_unused_frozen_files(run_folder)
+
+
+def remove_unused_frozen_files(run_folder: Path) -> None:
+    """Checkpoints that were set aside or renamed keep theirs. While one cannot say which it needs, all stay."""
+    if not (shared := frozen_files.frozen_folder(run_folder)).is_dir():
+        return
+    needed: set[str] = set()
+    for checkpoint in set(shared.parent.iterdir()) - {shared, partial_path(run_folder)}:
+        if "step-" in checkpoint.name or (checkpoint / "manifest.json").exists():
+            if (names := _frozen_names(checkpoint)) is None:
+                return
+            needed |= names
+    sync(shared.parent)  # or a power cut could bring a pruned checkpoint back without its files
+    frozen_files.remove_all_but(run_folder, needed)
+
+
+def relink_frozen_files(run_folder: Path, whole: Collection[str]) -> None:
+    """Have all checkpoints share these files again, after the run was copied or a damaged file was written anew."""
+    for checkpoint in list_checkpoints(run_folder) if whole else ():
+        if not checkpoint.is_symlink():
+            frozen_files.link_into(checkpoint, run_folder, (_frozen_names(checkpoint) or set()).intersection(whole))
+
+
+def _frozen_names(checkpoint: Path) -> set[str] | None:
+    try:
+        manifest = read_manifest(checkpoint)
+        return set(manifest.get("frozen", ())) if manifest["own_sha256"] == _own_checksum(manifest) else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def best_checkpoint(run_folder: Path) -> Path | None:
@@ -162,11 +200,6 @@ def _score(checkpoint: Path) -> float | None:
         return float(read_manifest(checkpoint)["score"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @functools.cache

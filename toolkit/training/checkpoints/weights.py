@@ -14,30 +14,68 @@ from toolkit.training.checkpoints.resume import changed_facts, changed_settings
 from toolkit.training.checkpoints.state_files import save_tensors
 from toolkit.training.checkpoints.store import (
     FORMAT_VERSION,
+    WHOLE_WEIGHTS_VERSION,
     best_checkpoint,
     check_format_version,
     find_damage,
     newest_checkpoint,
 )
+from toolkit.training.checkpoints.tensor_index import has_index, read_part
+from toolkit.training.checkpoints.trainable_export import LeftOut, is_rebuilt
 from toolkit.training.settings import RecipeConfig
 
-CHECKPOINT_WEIGHTS = "export.safetensors"  # Accelerate takes the name model.safetensors for what it prepared
+CHECKPOINT_WEIGHTS = "export.safetensors"
+_NOT_REBUILT = "frozen, and not as they were in training"
 
 
-def save_weights(path: Path, model: nn.Module, cfg: RecipeConfig, step: int, facts: Mapping[str, Any]) -> None:
-    about = {"format_version": FORMAT_VERSION, "step": step, "config": cfg.model_dump(mode="json"), "facts": facts}
-    save_tensors(path, model.state_dict(), {"format": "pt", "plainloop": json.dumps(about)})
+def save_weights(
+    path: Path,
+    tensors: Mapping[str, Tensor],
+    cfg: RecipeConfig,
+    step: int,
+    facts: Mapping[str, Any],
+    gaps: Mapping[str, Any],
+) -> None:
+    """`gaps` is empty if these are all of the model's tensors. Otherwise it holds `left_out` or `needs_checkpoint`."""
+    version = FORMAT_VERSION if gaps else WHOLE_WEIGHTS_VERSION
+    about = {"format_version": version, "step": step, "config": cfg.model_dump(mode="json"), "facts": facts, **gaps}
+    save_tensors(path, tensors, {"format": "pt", "plainloop": json.dumps(about)})
 
 
-def read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors and the description in a weights file, a checkpoint, or a run's newest checkpoint."""
+def read_weights(path: Path, needs_frozen: bool = True) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and the description in a weights file, a checkpoint, or a run's newest checkpoint.
+
+    Without `needs_frozen`, an export of the trainable weights will do. Pass its `left_out` on to `load_matching`.
+    """
     if (path / CHECKPOINT_WEIGHTS).is_file():
-        if damage := find_damage(path):
-            raise InputError(f"{path} is damaged: {damage}. Name its run folder to use the newest whole one.")
-        path = path / CHECKPOINT_WEIGHTS
-    elif path.is_dir():
-        checkpoint = newest_checkpoint(path)
-        path = checkpoint / CHECKPOINT_WEIGHTS if checkpoint else path / "model.safetensors"
+        _refuse_damaged(path)
+        return _read_checkpoint(path)
+    if path.is_dir():
+        if checkpoint := newest_checkpoint(path):
+            return _read_checkpoint(checkpoint)
+        path = path / "model.safetensors"
+    tensors, about = _read_file(path)
+    if about.get("needs_checkpoint"):
+        if path.resolve().name != CHECKPOINT_WEIGHTS or not has_index(checkpoint := path.resolve().parent):
+            raise InputError(f"{path} lacks weights that other files of its checkpoint hold. Name that whole folder.")
+        _refuse_damaged(checkpoint)
+        return _read_checkpoint(checkpoint)
+    if needs_frozen and about.get("left_out"):
+        raise InputError(f"{path} holds only the trainable weights, and this needs all. Name a checkpoint of its run.")
+    return tensors, about
+
+
+def _refuse_damaged(checkpoint: Path) -> None:
+    if damage := find_damage(checkpoint):
+        raise InputError(f"{checkpoint} is damaged: {damage}. Name its run folder to use the newest whole one.")
+
+
+def _read_checkpoint(checkpoint: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    tensors, about = _read_file(checkpoint / CHECKPOINT_WEIGHTS)
+    return read_part(checkpoint, "export") if about.pop("needs_checkpoint", False) else tensors, about
+
+
+def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if not path.is_file():
         raise InputError(f"There are no trained weights at {path}. Name the folder of a run that has saved.")
     try:
@@ -60,7 +98,7 @@ def trained_facts(cfg: RecipeConfig, *names: str) -> dict[str, Any]:
 def read_trained(path: Path | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if path is None:
         raise InputError("This needs a trained run. Set run.dir to its folder.")
-    tensors, about = read_weights(path)
+    tensors, about = read_weights(path, needs_frozen=False)
     if not about:
         raise InputError(f"{path} holds weights that no Plainloop run wrote. Use run.init_from for those.")
     return tensors, about
@@ -77,7 +115,8 @@ def load_trained(
     tensors, about = read_trained(checkpoint or cfg.run.dir)
     assert cfg.run.dir is not None
     refuse_changes(changed_settings(about["config"], cfg) + changed_facts(about["facts"], facts or {}), cfg)
-    load_matching(model, tensors, cfg.run.dir, "Use the recipe that trained it: recipe.py in its folder.")
+    advice = "Use the recipe that trained it: recipe.py in its folder."
+    load_matching(model, tensors, cfg.run.dir, advice, left_out=about.get("left_out"))
     return about["step"]
 
 
@@ -96,30 +135,42 @@ def load_matching(
     advice: str,
     skip: Sequence[str] = (),
     strict: bool = True,
+    left_out: LeftOut | None = None,
 ) -> str:
-    """Load the tensors that fit and are not skipped. Returns a report of those that were left out.
+    """Load the tensors that fit and are not skipped. Returns a report of the others.
 
+    The model must already hold the frozen weights that the source has `left_out`.
     A module that resizes buffers as it loads them lists their names in `variable_length`.
     """
-    own = model.state_dict()
+    own, frozen = model.state_dict(), left_out or {}
     resized = {
         f"{path}.{name}" for path, part in model.named_modules() for name in getattr(part, "variable_length", ())
     }
-    names = own.keys() | tensors.keys()
+    stored = tensors.keys() | frozen.keys()
+    names = own.keys() | stored
     for pattern in skip:
         if not any(fnmatchcase(name, pattern) for name in names):
             raise InputError(f"run.init_skip: {pattern} matches no weight. Names look like {min(names)}.")
     skipped = {name for name in names if any(fnmatchcase(name, pattern) for pattern in skip)}
     shared = (own.keys() & tensors.keys()) - skipped
+    rebuilt = (own.keys() & frozen.keys()) - skipped
     faults = {
-        "missing": own.keys() - tensors.keys() - skipped,
-        "unexpected": tensors.keys() - own.keys() - skipped,
+        "missing": own.keys() - stored - skipped,
+        "unexpected": stored - own.keys() - skipped,
         "of another shape": {name for name in shared - resized if own[name].shape != tensors[name].shape},
+        _NOT_REBUILT: {name for name in rebuilt if not is_rebuilt(own[name], frozen[name])},
     }
-    left_out = {**faults, "skipped": skipped}
-    report = "".join(f"\n  {kind}: {', '.join(sorted(found))}" for kind, found in left_out.items() if found)
+    unused = {**faults, "skipped": skipped}
+    report = "".join(f"\n  {kind}: {', '.join(sorted(found))}" for kind, found in unused.items() if found)
     loaded = shared - faults["of another shape"]
-    if not loaded or (strict and any(faults.values())):
+    if not (loaded or (rebuilt and not tensors)) or (strict and any(faults.values())):
+        if faults[_NOT_REBUILT]:
+            advice = (
+                "The file holds only the trainable weights, so the model must be built with the same frozen ones: from "
+                f"the same base, and seeded if any are random. A checkpoint of the run holds them all.\n{advice}"
+            )
         raise InputError(f"The weights in {source} do not fit the model:{report}\n{advice}")
     model.load_state_dict({name: tensors[name] for name in loaded}, strict=False)
-    return f"Loaded {len(loaded)} of {len(own)} tensors from {source}{report}"
+    alike = len(rebuilt - faults[_NOT_REBUILT])
+    verified = f"; {alike} frozen ones match its checksums" if alike else ""
+    return f"Loaded {len(loaded)} of {len(own)} tensors from {source}{verified}{report}"

@@ -193,7 +193,7 @@ def as_stored(cfg: ConfigT) -> ConfigT:
 
 def _saved_settings(run: RunSettings, recipe: str, trained: bool) -> dict[str, Any]:
     if trained:
-        return flatten(read_weights(run.dir)[1].get("config", {})) if run.dir else {}
+        return flatten(read_weights(run.dir, needs_frozen=False)[1].get("config", {})) if run.dir else {}
     checkpoint = resumed_checkpoint(run, recipe)
     return read_settings_file(checkpoint / "config.yaml") if checkpoint else {}
 

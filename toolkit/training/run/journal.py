@@ -17,6 +17,7 @@ from toolkit.training.checkpoints import store
 from toolkit.training.checkpoints.checkpointer import Contents, Start
 from toolkit.training.checkpoints.resume import scores_are_outdated
 from toolkit.training.checkpoints.saving import config_text, first_not_finite
+from toolkit.training.checkpoints.trainable_export import split_frozen
 from toolkit.training.checkpoints.weights import save_weights
 from toolkit.training.config.recipe_files import next_command, recipe_file, recipe_name, resume_command
 from toolkit.training.report import write_report
@@ -108,8 +109,11 @@ class Journal(Recorder):
         write_json(self._folder / "summary.json", summary)
 
     def write_weights(self, path: Path) -> None:
+        model, export, _, facts, _, export_frozen = self._contents
+        tensors, left_out = (export.state_dict(), {}) if export_frozen else split_frozen(export, model)
+        gaps = {"left_out": left_out} if left_out else {}
         with written_atomically(path) as partial:
-            save_weights(partial, self._contents.export, self._cfg, self._progress.done, self._contents.facts)
+            save_weights(partial, tensors, self._cfg, self._progress.done, facts, gaps)
 
     def end_loop(self) -> None:
         self.close_bar()

@@ -41,6 +41,8 @@ class Run:
         model: The network as it was before `prepare`. `run.init_from` loads into it.
         state: Whatever else changes during training, by name. It must be equal on all processes.
         export: The module that model.safetensors holds, if not `model`.
+        export_frozen: If false, model.safetensors leaves out the frozen weights that still are as they were built.
+            Loading it verifies that the model has the same ones. Checkpoints hold all weights in any case.
         facts: JSON values that the model takes from the data, such as class names. They are saved with the
             weights, and a resume on data with other facts is refused.
         steps: The run's length where it is not `cfg.steps`, as when it follows from a number of epochs.
@@ -64,14 +66,15 @@ class Run:
         minimize: str | None = None,
         maximize: str | None = None,
         scoring: Mapping[str, Any] | None = None,
+        export_frozen: bool = True,
     ) -> None:
         if cfg.run.keep_best and not (minimize or maximize):
             raise InputError("run.keep_best needs a score, and this recipe's Run names none. Set it to 0.")
         check_trackers(cfg.run.trackers)
         self._cfg, self._accelerator, self._observer = cfg, accelerator, current_observer.get()
         self._state, self._streams = state or {}, StreamPositions(accelerator, cfg)
-        state = self._streams.added_to(self._state)
-        self._contents = Contents(model, model if export is None else export, state, facts or {}, scoring or {})
+        export, state = model if export is None else export, self._streams.added_to(self._state)
+        self._contents = Contents(model, export, state, facts or {}, scoring or {}, export_frozen)
         self._progress = Progress(total=steps or cfg.steps)
         self._checkpointer = Checkpointer(cfg, accelerator, self._contents)
         self._meter = Meter(cfg, accelerator, model, minimize or maximize, -1 if minimize else 1)

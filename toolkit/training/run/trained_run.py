@@ -99,6 +99,7 @@ def load_run(
     refuse_changes(changed_settings({key: v for key, v in flatten(about["config"]).items() if key in known}, cfg), cfg)
     wanted = inspect.signature(build_model).parameters
     model = build_model(cfg, **{name: about[name] for name in ("facts", "step") if name in wanted})
-    load_matching(model, tensors, record.folder, advice="Use the build_model that the run was trained with.")
+    advice = "Use the build_model that the run was trained with."
+    load_matching(model, tensors, record.folder, advice, left_out=about.get("left_out"))
     model = model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
     return TrainedRun(record, (model, cfg, about["step"]))

@@ -1,0 +1,90 @@
+"""The files of unchanging tensors that a run's checkpoints share.
+
+Each lies in checkpoints/frozen/, is named after its checksum and is never edited. A checkpoint that needs one also
+gets a hard link to it, so that it stays whole when it is moved or copied alone. Either place will do for reading,
+so a file system without hard links also stores the tensors once.
+"""
+
+import os
+import re
+import time
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from toolkit.common.files import file_checksum, sync
+
+_NAME = re.compile(r"frozen-[0-9a-f]{16}\.safetensors")
+_SECONDS_TRUSTED = 3600
+_last_read: dict[tuple[object, ...], float] = {}
+
+
+def frozen_folder(run_folder: Path) -> Path:
+    return run_folder / "checkpoints" / "frozen"
+
+
+def is_whole(path: Path, checksum: str) -> bool:
+    """These files are large, so one whose size and time have not changed is read again only after an hour."""
+    try:
+        stamp = _stamp(path, checksum)
+        if stamp not in _last_read or time.monotonic() - _last_read[stamp] > _SECONDS_TRUSTED:
+            if file_checksum(path) != checksum:
+                return False
+            _last_read[stamp] = time.monotonic()
+    except OSError:
+        return False
+    return True
+
+
+def _stamp(path: Path, checksum: str) -> tuple[object, ...]:
+    status = path.stat()
+    return checksum, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _places(checkpoint: Path, name: str) -> list[Path]:
+    """A checkpoint may be a link from its run to an archive, or from elsewhere into its run."""
+    parents = dict.fromkeys([checkpoint.absolute().parent, checkpoint.resolve().parent])
+    return [checkpoint / name, *(parent / "frozen" / name for parent in parents)]
+
+
+def find_whole(checkpoint: Path, name: str, checksum: str) -> Path | None:
+    return next((path for path in _places(checkpoint, name) if is_whole(path, checksum)), None)
+
+
+def describe_damage(checkpoint: Path, name: str) -> str:
+    """For a file that `find_whole` did not find."""
+    if present := next((path for path in _places(checkpoint, name) if path.exists()), None):
+        return f"{present}, which holds its frozen weights, is unreadable or does not match its checksum"
+    return f"{name}, which holds its frozen weights, is missing: copy it in from checkpoints/frozen of its run"
+
+
+def admit(written: Path, run_folder: Path) -> tuple[str, str]:
+    """Move a new file among the shared ones, in the place of any damaged twin. Returns its name and checksum."""
+    sync(written)
+    checksum = file_checksum(written)
+    path = frozen_folder(run_folder) / f"frozen-{checksum[:16]}.safetensors"
+    path.parent.mkdir(exist_ok=True)
+    written.replace(path)
+    sync(path.parent)
+    sync(path.parent.parent)
+    _last_read[_stamp(path, checksum)] = time.monotonic()
+    return path.name, checksum
+
+
+def link_into(checkpoint: Path, run_folder: Path, names: Iterable[str]) -> None:
+    """Where the file system allows. A link also replaces what a copy of the run made of it, or a damaged file."""
+    spare = frozen_folder(run_folder) / ".link"
+    for name in names:
+        shared, own = frozen_folder(run_folder) / name, checkpoint / name
+        with suppress(OSError):
+            if not (own.exists() and own.samefile(shared)):
+                spare.unlink(missing_ok=True)
+                os.link(shared, spare)
+                spare.replace(own)
+
+
+def remove_all_but(run_folder: Path, needed: Collection[str]) -> None:
+    for path in frozen_folder(run_folder).glob("*"):
+        if _NAME.fullmatch(path.name) and path.name not in needed:
+            with suppress(OSError):
+                path.unlink()
