@@ -10,12 +10,20 @@ import yaml
 from recipes import ndsdf
 from tests import tiny
 from tests.formats.interface import interface
+from tests.formats.record import STORED
 from tests.helpers import ROOT, assert_identical, metric_rows, summary, weights
+from tests.training import frozen_recipe
+from toolkit import load_run
+from toolkit.training.checkpoints import store
 from toolkit.training.checkpoints.store import FORMAT_VERSION
+from toolkit.training.checkpoints.weights import read_weights
 from toolkit.training.config import layers
 
 FOLDER = ROOT / "tests/formats"
-VERSIONS = range(1, FORMAT_VERSION + 1)
+
+
+def versions_with(name):
+    return [version for version in range(1, FORMAT_VERSION + 1) if name in STORED[version]]
 
 
 def unpack(version, name, monkeypatch):
@@ -30,8 +38,7 @@ def test_no_public_name_argument_key_or_default_is_lost():
     assert not found - recorded, "record these with: python -m tests.formats.record"
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-@pytest.mark.parametrize("name", tiny.RECIPES)
+@pytest.mark.parametrize(("version", "name"), [(v, name) for name in tiny.RECIPES for v in versions_with(name)])
 def test_a_stored_run_resumes_with_the_losses_that_it_would_have_had(version, name, monkeypatch):
     unpack(version, name, monkeypatch)
     moved = "" if name == "template" else "data.path=data"
@@ -44,14 +51,14 @@ def test_a_stored_run_resumes_with_the_losses_that_it_would_have_had(version, na
     assert [row["loss"] for row in metric_rows("run")] == expected
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", versions_with("template"))
 def test_stored_weights_start_a_run(version, monkeypatch):
     unpack(version, "template", monkeypatch)
     tiny.call("template", "train", "width=8 steps=1 lr=1e-30 run.init_from=finished/model.safetensors run.dir=b")
     assert_identical(weights("b"), weights("finished"))
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", versions_with("mae"))
 def test_a_stored_export_is_the_encoder_of_its_run(version, monkeypatch):
     unpack(version, "mae", monkeypatch)
     probes = [
@@ -61,7 +68,7 @@ def test_a_stored_export_is_the_encoder_of_its_run(version, monkeypatch):
     assert_identical(probes[0].state_dict(), probes[1].state_dict())
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", versions_with("video_generator"))
 def test_a_stored_folder_of_clips_is_continued(version, monkeypatch):
     unpack(version, "video_generator", monkeypatch)
     first = {path: path.stat().st_mtime for path in Path("clips").glob("0*")}
@@ -70,6 +77,29 @@ def test_a_stored_folder_of_clips_is_continued(version, monkeypatch):
     assert Path("clips/replaced/manifest.jsonl").read_bytes() == manifest  # no ledger says that it is unedited
     assert first and all(path.stat().st_mtime == time for path, time in first.items())
     assert len(list(Path("clips").glob("0*"))) == 2 * len(first)
+
+
+@pytest.mark.parametrize("version", versions_with("frozen"))
+def test_a_stored_run_with_frozen_weights_resumes_and_its_trainable_export_loads(version, monkeypatch):
+    unpack(version, "frozen", monkeypatch)
+    frozen_recipe.call("run.dir=run")
+    expected = pytest.approx(json.loads(Path("losses.json").read_text()), rel=1e-3)
+    assert [row["loss"] for row in metric_rows("run")] == expected and "Resuming" in Path("run/train.log").read_text()
+    loaded = load_run("finished", frozen_recipe.build_model).model
+    assert_identical(loaded.state_dict(), weights(".", "whole.safetensors"))
+
+
+def test_checkpoints_of_both_versions_are_pruned_as_one_series_and_whole_weights_stay_at_version_1(monkeypatch):
+    def versions():
+        return [store.read_manifest(path)["format_version"] for path in store.list_checkpoints(Path("run"))]
+
+    unpack(1, "template", monkeypatch)
+    tiny.call("template", "train", "run.resume=run run.stop_at_step=3")
+    assert versions() == [1, 2]
+    tiny.call("template", "train", "run.resume=run")
+    assert versions() == [2, 2]
+    for path in ("run/model.safetensors", "run/checkpoints/step-00000004/export.safetensors"):
+        assert read_weights(Path(path))[1]["format_version"] == 1
 
 
 def test_a_stored_room_resumes_by_its_preset_or_from_python_as_it_was_trained(monkeypatch):

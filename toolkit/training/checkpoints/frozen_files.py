@@ -15,6 +15,7 @@ from pathlib import Path
 from toolkit.common.files import file_checksum, sync
 
 _NAME = re.compile(r"frozen-[0-9a-f]{16}\.safetensors")
+_SPARE_LINK = ".link"  # made first and then renamed, as a link cannot replace a file
 _SECONDS_TRUSTED = 3600
 _last_read: dict[tuple[object, ...], float] = {}
 
@@ -73,7 +74,7 @@ def admit(written: Path, run_folder: Path) -> tuple[str, str]:
 
 def link_into(checkpoint: Path, run_folder: Path, names: Iterable[str]) -> None:
     """Where the file system allows. A link also replaces what a copy of the run made of it, or a damaged file."""
-    spare = frozen_folder(run_folder) / ".link"
+    spare = frozen_folder(run_folder) / _SPARE_LINK
     for name in names:
         shared, own = frozen_folder(run_folder) / name, checkpoint / name
         with suppress(OSError):
@@ -85,6 +86,6 @@ def link_into(checkpoint: Path, run_folder: Path, names: Iterable[str]) -> None:
 
 def remove_all_but(run_folder: Path, needed: Collection[str]) -> None:
     for path in frozen_folder(run_folder).glob("*"):
-        if _NAME.fullmatch(path.name) and path.name not in needed:
+        if path.name == _SPARE_LINK or (_NAME.fullmatch(path.name) and path.name not in needed):
             with suppress(OSError):
                 path.unlink()

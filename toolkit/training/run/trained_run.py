@@ -1,7 +1,8 @@
 """A run folder, opened from Python."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from toolkit.common.errors import InputError
+from toolkit.common.randomness import derive_seed, host_generators_preserved, seed_host_generators
 from toolkit.training.checkpoints.resume import changed_settings
 from toolkit.training.checkpoints.store import best_checkpoint
 from toolkit.training.checkpoints.weights import load_matching, read_trained, refuse_changes
@@ -98,8 +100,17 @@ def load_run(
     known = {key for key, _, _ in leaf_fields(type(cfg))}
     refuse_changes(changed_settings({key: v for key, v in flatten(about["config"]).items() if key in known}, cfg), cfg)
     wanted = inspect.signature(build_model).parameters
-    model = build_model(cfg, **{name: about[name] for name in ("facts", "step") if name in wanted})
+    with _seeded_as_in_training(cfg.run.seed) if about.get("left_out") else nullcontext():
+        model = build_model(cfg, **{name: about[name] for name in ("facts", "step") if name in wanted})
     advice = "Use the build_model that the run was trained with."
     load_matching(model, tensors, record.folder, advice, left_out=about.get("left_out"))
     model = model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
     return TrainedRun(record, (model, cfg, about["step"]))
+
+
+@contextmanager
+def _seeded_as_in_training(seed: int) -> Iterator[None]:
+    """As `make_accelerator` leaves the generators, so that random frozen weights which an export lacks come back."""
+    with host_generators_preserved():
+        seed_host_generators(derive_seed(seed, "initial weights") % 2**32)
+        yield
