@@ -69,7 +69,5 @@ if __name__ == "__main__":
         }
     for label, size in sizes.items():
         print(f"{label:36}{size / 1e6:8.1f} MB{size / base_bytes:8.3f} x")
-    print(
-        f"The first save took {seconds[0]:.2f} s, and a later one typically {statistics.median(seconds[1:]):.2f} s"
-    )
+    print(f"The first save took {seconds[0]:.2f} s, and a later one typically {statistics.median(seconds[1:]):.2f} s")
     sys.exit(sizes["checkpoints"] >= LIMIT * base_bytes)

@@ -56,10 +56,10 @@ def read_weights(path: Path, needs_frozen: bool = True) -> tuple[dict[str, Tenso
         path = path / "model.safetensors"
     tensors, about = _read_file(path)
     if about.get("needs_checkpoint"):
-        if path.resolve().name != CHECKPOINT_WEIGHTS or not has_index(checkpoint := path.resolve().parent):
+        if (real := path.resolve()).name != CHECKPOINT_WEIGHTS or not has_index(real.parent):
             raise InputError(f"{path} lacks weights that other files of its checkpoint hold. Name that whole folder.")
-        _refuse_damaged(checkpoint)
-        return _read_checkpoint(checkpoint)
+        _refuse_damaged(real.parent)
+        return _read_checkpoint(real.parent)
     if needs_frozen and about.get("left_out"):
         raise InputError(f"{path} holds only the trainable weights, and this needs all. Name a checkpoint of its run.")
     return tensors, about
