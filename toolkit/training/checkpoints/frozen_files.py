@@ -89,3 +89,5 @@ def remove_all_but(run_folder: Path, needed: Collection[str]) -> None:
         if path.name == _SPARE_LINK or (_NAME.fullmatch(path.name) and path.name not in needed):
             with suppress(OSError):
                 path.unlink()
+    with suppress(OSError):
+        frozen_folder(run_folder).rmdir()  # if it is empty
