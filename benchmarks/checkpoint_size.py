@@ -6,7 +6,6 @@ It needs peft and transformers, and downloads the model. The exit status is 1 if
 """
 
 import argparse
-import shutil
 import statistics
 import sys
 import tempfile
@@ -24,8 +23,7 @@ CHECKPOINTS, LIMIT = 10, 1.2
 
 
 def room(folder: Path) -> int:
-    """As `du` counts it: a file with several names counts once."""
-    return sum({(status := path.stat()).st_ino: status.st_size for path in folder.rglob("*")}.values())
+    return sum(path.stat().st_size for path in folder.rglob("*"))
 
 
 def train(name: str, rank: int, folder: Path) -> tuple[int, list[float]]:
@@ -65,7 +63,6 @@ if __name__ == "__main__":
             "adapter": room(folder / "adapter"),
             "model.safetensors": (folder / "model.safetensors").stat().st_size,
             "checkpoints": room(folder / "checkpoints"),
-            "checkpoints, copied without links": room(shutil.copytree(folder / "checkpoints", Path(scratch, "copy"))),
         }
     for label, size in sizes.items():
         print(f"{label:36}{size / 1e6:8.1f} MB{size / base_bytes:8.3f} x")

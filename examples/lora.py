@@ -1,5 +1,6 @@
-"""LoRA on a text classifier from transformers, with padded batches and rare classes. Needs peft and torchmetrics.
+"""LoRA on a text classifier from transformers, with padded batches and rare classes.
 
+pip install datasets peft torchmetrics
 python examples/lora.py data=reviews.csv
 """
 
@@ -15,7 +16,7 @@ from torch import nn
 from torchmetrics.classification import MulticlassF1Score
 
 import toolkit
-from toolkit import AbsolutePath, Adjustable, Batch, InputError, RecipeConfig, Run, StepLoader
+from toolkit import AbsolutePath, Adjustable, Batch, InputError, RecipeConfig, Run, StepLoader, validate
 
 
 class Config(RecipeConfig):
@@ -81,9 +82,8 @@ def train(cfg: Config) -> nn.Module:
     with Run(cfg, accelerator, network, state=state, facts=facts, maximize="val_f1", export_frozen=False) as run:
         for step in run.steps():
             optimizer.zero_grad()
-            for batch in loader.microbatches(
-                loader.batch(step), model, count=lambda data: class_weights[data["labels"]]
-            ):
+            whole = loader.batch(step)
+            for batch in loader.microbatches(whole, model, count=lambda data: class_weights[data["labels"]]):
                 logits = model(**batch.data).logits  # (B, classes)
                 loss = F.cross_entropy(logits, batch.data["labels"], class_weights, reduction="sum") / batch.count
                 accelerator.backward(loss * batch.share)
@@ -92,12 +92,8 @@ def train(cfg: Config) -> nn.Module:
             run.log(lr=scheduler.get_last_lr()[0])
             scheduler.step()
             if run.every(cfg.eval_every):
-                scores = toolkit.validate(
-                    model, texts["test"], score, accelerator, cfg, collate_fn=pad, metrics=metrics
-                )
-                run.report(**scores)
-        if accelerator.is_main_process:
-            toolkit.save_adapter(network, run.folder / "adapter")
+                run.report(**validate(model, texts["test"], score, accelerator, cfg, collate_fn=pad, metrics=metrics))
+        toolkit.save_adapter(network, run.folder / "adapter")
     return network
 
 

@@ -24,7 +24,7 @@ def write_lora_inputs():
     vocabulary += " ".join(WORDS.values()).split()
     transformers.BertTokenizer({word: number for number, word in enumerate(vocabulary)}).save_pretrained("base")
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-    config = transformers.BertConfig(len(vocabulary), **sizes, initializer_range=0.2)
+    config = transformers.BertConfig(vocab_size=len(vocabulary), **sizes, initializer_range=0.2)
     transformers.BertForMaskedLM(config).save_pretrained("base")  # which has no pooler
     with Path("texts.csv").open("w", newline="") as file:
         rows = [("text", "label"), ("None", "common"), ("", "common")]
@@ -75,7 +75,7 @@ def test_the_shards_are_learnt_on_two_processes_with_workers(start):
 def test_they_pass_the_check(name, cause):
     rows = check(ROOT / f"examples/{name}.py", *INPUTS[name]().split(), "steps=4")
     assert rows.pop(MICROBATCHES)[1].count(cause) == 1
-    assert [verdict for verdict, _ in rows.values()] == ["ok"] * 7, rows
+    assert [verdict for verdict, _ in rows.values()] == ["ok"] * 8, rows
 
 
 @pytest.mark.parametrize("name", INPUTS)

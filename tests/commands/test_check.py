@@ -152,6 +152,27 @@ BROKEN_WITH_OWN_DATA = {
         READERS,
         "Two readers get the same",
     ),
+    "frozen weights with no seed": (
+        ["generator=torch.Generator().manual_seed(0))", "generator=(own := torch.Generator(), own.seed())[0])"],
+        REPEAT,
+        "Different from the start: the weight 0.weight",
+    ),
+    "statistics that move in an adapter's base": (
+        [
+            "import toolkit\n",
+            "import peft, toolkit\n",
+            "return nn.Sequential(nn.Embedding.from_pretrained(table), nn.Linear(8, 7))",
+            "layers = nn.Flatten(0, 1), nn.BatchNorm1d(8), nn.Linear(8, 7)\n"
+            "    base = nn.Sequential(nn.Embedding.from_pretrained(table), *layers)\n"
+            "    return peft.get_peft_model(base, peft.LoraConfig(target_modules=['3']))",
+            "clamp(min=0))",
+            "clamp(min=0)).view(len(tokens), -1, 7)",
+            "network[1].parameters()",
+            "network.parameters()",
+        ],
+        "An adapter's base stays as it is",
+        "running_mean",
+    ),
     "validation split twice": (
         ["model, sentences, score", "model, sentences[:: accelerator.num_processes], score"],
         REPORTS,

@@ -45,6 +45,8 @@ def check_recipe(recipe: Path, words: Sequence[str]) -> bool:
 def _all_checks(trials: Trials, reference: Outcome) -> Rows:
     steps = reference.steps
     yield "Trainable parameters change", verdicts.judge_parameters(steps)
+    if steps[min(steps)].adapters:
+        yield "An adapter's base stays as it is", verdicts.judge_base(steps)
 
     stopped = trials.run("stopped", f"run.stop_at_step={len(steps) // 2}")
     repeat = unfinished(stopped) or verdicts.judge_repeat(steps, stopped.steps)

@@ -103,6 +103,7 @@ class Probe:
         groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
         snapshot.optimized = {self._names.get(p, "") for group in groups for p in group["params"]}
         snapshot.batch_norms = [name for m, name in modules if isinstance(m, BatchNormBase) and m.training]
+        snapshot.adapters = list(getattr(run.model, "peft_config", ()))
         snapshot.streams = [stream.splits_itself for stream in self._streams]
         if self._at_evaluation:
             snapshot.changed_after_evaluation = not self._at_evaluation[0].items() <= snapshot.after.items()

@@ -36,6 +36,7 @@ class Snapshot:
     drew_in_evaluation: bool = False
     changed_after_evaluation: bool = False  # whether a weight or a buffer did, within the step
     streams: list[bool] = field(default_factory=list)  # whether each splits itself
+    adapters: list[str] = field(default_factory=list)  # the names of a PEFT model's
     own_collate_fn: bool = False
     prepared_loader: bool = False  # whether training takes its batches from one
     attended_to_one_key: bool = False

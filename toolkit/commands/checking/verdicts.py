@@ -129,6 +129,20 @@ def judge_parameters(reference: Steps) -> Verdict:
     return Verdict("ok", f"all {len(keys)} tensors") if keys else Verdict("FAILED", "No parameter is trainable.")
 
 
+def judge_base(reference: Steps) -> Verdict:
+    """What belongs to an adapter has that adapter's name in its own."""
+    first, last = reference[min(reference)], reference[max(reference)]
+    changed = [name for name in differing(first.before, last.after) if name.startswith(("the weight", "the buffer"))]
+    frozen = [name for name in changed if name not in last.trainable.values()]
+    if names := [name for name in frozen if set(last.adapters).isdisjoint(name.split("."))]:
+        return Verdict(
+            "FAILED",
+            f"Training changes {list_some(names, 1)}, which no adapter holds. Put the base's BatchNorm layers into "
+            "eval mode, or list them in modules_to_save.",
+        )
+    return Verdict("ok", "bit for bit")
+
+
 def judge_accumulation(difference: Difference, reference: Steps, once: Steps, twice: Steps, joined: Steps) -> Verdict:
     """One microbatch given twice must have the gradient that it has alone, however the method couples its samples.
 

@@ -22,6 +22,7 @@ from toolkit.training.settings import RecipeConfig
 from toolkit.training.step.ema import EMA
 
 _SECONDS_BETWEEN_CHECKPOINTS = 600
+STREAM_POSITIONS = "stream positions"  # the entry that `Run` adds to the named state
 
 
 class Contents(NamedTuple):
@@ -102,4 +103,5 @@ class Checkpointer:
             raise InputError(f"{checkpoint} is past steps={steps}. Raise steps, or use a new run.dir.")
         restore(checkpoint, self._folder, self._accelerator, self._contents.state, bool(changes))
         layout = describe_layout(self._cfg, self._accelerator)
-        return Start(describe_resume(checkpoint, self._cfg, changes, layout), manifest, bool(changes))
+        remarks = describe_resume(checkpoint, self._cfg, changes, layout, STREAM_POSITIONS in self._contents.state)
+        return Start(remarks, manifest, bool(changes))

@@ -1,14 +1,13 @@
 """The files of unchanging tensors that a run's checkpoints share.
 
-Each lies in checkpoints/frozen/, is named after its checksum and is never edited. A checkpoint that needs one also
-gets a hard link to it, so that it stays whole when it is moved or copied alone. Either place will do for reading,
-so a file system without hard links also stores the tensors once.
+Each lies in checkpoints/frozen/, is named after its checksum and is never edited. Checkpoints name them and hold no
+links to them, as `cp -r`, `scp` and `zip` would turn each link into a copy. A checkpoint that has left its run may
+hold its files itself.
 """
 
-import os
 import re
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -70,18 +69,6 @@ def admit(written: Path, run_folder: Path) -> tuple[str, str]:
     sync(path.parent.parent)
     _last_read[_stamp(path, checksum)] = time.monotonic()
     return path.name, checksum
-
-
-def link_into(checkpoint: Path, run_folder: Path, names: Iterable[str]) -> None:
-    """Where the file system allows. A link also replaces what a copy of the run made of it, or a damaged file."""
-    spare = frozen_folder(run_folder) / _SPARE_LINK
-    for name in names:
-        shared, own = frozen_folder(run_folder) / name, checkpoint / name
-        with suppress(OSError):
-            if not (own.exists() and own.samefile(shared)):
-                spare.unlink(missing_ok=True)
-                os.link(shared, spare)
-                spare.replace(own)
 
 
 def remove_all_but(run_folder: Path, needed: Collection[str]) -> None:

@@ -68,7 +68,6 @@ class Packer:
                 others[place[1]] = tensor
             places[part][name] = stored[digest_of[part, name]] = place
         save_tensors(partial / OTHER_TENSORS, others)
-        frozen_files.link_into(partial, self._run_folder, self._files)
         return Packed(places, export, {name: file.checksum for name, file in self._files.items()})
 
     def _share(self, partial: Path, by_digest: Mapping[str, Tensor]) -> dict[str, tuple[str, str]]:

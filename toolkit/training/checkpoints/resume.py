@@ -95,14 +95,18 @@ def check_resumable(checkpoint: Path, cfg: RecipeConfig, facts: Mapping[str, Any
     return changes
 
 
-def describe_resume(checkpoint: Path, cfg: RecipeConfig, changes: list[str], layout: Mapping[str, Any]) -> list[str]:
+def describe_resume(
+    checkpoint: Path, cfg: RecipeConfig, changes: list[str], layout: Mapping[str, Any], streamed: bool
+) -> list[str]:
+    """What becomes of a stream's samples is said with its position."""
     lines = [f"Resuming from {checkpoint}", *(f"  changed {change}" for change in changes)]
     asked = cfg.run.resume
     if asked and asked != "latest" and not _lies_in(checkpoint, Path(asked).expanduser()):
         lines.append(f"run.dir has a checkpoint of its own, so run.resume={asked} is not used.")
     before = read_manifest(checkpoint)["layout"]
     if moved := [f"{key} {before[key]} -> {now}" for key, now in layout.items() if before[key] != now]:
-        lines.append(f"The layout changed ({', '.join(moved)}): same samples, but not the same rounding.")
+        effect = "not the same rounding" if streamed else "same samples, but not the same rounding"
+        lines.append(f"The layout changed ({', '.join(moved)}): {effect}.")
     return lines
 
 

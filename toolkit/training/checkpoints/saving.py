@@ -85,7 +85,6 @@ def write_checkpoint(
         save_weights(partial / CHECKPOINT_WEIGHTS, packed.export, cfg, manifest["step"], manifest["facts"], gaps)
         (partial / "config.yaml").write_text(config_text(cfg), encoding="utf-8")
         store.seal(folder, manifest | {"layout": describe_layout(cfg, accelerator), "frozen": packed.frozen})
-        store.relink_frozen_files(folder, packed.frozen)
         store.prune(folder, cfg.run.keep_last, cfg.run.keep_best)
 
     def together(action: Callable[[], object], taking_part: bool) -> None:

@@ -6,7 +6,6 @@ import json
 import re
 import shutil
 import sys
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +46,6 @@ def seal(run_folder: Path, manifest: dict[str, Any]) -> None:
     usual_mode = (partial / "state.json").stat().st_mode
     checksums = {}
     for path in sorted(partial.iterdir()):
-        if path.name in manifest["frozen"]:
-            continue
         path.chmod(usual_mode)  # Accelerate's weights come out private, whatever the umask
         sync(path)
         checksums[path.name] = file_checksum(path)
@@ -164,13 +161,6 @@ def remove_unused_frozen_files(run_folder: Path) -> None:
             needed |= names
     sync(shared.parent)  # or a power cut could bring a pruned checkpoint back without its files
     frozen_files.remove_all_but(run_folder, needed)
-
-
-def relink_frozen_files(run_folder: Path, whole: Collection[str]) -> None:
-    """Have all checkpoints share these files again, after the run was copied or a damaged file was written anew."""
-    for checkpoint in list_checkpoints(run_folder) if whole else ():
-        if not checkpoint.is_symlink():
-            frozen_files.link_into(checkpoint, run_folder, (_frozen_names(checkpoint) or set()).intersection(whole))
 
 
 def _frozen_names(checkpoint: Path) -> set[str] | None:

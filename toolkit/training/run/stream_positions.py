@@ -7,6 +7,7 @@ from accelerate import Accelerator
 
 from toolkit.common.errors import InputError
 from toolkit.common.sharing import gather_parts
+from toolkit.training.checkpoints.checkpointer import STREAM_POSITIONS
 from toolkit.training.checkpoints.state_files import Stateful
 from toolkit.training.settings import RecipeConfig
 from toolkit.training.step.links import StepLinks
@@ -20,7 +21,7 @@ class StreamPositions:
         self._state: dict[str, Any] = {"streams": [stream.own_state() for stream in self._streams]}
 
     def added_to(self, state: Mapping[str, Stateful]) -> Mapping[str, Stateful]:
-        return {**state, "stream positions": self} if self._streams else state
+        return {**state, STREAM_POSITIONS: self} if self._streams else state
 
     def state_dict(self) -> dict[str, Any]:
         return self._state

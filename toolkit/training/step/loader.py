@@ -17,7 +17,15 @@ from toolkit.common.errors import InputError
 from toolkit.common.randomness import Noise
 from toolkit.training.settings import RecipeConfig
 from toolkit.training.step.links import StepLinks
-from toolkit.training.step.loading.batches import NO_WHOLE_BATCH, Batch, BatchInParts, Parts, microbatch_rows, take_rows
+from toolkit.training.step.loading.batches import (
+    NO_WHOLE_BATCH,
+    Batch,
+    BatchInParts,
+    Parts,
+    microbatch_rows,
+    take_rows,
+    whole_batch,
+)
 from toolkit.training.step.loading.indexed import IndexedFeed, index_tensors, is_in_memory
 from toolkit.training.step.loading.mistakes import as_stream_or_indexed, refuse_dataloader_arguments
 from toolkit.training.step.loading.streamed import StreamFeed
@@ -86,11 +94,7 @@ class StepLoader:
         if not self._stream and (self._last is None or self._last[0] != step - 1):
             self._start(step)
         self._last = None
-        if self._in_memory:
-            data, keys = next(self._tensors)
-            batch = Batch(data, Noise(keys), slice(0, len(keys)))
-        else:
-            batch = self._next_from_feed()
+        batch = whole_batch(*next(self._tensors)) if self._in_memory else self._next_from_feed()
         self._last = step, batch
         self._links.waited_for_data(since=started)
         if self._observer:
@@ -124,7 +128,7 @@ class StepLoader:
         return self._stream
 
     def _end_workers(self) -> None:
-        for feed in filter(None, (self._indexed, self._stream)):
+        if feed := self._stream or self._indexed:
             feed.close()
         self._indexed = self._last = None
 
@@ -153,7 +157,7 @@ class StepLoader:
         keys, arriving = feed.next_step()
         noise = Noise(torch.from_numpy(keys).to(self._accelerator.device, non_blocking=True))
         if (number := len(microbatch_rows(len(keys), self._cfg.microbatch_size))) == 1:
-            return Batch(next(arriving), noise, slice(0, len(keys)))
+            return whole_batch(next(arriving), noise.keys)
         return BatchInParts.of(Parts(_timed(arriving, self._links), number, self._collate_fn is None), noise)
 
     def _finish_last_step(self) -> None:
@@ -171,7 +175,7 @@ class StepLoader:
                 raise InputError(NO_WHOLE_BATCH)
             parts = (take_rows(batch.data, rows) for rows in cuts)
         for rows, data in zip(cuts, parts, strict=True):
-            yield Batch(data, batch.noise[rows], rows, (rows.stop - rows.start) / size)
+            yield Batch(data, batch.noise[rows], rows, (rows.stop - rows.start) / size, rows.stop - rows.start)
 
     def _counted(self, parts: Iterable[Batch], count: Callable[[Any], Tensor | float]) -> Iterator[Batch]:
         parts, device = list(parts), self._accelerator.device

@@ -30,8 +30,8 @@ class Batch:
     """Where these samples lie in the process's batch."""
     share: float = 1.0
     """Their fraction of the process's batch: the factor for a mean loss before `backward`."""
-    count: Tensor | None = None
-    """What to divide a summed loss by, if `microbatches` was given a `count`."""
+    count: Tensor | float = 1.0
+    """What to divide a summed loss by: the number of samples, or what follows from the `count` of `microbatches`."""
 
 
 class Parts:
@@ -55,7 +55,7 @@ class BatchInParts(Batch):
 
     @classmethod
     def of(cls, parts: Parts, noise: Noise) -> "BatchInParts":
-        batch = cls(None, noise, slice(0, len(noise.keys)))
+        batch = cls(None, noise, slice(0, len(noise.keys)), count=len(noise.keys))
         del vars(batch)["data"]
         vars(batch)["parts"] = parts
         return batch
@@ -68,6 +68,10 @@ class BatchInParts(Batch):
         # From here on microbatches are cut from the whole, which the recipe may have changed in place.
         vars(self).update(data=join_rows(list(self.parts)), parts=None)
         return self.data
+
+
+def whole_batch(data: Any, keys: Tensor) -> Batch:
+    return Batch(data, Noise(keys), slice(0, size := keys.shape[0]), count=size)
 
 
 def microbatch_rows(size: int, most: int | None) -> list[slice]:

@@ -11,9 +11,9 @@ import torch
 from accelerate import Accelerator
 from torch.utils.data import DataLoader, IterableDataset
 
-from toolkit.common.randomness import Noise, host_generators_preserved
+from toolkit.common.randomness import host_generators_preserved
 from toolkit.training.settings import RunSettings
-from toolkit.training.step.loading.batches import Batch
+from toolkit.training.step.loading.batches import Batch, whole_batch
 from toolkit.training.step.loading.indexed import IndexedFeed, index_tensors, is_in_memory
 from toolkit.training.step.loading.mistakes import as_stream_or_indexed
 from toolkit.training.step.loading.sources import source_of
@@ -35,7 +35,7 @@ def single_pass(
         loader = DataLoader(once, **loader_options(run.workers, device))
         try:
             with closing(Pieces(loader, Throttle(run), device)) as pieces:
-                yield from (Batch(data, Noise(keys), slice(0, count)) for (data, keys), count, _ in pieces)
+                yield from (whole_batch(*piece.data) for piece in pieces)
         finally:
             source.rewind()
         return
@@ -43,13 +43,12 @@ def single_pass(
     own = [slice(start, start + size) for start in range(rank * size, len(keys), processes * size)]
     draws = ((indices[rows], keys[rows]) for rows in own)
     if own and is_in_memory(dataset) and collate_fn is None:
-        for data, some in index_tensors(dataset, draws, None, device):
-            yield Batch(data, Noise(some), slice(0, len(some)))
+        yield from itertools.starmap(whole_batch, index_tensors(dataset, draws, None, device))
     elif own:
         with closing(IndexedFeed(dataset, draws, None, collate_fn, run, device)) as feed:
             for _ in own:
                 drawn, (data,) = feed.next_step()
-                yield Batch(data, Noise(torch.from_numpy(drawn).to(device, non_blocking=True)), slice(0, len(drawn)))
+                yield whole_batch(data, torch.from_numpy(drawn).to(device, non_blocking=True))
 
 
 @dataclass
