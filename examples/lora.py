@@ -51,7 +51,8 @@ def load_texts(cfg: Config, tokenizer: Any) -> datasets.DatasetDict:
     if not {"text", "label"} <= set(table.column_names):
         raise InputError(f"{cfg.data} has the columns {table.column_names}. Name two of them text and label.")
     table = table.select_columns(["text", "label"]).class_encode_column("label")
-    table = table.map(lambda rows: tokenizer(rows["text"], truncation=True, max_length=cfg.max_tokens), batched=True)
+    cutting = {"truncation": True, "max_length": cfg.max_tokens}
+    table = table.map(tokenizer, input_columns="text", batched=True, fn_kwargs=cutting)
     return table.remove_columns("text").train_test_split(0.1, seed=0)
 
 

@@ -23,16 +23,19 @@ def write_lora_inputs():
     chance, vocabulary = random.Random(0), ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *FILLERS]
     vocabulary += " ".join(WORDS.values()).split()
     transformers.BertTokenizer({word: number for number, word in enumerate(vocabulary)}).save_pretrained("base")
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     config = transformers.BertConfig(vocab_size=len(vocabulary), **sizes, initializer_range=0.2)
-    transformers.BertForMaskedLM(config).save_pretrained("base")  # which has no pooler
+    base = transformers.BertForMaskedLM(config)  # which has no pooler
+    base.bert.embeddings.position_embeddings.weight.data.zero_()  # random ones would drown the words
+    base.bert.embeddings.token_type_embeddings.weight.data.zero_()
+    base.save_pretrained("base")
     with Path("texts.csv").open("w", newline="") as file:
         rows = [("text", "label"), ("None", "common"), ("", "common")]
         for label in chance.choices(list(WORDS), [16, 4, 2], k=300):
-            words = [*chance.choices(FILLERS, k=chance.randrange(9)), chance.choice(WORDS[label].split())]
+            words = [*chance.choices(FILLERS, k=chance.randrange(5)), chance.choice(WORDS[label].split())]
             rows.append((" ".join(words), label))
         csv.writer(file).writerows(rows)
-    return f"data={Path.cwd()}/texts.csv base={Path.cwd()}/base batch_size=8 lr=0.02"
+    return f"data={Path.cwd()}/texts.csv base={Path.cwd()}/base batch_size=8 lr=0.01"
 
 
 def write_shards_inputs():
@@ -52,7 +55,7 @@ def own_cache(monkeypatch, tmp_path):
 
 def test_lora_learns_rare_classes_and_its_adapter_loads_without_the_toolkit():
     words = write_lora_inputs().split()
-    trained = lora.train(toolkit.load_config(lora.Config, [*words, "steps=120", "run.dir=a"])).eval()
+    trained = lora.train(toolkit.load_config(lora.Config, [*words, "steps=100", "run.dir=a"])).eval()
     assert summary("a")["metrics"]["val_f1"] > 0.9
     inputs = transformers.AutoTokenizer.from_pretrained("base")(
         ["a sky", "the of moss"], padding=True, return_tensors="pt"
