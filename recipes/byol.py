@@ -153,7 +153,7 @@ def export(cfg: Config) -> None:
 
 def embed(cfg: Config) -> None:
     """Write the features of images into out: by default features.npz in the run folder."""
-    pretraining.embed_images(cfg.run.dir, cfg.images, cfg.out, toolkit.make_accelerator(cfg.run))
+    pretraining.embed_images(cfg.run.dir, cfg.images, cfg.out, toolkit.make_accelerator(cfg.run), settings=cfg.data)
 
 
 if __name__ == "__main__":

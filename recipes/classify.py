@@ -28,12 +28,14 @@ class Config(EpochConfig):
     optimizer: pretraining.OptimizerSettings = pretraining.OptimizerSettings(reference_batch_size=None, beta2=0.999)
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Label smoothing ε: the target is (1 − ε) one-hot + ε / classes."""
+    balance: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Balanced sampling: a class of n images is drawn ∝ n^(1 − this). 0 is as the data is, and 1 is all alike."""
     eval_every: Adjustable[PositiveInt | None] = 100
     """Steps between evaluations. The last step has one in any case."""
     split: PerCommand[Literal["train", "val", "test"] | None] = None
     """The split that evaluate scores; by default test, or else val."""
     images: PerCommand[AbsolutePath | None] = None
-    """The file or folder that predict and embed read; or class folders that evaluate scores in place of a split."""
+    """The file or folder that predict and embed read; or labelled images that evaluate scores in place of a split."""
     weights: PerCommand[Literal["best", "last"]] = "best"
     """Checkpoint that the verbs other than train load: best (by accuracy on val, if there is that split) or last."""
     run: RunSettings = RunSettings(keep_best=1)
@@ -77,7 +79,7 @@ def build_model(cfg: Config, facts: dict[str, Any], encoder: Encoder | None = No
 
 
 def train(cfg: Config) -> Classifier:
-    """Train on the class folders in data.path, and return the classifier."""
+    """Train on the class folders or the labelled shards in data.path, and return the classifier."""
     accelerator = toolkit.make_accelerator(cfg.run)
     linear = cfg.mode == "linear"
     if linear and cfg.run.init_from:
@@ -100,7 +102,9 @@ def train(cfg: Config) -> Classifier:
         dataset = data.train.for_training(cfg.batch_size, cfg.run.workers)
     # Loader workers would have nothing to do for features that are in memory.
     loading = cfg.model_copy(update={"run": cfg.run.model_copy(update={"workers": 0})}) if linear else cfg
-    loader = toolkit.StepLoader(dataset, accelerator, loading)
+    train_labels = features.labels if linear else data.train.files.labels
+    sample_weights = pretraining.balance_weights(train_labels, cfg.balance) if cfg.balance else None
+    loader = toolkit.StepLoader(dataset, accelerator, loading, weights=sample_weights)
     steps = cfg.total_steps(len(data.train))
     schedule = pretraining.Schedule(cfg.optimizer, cfg.batch_size, steps, len(data.train))
     optimizer = pretraining.make_optimizer(network, encoder, cfg.optimizer, cfg.batch_size)
@@ -120,6 +124,8 @@ def train(cfg: Config) -> Classifier:
         facts["encoder weights"] = f"{pretraining.magnitude(encoder.state_dict()):.9g}"
     with Run(cfg, accelerator, network, facts=facts, steps=steps, maximize="val_accuracy") as run:
         run.say(f"{encoder.describe()}\n{data.describe()}")
+        if sample_weights is not None:
+            run.say(pretraining.describe_balance(train_labels, sample_weights, data.classes))
         for step in run.steps():
             run.log(lr=schedule.apply(optimizer, step))
             optimizer.zero_grad()
@@ -163,7 +169,7 @@ def evaluate(cfg: Config) -> ClassScores:
     model, classes, step = load_model(cfg, accelerator)
     facts, size = toolkit.trained_facts(cfg, "training images", "stored size"), model.encoder.spec.size
     if cfg.images:
-        split, images = "images", pretraining.load_labelled(cfg.images, classes, tuple(facts["stored size"]))
+        split, images = "images", pretraining.load_labelled(cfg.images, classes, tuple(facts["stored size"]), cfg.data)
     else:
         data = pretraining.load_data(cfg.data, size, labelled=True)
         if data.facts["training images"] != facts["training images"]:
@@ -189,7 +195,7 @@ def predict(cfg: Config) -> None:
     """Write the class of each of images into out: by default predictions.csv in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
     model, classes, _ = load_model(cfg, accelerator)
-    images = pretraining.images_to_use(cfg.run.dir, cfg.images)
+    images = pretraining.images_to_use(cfg.run.dir, cfg.images, cfg.data)
     out = toolkit.check_out(cfg.out or cfg.in_run("predictions.csv"), cfg.run.dir)
     logits = pretraining.extract(model, images, model.encoder.spec.size, accelerator)
     if accelerator.is_main_process:
@@ -203,7 +209,8 @@ def export(cfg: Config) -> None:
 
 def embed(cfg: Config) -> None:
     """Write the features of images into out: by default features.npz in the run folder."""
-    pretraining.embed_images(cfg.run.dir, cfg.images, cfg.out, toolkit.make_accelerator(cfg.run), cfg.weights == "best")
+    accelerator = toolkit.make_accelerator(cfg.run)
+    pretraining.embed_images(cfg.run.dir, cfg.images, cfg.out, accelerator, cfg.weights == "best", cfg.data)
 
 
 if __name__ == "__main__":

@@ -64,6 +64,8 @@ class Config(EpochConfig):
     model: ModelSettings = ModelSettings()
     loss: LossSettings = LossSettings()
     optimizer: segmentation.OptimizerSettings = segmentation.OptimizerSettings()
+    balance: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Balanced sampling: an image is drawn ∝ f^−this, where a share f of the images holds its rarest class."""
     ema_decay: Annotated[float, Field(ge=0, lt=1)] = 0.9999
     """Final decay of the EMA of the weights, which is evaluated and exported; 0 makes it the live weights."""
     ema_ramp_steps: NonNegativeInt = 100
@@ -154,7 +156,10 @@ def train(cfg: Config) -> nn.Module:
     samples = segmentation.TrainingSamples(data, cfg.data)
     total_samples = cfg.epochs and cfg.epochs * len(samples)
     schedule = segmentation.Schedule.plan(cfg.optimizer, cfg.batch_size, cfg.total_steps(len(samples)), total_samples)
-    loader = toolkit.StepLoader(samples, accelerator, cfg, schedule.batch_size_at)
+    if cfg.balance and cfg.data.rare_crops == 1:
+        raise toolkit.InputError("With data.rare_crops=1 every window chooses its own image. Set balance=0.")
+    sample_weights = segmentation.balance_weights(data, cfg.balance) if cfg.balance else None
+    loader = toolkit.StepLoader(samples, accelerator, cfg, schedule.batch_size_at, weights=sample_weights)
 
     network = build_model(cfg, data.facts | toolkit.resumed_facts(cfg, "model.backbone", "backbone")).to(
         accelerator.device
@@ -179,6 +184,8 @@ def train(cfg: Config) -> nn.Module:
         scoring=cfg.predict.model_dump(mode="json", exclude={"overlays"}),
     ) as run:
         run.say(f"{segmentation.describe_model(ema.model, data.size)}\n{data.describe()}")
+        if sample_weights is not None:
+            run.say(segmentation.describe_balance(data, sample_weights))
         samples.fill_cache(accelerator.process_index, accelerator.num_processes)
         for step in run.steps():
             lr = schedule.apply(optimizer, step)

@@ -1,5 +1,6 @@
-"""Image files as arrays."""
+"""Image files as arrays. Where a function is given the file's `content`, its path only names it in messages."""
 
+import io
 import os
 import re
 import warnings
@@ -34,9 +35,9 @@ class ImageHeader(NamedTuple):
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path, content: bytes | None = None) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
+        with Image.open(path if content is None else io.BytesIO(content)) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -46,7 +47,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise InputError(f"The image {path} is over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles.") from None
     except (OSError, SyntaxError, ValueError) as error:
         undecodable = isinstance(error, UnidentifiedImageError) or "raw mode" in str(error)
-        if undecodable and (bands := read_bands(path)) and not bands.ordinary:
+        if undecodable and (bands := read_bands(path, content)) and not bands.ordinary:
             raise _unread_bands(path, bands) from None
         cause = "it is not in a known image format" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(f"Cannot read the image {path}: {cause}. Replace it, or remove it from the data.") from None
@@ -59,26 +60,27 @@ def _unread_bands(path: Path, bands: Bands) -> InputError:
     )
 
 
-def check_bands(path: Path) -> bool:
+def check_bands(path: Path, content: bytes | None = None) -> bool:
     """Refuse a TIFF that decodes, but not to its picture. Returns whether one band that is not alpha is dropped.
 
     This is separate from decoding, since runs of the first release may have trained on such files.
     """
-    if not (bands := read_bands(path)):
+    if not (bands := read_bands(path, content)):
         return False
     if bands.total > 4 or bands.unread > 1 or bands.scrambled:
         raise _unread_bands(path, bands)
     return bands.unread == 1
 
 
-def warn_of_bands(path: Path) -> None:
+def warn_of_bands(path: Path, content: bytes | None = None) -> None:
     """`check_bands`, for a reader that makes no notes. Python shows a warning of one text once."""
-    if path.suffix.lower() in (".tif", ".tiff") and check_bands(path):
+    is_tiff = path.suffix.lower() in (".tif", ".tiff") if content is None else content.startswith((b"II", b"MM"))
+    if is_tiff and check_bands(path, content):
         warnings.warn(f"TIFF images in {path.parent} have a last band that is not alpha. It is dropped.", stacklevel=1)
 
 
-def decode_image(path: Path, upright: bool = True) -> Image.Image:
-    with _opened(path) as image:
+def decode_image(path: Path, upright: bool = True, content: bytes | None = None) -> Image.Image:
+    with _opened(path, content) as image:
         if image.format == "TIFF" and (pages := getattr(image, "n_frames", 1)) > 1:
             size = image.size
             image.seek(1)
@@ -88,9 +90,9 @@ def decode_image(path: Path, upright: bool = True) -> Image.Image:
         return ImageOps.exif_transpose(image) if upright else image.copy()
 
 
-def read_header(path: Path) -> ImageHeader:
+def read_header(path: Path, content: bytes | None = None) -> ImageHeader:
     """What can be known without decoding the pixels."""
-    with _opened(path) as image:
+    with _opened(path, content) as image:
         # A PNG's own getexif would decode the whole image, in search of a chunk behind the pixels.
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
         size = image.height, image.width

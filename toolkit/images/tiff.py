@@ -1,5 +1,6 @@
 """The bands that a TIFF file declares, also where Pillow cannot decode them."""
 
+import io
 import struct
 from pathlib import Path
 from typing import NamedTuple
@@ -32,10 +33,10 @@ class Bands(NamedTuple):
         return self.total > 1 and self.planar and self.bits > 8 and not self.compressed
 
 
-def read_bands(path: Path) -> Bands | None:
+def read_bands(path: Path, content: bytes | None = None) -> Bands | None:
     """Of the first page; None for a file that is no TIFF, or is broken."""
     try:
-        with path.open("rb") as file:
+        with path.open("rb") if content is None else io.BytesIO(content) as file:
             header = file.read(16)
             tags = tiff.ImageFileDirectory_v2(header if header[2:3] == b"+" else header[:8])  # BigTIFF's is longer
             file.seek(tags.next)

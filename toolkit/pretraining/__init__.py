@@ -6,6 +6,7 @@ from toolkit.common.lazy_names import lazy_names
 
 if TYPE_CHECKING:
     from toolkit.pretraining.classification import ClassScores, save_predictions
+    from toolkit.pretraining.data.balance import balance_weights, describe_balance
     from toolkit.pretraining.data.samples import ImageData, ImageSamples, load_data, load_labelled
     from toolkit.pretraining.data.samples import ImageSamples as Samples  # its name in the first release
     from toolkit.pretraining.features import evaluating, extract
@@ -43,7 +44,9 @@ __all__ = [
     "Restoration",
     "Samples",
     "Schedule",
+    "balance_weights",
     "check_batch_norms",
+    "describe_balance",
     "embed_images",
     "evaluating",
     "export_encoder",

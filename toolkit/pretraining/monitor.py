@@ -6,7 +6,7 @@ from typing import Any
 from accelerate import Accelerator
 from torch import Tensor
 
-from toolkit.pretraining.data.listing import NO_LABEL
+from toolkit.pretraining.data.files import NO_LABEL
 from toolkit.pretraining.data.samples import ImageData
 from toolkit.pretraining.features import Features, collapse_indicators, extract, knn_accuracy
 from toolkit.pretraining.models.encoder import Encoder

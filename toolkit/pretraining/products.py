@@ -17,6 +17,7 @@ from toolkit.pretraining.features import extract
 from toolkit.pretraining.models.building import trained_encoder
 from toolkit.pretraining.models.encoder import Encoder
 from toolkit.pretraining.models.sources import PROMPTS_FILE, magnitude
+from toolkit.pretraining.settings import DataSettings
 from toolkit.training.checkpoints.state_files import save_tensors
 from toolkit.training.checkpoints.store import WHOLE_WEIGHTS_VERSION, best_checkpoint
 from toolkit.training.checkpoints.weights import read_weights
@@ -95,9 +96,9 @@ def _timm_config(encoder: Encoder) -> dict[str, Any]:
     return {"architecture": spec.architecture, "num_classes": 0, "model_args": arguments, "pretrained_cfg": about}
 
 
-def images_to_use(run: Path | None, path: Path | None) -> Images:
-    """The file or folder in the setting `images`, read as the run read its own."""
-    files = list_files(path, "images")
+def images_to_use(run: Path | None, path: Path | None, settings: DataSettings | None = None) -> Images:
+    """The file or folder in the setting `images`, read as the run read its own. `settings` choose among columns."""
+    files = list_files(path, settings or DataSettings())
     if run is None:
         raise InputError("This needs a trained run. Set run.dir to its folder.")
     height, width = read_weights(run)[1]["facts"]["stored size"]
@@ -105,12 +106,17 @@ def images_to_use(run: Path | None, path: Path | None) -> Images:
 
 
 def embed_images(
-    run: Path | None, path: Path | None, out: Path | None, accelerator: Accelerator, best: bool = False
+    run: Path | None,
+    path: Path | None,
+    out: Path | None,
+    accelerator: Accelerator,
+    best: bool = False,
+    settings: DataSettings | None = None,
 ) -> None:
     """Write `features` and `names` into the .npz file `out`, by default the run's features.npz."""
     encoder = trained_encoder(_chosen(run, best)).to(accelerator.device)
     assert run is not None
-    images, out = images_to_use(run, path), out or run / "features.npz"
+    images, out = images_to_use(run, path, settings), out or run / "features.npz"
     if out.suffix != ".npz":
         raise InputError(f"out={out} must end in .npz, as features.npz does.")
     check_out(out, run)

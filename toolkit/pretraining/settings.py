@@ -20,7 +20,13 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
 class DataSettings(Settings):
     path: Adjustable[AbsolutePath | None] = None
-    """A folder of images, flat or in class folders, with or without train/, val/ and test/; by default textures."""
+    """A folder of images (flat, or in class and split folders) or of tar, Parquet or Arrow shards; unset, textures."""
+    format: Adjustable[Literal["auto", "images", "tar", "parquet", "arrow"]] = "auto"
+    """Which files of data.path to read. auto takes the first that it holds of loose images, tar, parquet and arrow."""
+    image_column: Adjustable[str | None] = None
+    """In shards with several images to a sample: the column, or a tar member's extension such as left.png."""
+    label_column: Adjustable[str | None] = None
+    """In shards: the classes' column, or a tar member's extension or a field of its .json; by default detected."""
     val_fraction: BelowOne = 0.1
     """Fraction of the images to hold out, up to 5,000, where the data has neither val/ nor test/."""
     train_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0

@@ -6,6 +6,7 @@ from toolkit.common.lazy_names import lazy_names
 
 if TYPE_CHECKING:
     from toolkit.segmentation.augmentation import augment, input_size_at
+    from toolkit.segmentation.data.balance import balance_weights, describe_balance
     from toolkit.segmentation.data.labelled import LabelledImages, data_files, load_data, load_split
     from toolkit.segmentation.data.labels.classes import Classes
     from toolkit.segmentation.data.samples import TrainingSamples
@@ -53,10 +54,12 @@ __all__ = [
     "U2Net",
     "UPerNet",
     "augment",
+    "balance_weights",
     "binary_cross_entropy",
     "class_weights",
     "cross_entropy",
     "data_files",
+    "describe_balance",
     "describe_model",
     "find_images",
     "find_previews",

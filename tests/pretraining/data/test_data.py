@@ -10,7 +10,7 @@ from PIL import Image
 from tests.pretraining.folders import write_images
 from toolkit import InputError
 from toolkit.pretraining import DataSettings, extract, load_data
-from toolkit.pretraining.data.listing import Files
+from toolkit.pretraining.data.files import Files
 from toolkit.pretraining.data.samples import Images
 
 

@@ -1,49 +1,23 @@
-"""Which images a folder holds, their classes and their splits. No file is opened."""
+"""Which images a folder holds, their classes and their splits. No image is opened."""
 
-import re
-import zlib
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from toolkit.common.errors import InputError
-from toolkit.images.files import image_suffixes, walk_images
-from toolkit.images.layouts import SIDE_FILE_SUFFIXES, SPLITS, false_split_notes, topmost
+from toolkit.images.files import image_suffixes
+from toolkit.images.layouts import SPLITS, false_split_notes, some, topmost
+from toolkit.pretraining.data.contents import Contents, find_contents
+from toolkit.pretraining.data.files import NO_LABEL, Files
+from toolkit.pretraining.data.shards.collection import Collection, collect
+from toolkit.pretraining.data.shards.index import Columns
+from toolkit.pretraining.data.shards.names import shard_format
 from toolkit.pretraining.settings import DataSettings
 
-NO_LABEL = -1
 _MAX_HELD_OUT = 5000
-_LABEL_WORDS = re.compile("train|val|test|split|label|class|categor|annot|meta|list")
-
-
-@dataclass(frozen=True)
-class Files:
-    """Names below `root` in one string, which is small, and which loader workers share without copying it."""
-
-    root: Path
-    text: str
-    spans: np.ndarray  # (N, 2): where each name starts and ends
-    labels: np.ndarray  # (N,)
-
-    @staticmethod
-    def of(root: Path, names: Sequence[str], labels: np.ndarray | None = None) -> "Files":
-        lengths = np.fromiter(map(len, names), np.int64, len(names))
-        spans = np.stack([lengths.cumsum() - lengths, lengths.cumsum()], axis=1)
-        return Files(root, "".join(names), spans, np.full(len(names), NO_LABEL) if labels is None else labels)
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def name(self, index: int) -> str:
-        return self.text[slice(*self.spans[index])]
-
-    def take(self, chosen: np.ndarray) -> "Files":
-        return Files(self.root, self.text, self.spans[chosen], self.labels[chosen])
-
-    def checksum(self) -> str:
-        return f"{len(self)} ({zlib.crc32(self.text.encode(errors='replace'), zlib.crc32(self.spans.tobytes())):08x})"
 
 
 @dataclass(frozen=True)
@@ -54,35 +28,90 @@ class Listing:
     notes: list[str]
     drawn: bool
     """Whether val was drawn from the training images, and so changes with them."""
+    other_formats: list[str] = field(default_factory=list)
+    """The notes on them, which explain a folder that seems to hold too little."""
 
 
-def list_files(path: Path | None, setting: str) -> Files:
-    """One image, or all below a folder, without labels."""
+def list_files(path: Path | None, settings: DataSettings, classes: Sequence[str] | None = None) -> Files:
+    """All that the setting `images` names, whatever its split. With `classes`, what has one, numbered as they are."""
     if path is None or not path.exists():
+        raise InputError(f"{path} does not exist. Check images." if path else "Set images to an image or a folder.")
+    if path.is_dir() or shard_format(path.name):
+        contents = find_contents(path, "images", image_suffixes(), settings.format)
+    else:
+        contents = Contents(path.parent, "images", [path.name], [], [])
+    notes = contents.notes
+    if contents.format == "images":
+        files = Files.of(contents.root, contents.names, _by_folder(contents.names, classes) if classes else None)
+    else:
+        found = _collect(path, contents, settings, with_labels=bool(classes))
+        files = _with_known_classes(found, classes) if classes else found.files()
+        notes = notes + found.notes
+    for note in notes:
+        print(f"note: {note}", file=sys.stderr)
+    return files
+
+
+def _by_folder(names: list[str], classes: Sequence[str]) -> np.ndarray:
+    numbers = {name: number for number, name in enumerate(classes)}
+    if stray := next((name for name in names if name.partition("/")[0] not in numbers), None):
         raise InputError(
-            f"{path} does not exist. Check {setting}." if path else f"Set {setting} to an image or a folder."
+            f"images: {stray} lies in no folder that is named after a class, such as {classes[0]}/. Move it."
         )
-    return Files.of(path, _walk(path, setting)[0]) if path.is_dir() else Files.of(path.parent, [path.name])
+    return np.array([numbers[name.partition("/")[0]] for name in names])
 
 
-def _walk(folder: Path, setting: str, suffixes: tuple[str, ...] = image_suffixes()) -> tuple[list[str], list[str]]:
-    """The images in order, and the files whose names suggest labels or splits."""
-    if not folder.is_dir():
-        raise InputError(f"{setting}: {folder} is not a folder. Name a folder of images; unpack an archive first.")
-    names, label_files = [], []
-    for name in walk_images(folder, suffixes + SIDE_FILE_SUFFIXES):
-        if (lower := name.lower()).endswith(suffixes):
-            names.append(name)
-        elif not lower.endswith((".txt", ".json")) or _LABEL_WORDS.search(lower, lower.rfind("/") + 1):
-            label_files.append(name)
-    if not names:
-        raise InputError(f"{setting}: {folder} holds no images. They end in {', '.join(suffixes)}.")
-    names.sort()
-    return names, label_files
+def _with_known_classes(found: Collection, classes: Sequence[str]) -> Files:
+    if strays := sorted({str(label) for label in found.labels if label is not None} - set(classes)):
+        raise InputError(
+            f"images: the shards in {found.root} have the labels {some(strays)}, but the run's classes are "
+            f"{some(classes)}. Check data.label_column, or name the numbers in classnames.txt, one a line."
+        )
+    files = found.files(classes)
+    if not (labelled := files.labels != NO_LABEL).any():
+        raise InputError(f"images: no image in the shards in {found.root} has a label. Use predict for those.")
+    if not labelled.all():
+        found.notes.append(f"{(~labelled).sum():,} images have no label, and are not scored.")
+    if len(splits := sorted(filter(None, set(found.splits)))) > 1:
+        found.notes.append(f"The splits {' and '.join(splits)} are scored together.")
+    return files.take(labelled)
+
+
+def _collect(path: Path, contents: Contents, settings: DataSettings, with_labels: bool = True) -> Collection:
+    columns = Columns(settings.image_column, settings.label_column)
+    return collect(contents.root, contents.names, columns, with_labels, named=path.is_dir())
 
 
 def list_data(root: Path, settings: DataSettings) -> Listing:
-    (names, label_files), notes = _walk(root, "data.path", image_suffixes(settings.reader_version)), []
+    contents = find_contents(root, "data.path", image_suffixes(settings.reader_version), settings.format)
+    if settings.format not in ("auto", contents.format):
+        raise InputError(
+            f"data.format is {settings.format}, but {root} holds none of that. Set data.format={contents.format}."
+        )
+    notes = list(contents.notes)
+    if contents.format != "images":
+        found = _collect(root, contents, settings)
+        splits, classes = found.divide()
+        notes += found.notes
+        if contents.label_files:
+            notes.append(f"Classes and splits come from the shards alone. Not read: {topmost(contents.label_files)}")
+    elif settings.image_column or settings.label_column:
+        message = f"data.image_column and data.label_column are for shards, but {root} has loose images. Unset them."
+        raise InputError("\n".join([message, *notes]))
+    else:
+        splits, classes = _divide_folders(contents, notes)
+
+    drawn = _hold_out(splits, bool(classes), settings, notes)
+    if settings.train_fraction < 1:
+        kept = _stratified_mask(
+            splits["train"].labels, settings.train_fraction, settings.split_seed + 1, min_per_class=1
+        )
+        splits["train"] = splits["train"].take(kept)
+    return Listing(splits, classes, notes, drawn, contents.notes)
+
+
+def _divide_folders(contents: Contents, notes: list[str]) -> tuple[dict[str, Files], tuple[str, ...]]:
+    root, names, label_files = contents.root, contents.names, contents.label_files
     folders = {top: SPLITS[top.lower()] for top in {name.partition("/")[0] for name in names} if top.lower() in SPLITS}
     groups: dict[str, list[str]] = {"train": names}
     if has_splits := "train" in folders.values():
@@ -119,14 +148,7 @@ def list_data(root: Path, settings: DataSettings) -> Listing:
         )
     if not has_splits:
         notes += _overlooked_splits(root, sorted(filter(None, found)))
-
-    drawn = _hold_out(splits, bool(classes), settings, notes)
-    if settings.train_fraction < 1:
-        kept = _stratified_mask(
-            splits["train"].labels, settings.train_fraction, settings.split_seed + 1, min_per_class=1
-        )
-        splits["train"] = splits["train"].take(kept)
-    return Listing(splits, classes, notes, drawn)
+    return splits, classes
 
 
 def _overlooked_splits(root: Path, folders: list[str]) -> list[str]:

@@ -15,13 +15,13 @@ from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
 from toolkit.common.errors import InputError
-from toolkit.common.fingerprints import fingerprint_files
 from toolkit.common.progress_bars import progress_bar
 from toolkit.common.randomness import Noise, derive_seed
-from toolkit.images.files import read_header, read_rgb, warn_of_bands
+from toolkit.images.files import as_rgb, decode_image, read_header, warn_of_bands
 from toolkit.images.generated import generated_folder, user_cache
 from toolkit.images.threads import read_ahead
-from toolkit.pretraining.data.listing import NO_LABEL, Files, list_data, list_files
+from toolkit.pretraining.data.files import NO_LABEL, Files
+from toolkit.pretraining.data.listing import list_data, list_files
 from toolkit.pretraining.data.textures import write_textures
 from toolkit.pretraining.settings import DataSettings
 
@@ -42,8 +42,14 @@ class Images(Dataset):
     """One split. In training, another image stands in for an unreadable one; evaluation leaves it out."""
 
     def __init__(
-        self, files: Files, stored_size: tuple[int, int], memory_gb: float = 0, reader_version: int = 2
+        self,
+        files: Files,
+        stored_size: tuple[int, int],
+        memory_gb: float = 0,
+        reader_version: int = 2,
+        remarks: Sequence[str] = (),
     ) -> None:
+        self._remarks = remarks
         self.files, self.stored_size, self._reader_version = files, stored_size, reader_version
         self.faults: dict[int, str] = {}
         """Why each image that was found unreadable so far is so."""
@@ -79,7 +85,8 @@ class Images(Dataset):
     def for_training(self, batch_size: int, workers: int) -> Dataset:
         """What a `StepLoader` takes. Its batches hold the fields of `ImageSamples`."""
         if len(self) < batch_size:
-            raise InputError(f"There are {len(self)} training images, fewer than batch_size={batch_size}. Lower it.")
+            message = f"There are {len(self)} training images, fewer than batch_size={batch_size}. Lower it."
+            raise InputError("\n".join([message, *self._remarks]))
         if workers:  # they were asked for, so they get the decoding
             return self
         self.load()
@@ -109,11 +116,12 @@ class Images(Dataset):
     def _decode(self, index: int) -> tuple[Tensor, Tensor] | None:
         if index in self.faults:
             return None
-        path = self.files.root / self.files.name(index)
+        # A shard that cannot be read is no fault of one image, and ends the run.
+        path, content = self.files.root / self.files.name(index), self.files.content(index)
         try:
             if self._reader_version > 1:
-                warn_of_bands(path)
-            image = Image.fromarray(read_rgb(path))
+                warn_of_bands(path, content)
+            image = Image.fromarray(as_rgb(decode_image(path, content=content), path))
         except InputError as error:
             self.faults[index] = str(error)
             if len(self.faults) <= _MAX_NAMED or not self._fits:
@@ -147,9 +155,7 @@ class ImageData:
     @cached_property
     def _fingerprints(self) -> dict[str, str]:
         def of(images: Images | None) -> str:
-            files = images.files if images else self.train.files.take(np.zeros(0, int))
-            paths = (f"{files.root}/{files.text[start:end]}" for start, end in files.spans.tolist())
-            return fingerprint_files(paths, files.labels.astype("<i8").tobytes())
+            return (images.files if images else self.train.files.take(np.zeros(0, int))).fingerprint()
 
         return {} if self.built_in else {"training files": of(self.train), "validation files": of(self.held_out)}
 
@@ -173,7 +179,8 @@ class ImageData:
         if self.held_out:
             self.held_out.load()
         counts = ", ".join(f"{len(images):,} {name}" for name, images in self.splits.items())
-        classes = f"{len(self.classes):,} classes" if self.classes else "no class folders, so no kNN"
+        lacking = "labels" if self.train.files.packed else "class folders"
+        classes = f"{len(self.classes):,} classes" if self.classes else f"no {lacking}, so no kNN"
         notes = list(self.notes)
         if faults := [images.files.name(index) for images in self.splits.values() for index in sorted(images.faults)]:
             more = ", ..." if len(faults) > _MAX_NAMED else ""
@@ -188,34 +195,32 @@ def load_data(settings: DataSettings, size: tuple[int, int], labelled: bool = Fa
     splits = listing.splits
     if labelled:
         if not listing.classes:
-            message = f"data.path: {root} has no classes. Put the images of each class into a folder of its name."
+            in_folders = "Put the images of each class into a folder of its name."
+            in_shards = "Its training shards need labels of two classes or more. Check data.label_column."
+            message = f"data.path: {root} has no classes. {in_shards if splits['train'].packed else in_folders}"
             raise InputError("\n".join([message, *listing.notes]))
         splits = {name: files.take(files.labels != NO_LABEL) for name, files in splits.items()}
     stored_size = settings.stored_size or _choose_stored_size(splits["train"], size)
     images = {
-        name: Images(files, stored_size, settings.memory_gb, settings.reader_version)
+        name: Images(files, stored_size, settings.memory_gb, settings.reader_version, listing.other_formats)
         for name, files in splits.items()
         if len(files)
     }
     return ImageData(images, listing.classes, listing.notes, listing.drawn, settings.path is None)
 
 
-def load_labelled(folder: Path, classes: Sequence[str], stored_size: tuple[int, int]) -> Images:
-    """All images in the class folders directly below `folder`, numbered as a trained classifier's `classes` are."""
-    files, numbers = list_files(folder, "images"), {name: number for number, name in enumerate(classes)}
-    names = [files.name(index) for index in range(len(files))]
-    if stray := next((name for name in names if name.partition("/")[0] not in numbers), None):
-        raise InputError(
-            f"images: {stray} lies in no folder that is named after a class, such as {classes[0]}/. Move it."
-        )
-    return Images(Files.of(folder, names, np.array([numbers[name.partition("/")[0]] for name in names])), stored_size)
+def load_labelled(
+    folder: Path, classes: Sequence[str], stored_size: tuple[int, int], settings: DataSettings | None = None
+) -> Images:
+    """The images in the class folders or the shards of `folder`, numbered as a trained classifier's `classes` are."""
+    return Images(list_files(folder, settings or DataSettings(), classes), stored_size)
 
 
 def _choose_stored_size(files: Files, size: tuple[int, int]) -> tuple[int, int]:
     sizes = []
     for index in range(0, len(files), -(-len(files) // _HEADERS_SAMPLED)):
         try:
-            sizes.append(read_header(Path(files.root, files.name(index))).upright_size)
+            sizes.append(read_header(Path(files.root, files.name(index)), files.content(index)).upright_size)
         except InputError:
             continue  # decoding will name it
     height, width = np.minimum(np.max(sizes or [size], axis=0), 2 * np.array(size)).tolist()

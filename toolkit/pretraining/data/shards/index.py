@@ -1,0 +1,71 @@
+"""What one shard holds, and where."""
+
+import json
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from toolkit.common.errors import InputError
+from toolkit.images.layouts import some
+
+Label = int | str | None
+_LABEL_NAME = re.compile(r"(.*[._])?(labels?|cls|class|category|target)(_?(id|idx|index|name))?", re.IGNORECASE)
+
+
+class Columns(NamedTuple):
+    """The user's choice among a table's columns, or among the fields of a tar's samples."""
+
+    image: str | None
+    label: str | None
+
+
+@dataclass
+class ShardIndex:
+    names: list[str]
+    places: np.ndarray
+    """(N, 3): each image's file, offset and length in bytes."""
+    labels: list[Label]
+    copies: list[str] = field(default_factory=list)
+    """The files that `places` counts, below the index's folder. With none, the shard itself is read."""
+    label_columns: list[str] = field(default_factory=list)
+    """The one that was read, or the several among which the user has to choose."""
+    other_columns: list[str] = field(default_factory=list)
+    class_names: list[str] = field(default_factory=list)
+    named_by_path: bool = False
+    """Whether the folders in `names` can tell classes and splits."""
+    left_out: list[str] = field(default_factory=list)
+    """Members that should have been images: links, and samples that lack the image."""
+
+    def save(self, folder: Path) -> None:
+        np.save(folder / "places.npy", self.places)
+        (folder / "index.json").write_text(json.dumps({**vars(self), "places": None}))
+
+    @staticmethod
+    def load(folder: Path) -> "ShardIndex":
+        return ShardIndex(
+            **json.loads((folder / "index.json").read_bytes()) | {"places": np.load(folder / "places.npy")}
+        )
+
+
+def label_candidates(columns: Collection[str], chosen: str | None) -> list[str]:
+    return [name for name in columns if (name == chosen if chosen else _LABEL_NAME.fullmatch(name))]
+
+
+def several_images(shard: Path, columns: Collection[str]) -> InputError:
+    return InputError(f"{shard} has several images in a sample: {some(columns)}. Set data.image_column to one of them.")
+
+
+def no_images(shard: Path, chosen: str | None, columns: Collection[str]) -> InputError:
+    if chosen:
+        return InputError(f"{shard} has no images in {chosen}. It has {some(columns)}. Correct data.image_column.")
+    return InputError(
+        f"{shard} holds no encoded images, such as JPEG or PNG files, only {some(columns)}. Move it out of the data."
+    )
+
+
+def damaged(shard: Path, cause: object) -> InputError:
+    return InputError(f"The shard {shard} is cut off or damaged: {cause}. Fetch it again, or remove it from the data.")
