@@ -36,7 +36,7 @@ def without_stray_arrow_files(root: Path, names: list[str]) -> list[str]:
 
 def stated_splits(root: Path) -> dict[str, set[str]]:
     """By shard, from timm's {"splits": {"train": {"filenames": [...]}}}."""
-    found = {}
+    found: dict[str, set[str]] = {}
     for path in filter(Path.is_file, (root / name for name in _INFO_FILES)):
         splits = _entry(read_json(path), "splits")
         for split in splits if isinstance(splits, dict) else ():
