@@ -180,7 +180,9 @@ def test_other_refusals(rows, monkeypatch):
     write_tar("texts.tar", [("a.txt", "x")])
     write_tar("held/val-0.tar", samples(rows))
     write_tar("both/train_val.tar", samples(rows))
+    Path(pack("tar"), "classnames.txt").write_text("")
     for path, message in [
+        ("tar", "txt is empty"),
         ("paths.parquet", "only paths such as a.png"),
         ("small.arrow", "compressed Arrow"),
         ("texts.tar", "no encoded images.*txt"),

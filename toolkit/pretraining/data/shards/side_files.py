@@ -55,5 +55,7 @@ def stated_class_names(root: Path, folder: PurePosixPath, column: str) -> list[s
                 if isinstance(names := _entry(info, *keys), list) and names:
                     return list(map(str, names))
         if (path := above / "classnames.txt").is_file():
-            return [line.strip() for line in read_text(path).strip().split("\n")]
+            if not all(names := [line.strip() for line in read_text(path).strip().split("\n")]):
+                raise InputError(f"{path} is empty or has an empty line. Give each class's name on a line of its own.")
+            return names
     return []
