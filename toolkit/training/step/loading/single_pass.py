@@ -17,7 +17,7 @@ from toolkit.training.step.loading.batches import Batch, whole_batch
 from toolkit.training.step.loading.indexed import IndexedFeed, index_tensors, is_in_memory
 from toolkit.training.step.loading.mistakes import as_stream_or_indexed
 from toolkit.training.step.loading.sources import source_of
-from toolkit.training.step.loading.streamed import place_among_workers, prepare
+from toolkit.training.step.loading.streamed import place_among_workers, take_prepared
 from toolkit.training.step.loading.streams import Reader, Stream
 from toolkit.training.step.loading.workers import Collate, Piece, Pieces, Throttle, collated, loader_options
 from toolkit.training.step.sample_order import random_keys
@@ -67,7 +67,7 @@ class _Once(IterableDataset):
         for turn in itertools.count():
             keys = random_keys(self.size, "validation", number, turn).tolist()
             with host_generators_preserved():  # without workers, this runs in the training process
-                some = [prepare(sample, key, reader, self.stream) for key, sample in zip(keys, samples, strict=False)]
+                some = take_prepared(samples, keys, reader, self.stream)
                 if not some:
                     return
                 data = collated(some, self.collate_fn, keys[0])

@@ -20,6 +20,8 @@ from toolkit.training.step.loading.streams import Reader, Stream
 from toolkit.training.step.loading.workers import Collate, Piece, Pieces, Throttle, collated, loader_options
 from toolkit.training.step.sample_order import SampleOrder
 
+_DECODED_AT_ONCE = 32  # doing one kind of work at a time keeps its code in the processor's caches
+
 
 class StreamFeed:
     """This process's part of a stream. Its workers start with the first step that is asked for."""
@@ -130,17 +132,22 @@ class _Turns(IterableDataset):
 
     def _build(self, reader: Reader, samples: Iterator[Any], keys: list[int]) -> Any:
         with host_generators_preserved():  # without workers, this runs in the training process
-            prepared = [prepare(next(samples), key, reader, self.stream) for key in keys]
+            prepared = take_prepared(samples, keys, reader, self.stream)
             self.position = reader.position
             return collated(prepared, self.collate_fn, keys[0])
 
 
-def prepare(sample: Any, key: int, reader: Reader, stream: Stream) -> Any:
-    sample = reader.source.decode(sample)
-    if stream.transform is None:
-        return sample
-    seed_host_generators(key)
-    return stream.transform(sample)
+def take_prepared(samples: Iterator[Any], keys: list[int], reader: Reader, stream: Stream) -> list[Any]:
+    """A decoded and transformed sample for each key, or fewer at the end of `samples`."""
+    prepared = []
+    for start in range(0, len(keys), _DECODED_AT_ONCE):
+        some = keys[start : start + _DECODED_AT_ONCE]
+        decoded = list(map(reader.source.decode, list(itertools.islice(samples, len(some)))))
+        for key, sample in zip(some, decoded, strict=False):
+            if stream.transform:
+                seed_host_generators(key)
+            prepared.append(stream.transform(sample) if stream.transform else sample)
+    return prepared
 
 
 def place_among_workers() -> tuple[int, int]:
