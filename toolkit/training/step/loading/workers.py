@@ -1,6 +1,7 @@
 """Loader workers: what they send, how far they may run ahead, and how they start and end."""
 
 import copy
+import gc
 import multiprocessing
 import os
 import shutil
@@ -86,7 +87,8 @@ class Throttle:
             return Piece(None, samples, str(error))
         if self._workers:
             self._sample_bytes.value = max(self._sample_bytes.value, _bytes_in(data) // samples, 1)
-        return Piece(data, samples)
+        # Sharing a tensor while the worker exits would race with the removal of its temporary folder.
+        return Piece(None if self._closed.value else data, samples)
 
     def take(self, samples: int) -> None:
         self._taken.value += samples
@@ -150,7 +152,7 @@ def loader_options(workers: int, device: torch.device) -> dict[str, Any]:
         "batch_size": None,
         "collate_fn": _unchanged,
         "num_workers": workers,
-        "worker_init_fn": _outlive_launcher_signals,
+        "worker_init_fn": _start_worker,
         "pin_memory": device.type == "cuda",
         "generator": torch.Generator(),  # or starting the iterator would draw from the global one
     }
@@ -170,7 +172,12 @@ def _bytes_in(data: Any) -> int:
     return sys.getsizeof(data)
 
 
-def _outlive_launcher_signals(worker_id: int) -> None:
+def _start_worker(worker_id: int) -> None:
+    gc.freeze()  # a full collection would write to every inherited object, and so copy its page
+    _outlive_launcher_signals()
+
+
+def _outlive_launcher_signals() -> None:
     """Launchers signal the whole process tree, and a dead worker would fail the rank before it has saved."""
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
