@@ -7,6 +7,7 @@ python examples/lora.py data=reviews.csv
 from typing import Any
 
 import datasets
+import pandas
 import peft
 import torch
 import torch.nn.functional as F
@@ -21,7 +22,7 @@ from toolkit import AbsolutePath, Adjustable, Batch, InputError, RecipeConfig, R
 
 class Config(RecipeConfig):
     data: AbsolutePath
-    """A CSV file with the columns text and label. A tenth of its rows is held out."""
+    """A CSV file with the columns text and label. Rows without a label are left out, and a tenth is held out."""
     base: str = "distilbert/distilbert-base-uncased"
     """The pretrained model: a name on the Hub, or a folder."""
     rank: PositiveInt = 8
@@ -45,12 +46,16 @@ def build_model(cfg: Config, facts: dict[str, Any]) -> nn.Module:
 
 
 def load_texts(cfg: Config, tokenizer: Any) -> datasets.DatasetDict:
-    if not cfg.data.is_file():
-        raise InputError(f"data: {cfg.data} is not a file. Name a CSV file.")
-    table = datasets.Dataset.from_csv(str(cfg.data), keep_default_na=False)  # a text may be "None", or empty
-    if not {"text", "label"} <= set(table.column_names):
-        raise InputError(f"{cfg.data} has the columns {table.column_names}. Name two of them text and label.")
-    table = table.select_columns(["text", "label"]).class_encode_column("label")
+    try:  # all as text, since a text may be "None" and a label "01"
+        rows = pandas.read_csv(cfg.data, usecols=["text", "label"], dtype=str, keep_default_na=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{cfg.data}: {error}. Save it as CSV UTF-8, with commas and the columns text,label."
+        ) from None
+    rows = rows[rows["label"].str.strip() != ""]
+    if rows["label"].nunique() < 2:
+        raise InputError(f"{cfg.data} has fewer than two classes. Check its column label.")
+    table = datasets.Dataset.from_dict(rows.to_dict("list")).class_encode_column("label")
     cutting = {"truncation": True, "max_length": cfg.max_tokens}
     table = table.map(tokenizer, input_columns="text", batched=True, fn_kwargs=cutting)
     return table.remove_columns("text").train_test_split(0.1, seed=0)

@@ -30,7 +30,7 @@ def write_lora_inputs():
     base.bert.embeddings.token_type_embeddings.weight.data.zero_()
     base.save_pretrained("base")
     with Path("texts.csv").open("w", newline="") as file:
-        rows = [("text", "label"), ("None", "common"), ("", "common")]
+        rows = [("text", "label"), ("None", "common"), ("", "common"), ("", "")]
         for label in chance.choices(list(WORDS), [16, 4, 2], k=300):
             words = [*chance.choices(FILLERS, k=chance.randrange(5)), chance.choice(WORDS[label].split())]
             rows.append((" ".join(words), label))
@@ -86,3 +86,17 @@ def test_killed_on_one_process_and_on_two_they_end_like_their_twins(name):
     settings = f"{INPUTS[name]()} microbatch_size=3 run.workers={1 + (name == 'shards')} eval_every=20"
     output = fork("benchmarks/kills.py", "--kills", 2, "--script", ROOT / f"examples/{name}.py", "--settings", settings)
     assert "4 kills" in output and "on 2" in output and "True" in output and "False" not in output
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("text,label\ncafé,a\n".encode("cp1252"), "CSV UTF-8"),
+        (b"text;label\nwell, yes;a\n", "with commas"),
+        (b"text,label\nyes,a\nno,\n", "fewer than two classes"),
+    ],
+)
+def test_lora_says_how_to_save_a_table(content, message):
+    Path("texts.csv").write_bytes(content)
+    with pytest.raises(toolkit.InputError, match=message):
+        lora.load_texts(lora.Config(data="texts.csv"), None)

@@ -75,12 +75,23 @@ def outside_of_workers() -> Iterator[None]:
 
 def describe_streaming_dataset(dataset: Any) -> tuple[bool, bool, bool]:
     """Whether one of `datasets` is split by node, has a shuffle buffer, and is as `load_dataset` gave it."""
-    stages, waiting = [], [dataset._ex_iterable]
-    while waiting:
-        stages.append(type(stage := waiting.pop()).__name__)
-        waiting += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", [])
+    stages = [type(stage).__name__ for stage in _stages_of(dataset)]
     as_loaded = stages in (["ExamplesIterable"], ["ArrowExamplesIterable"]) and dataset._formatting is None
     return dataset._distributed is not None, "BufferShuffledExamplesIterable" in stages, as_loaded
+
+
+def files_of_streaming_dataset(dataset: Any) -> list[str]:
+    """As far as its readers' arguments name them."""
+    arguments = [getattr(stage, "kwargs", {}) for stage in _stages_of(dataset)]
+    lists = [each[key] for each in arguments for key in ("tar_paths", "files", "base_files") if key in each]
+    return [file for files in lists for file in files if isinstance(file, str)]
+
+
+def _stages_of(dataset: Any) -> list[Any]:
+    stages = [dataset._ex_iterable]
+    for stage in stages:
+        stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", [])
+    return stages
 
 
 def state_reductions(metric: Any) -> dict[str, Callable[[Tensor], Tensor] | None]:

@@ -90,6 +90,7 @@ def train(stream, steps=8, microbatch_size=3, **run):
     loader.batch(0)  # as one does to see the shapes
     with Run(cfg, accelerator, accelerator.prepare(nn.Linear(1, 1))) as run:
         dealt = []
+        loader.batch(0)
         for step in run.steps():
             dealt.append([sample for part in loader.microbatches(loader.batch(step)) for sample in part.data])
     return dealt
@@ -169,6 +170,23 @@ class WithAPath(streams.Counter):
 def test_refusals(make, message):
     with pytest.raises(InputError, match=message):
         train(make(streams.open_stream("table", [2, 2])), dir="a")
+
+
+def test_a_damaged_shard_is_named():
+    dataset, shard = streams.open_stream("webdataset", [9, 9]), Path("shards/train-001.tar")
+    shard.write_bytes(shard.read_bytes()[:2600])
+    with pytest.raises(InputError, match=r"train-001\.tar is cut off"):
+        train(dataset, dir="a")
+    dataset = streams.open_stream("parquet", [9, 9])
+    Path("part-1.parquet").write_bytes(b"not Parquet")
+    with pytest.raises(ValueError, match=r"while reading .*part-1\.parquet"):
+        train(dataset, dir="b")
+
+
+def test_a_mixture_of_parquet_files_does_not_sleep_after_each_shard(monkeypatch):
+    parts, slept = [streams.open_stream("parquet", [3, 3])] * 2, []
+    monkeypatch.setattr("time.sleep", slept.append)
+    assert numbers(reader(Stream(datasets.interleave_datasets(parts))).epoch()) and sum(slept) < 1
 
 
 def test_a_stream_takes_no_weights_and_comes_before_its_run(accelerator):

@@ -47,3 +47,14 @@ def test_each_sample_counts_once_on_any_number_of_processes():
 def test_refusals(accelerator, length, scores, given, message):
     with pytest.raises(InputError, match=message):
         validate(nn.Identity(), torch.ones(length), lambda *_: scores, accelerator, RecipeConfig(), metrics=given)
+
+
+def test_each_module_is_put_back_through_its_own_train(accelerator):
+    class Merging(nn.Identity):
+        def train(self, mode=True):
+            self.merged = not mode
+            return super().train(mode)
+
+    model = nn.Sequential(Merging().train(), Merging().eval())
+    validate(model, torch.ones(2), lambda model, _: {"merged": model[0].merged}, accelerator, RecipeConfig())
+    assert [(each.training, each.merged) for each in model] == [(True, False), (False, True)]

@@ -35,6 +35,8 @@ if __name__ == "__main__":
     cfg, results = toolkit.RecipeConfig(batch_size=12, microbatch_size=4), {}
     accelerator = toolkit.make_accelerator(cfg.run)
     model = accelerator.prepare(nn.Sequential(nn.PReLU(init=1), nn.Dropout()))
+    model = torch.compile(model, backend="eager")
+    wrapped = list(model.modules())
     kinds = classification.MulticlassF1Score, classification.MulticlassPrecision, classification.MulticlassAUROC
     metrics = {
         "recall": classification.MulticlassRecall(3, average=None),
@@ -51,5 +53,5 @@ if __name__ == "__main__":
     ]:
         for _ in range(2):
             results[name] = toolkit.validate(model, dataset, score, accelerator, settings, metrics=metrics)
-    assert all(module.training for module in model.modules())
+    assert list(model.modules()) == wrapped and all(module.training for module in model.modules())
     Path(f"results-{accelerator.process_index}.json").write_text(json.dumps(results))

@@ -90,6 +90,7 @@ class Run:
         cfg, accelerator, progress, meter = self._cfg.run, self._accelerator, self._progress, self._meter
         observed = ObservedRun(accelerator, *self._contents[:2], self._state, progress.total)
         self._stopper.enter_loop()
+        self._streams.undo_peeks()
         self._say_each(self._loaders.before_loop(cfg.allow_changes))
         self._checkpointer.restart_clock()
         if self._journal:

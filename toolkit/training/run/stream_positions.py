@@ -11,12 +11,14 @@ from toolkit.training.checkpoints.checkpointer import STREAM_POSITIONS
 from toolkit.training.checkpoints.state_files import Stateful
 from toolkit.training.settings import RecipeConfig
 from toolkit.training.step.links import StepLinks
+from toolkit.training.step.loading.streamed import StreamFeed
 
 
 class StreamPositions:
     def __init__(self, accelerator: Accelerator, cfg: RecipeConfig) -> None:
         self._accelerator, self._cfg, self._links = accelerator, cfg, StepLinks.of(accelerator)
         self._streams = self._links.settled_streams()
+        self._resumed_at: list[tuple[StreamFeed, dict[str, Any]]] = []
         # `Run` tries out whether it can save the state, and a stream's own values are what might fail.
         self._state: dict[str, Any] = {"streams": [stream.own_state() for stream in self._streams]}
 
@@ -38,6 +40,13 @@ class StreamPositions:
                 "microbatch_size": self._cfg.microbatch_size,
                 "ranks": gather_parts(self._accelerator, [[stream.position() for stream in self._streams]]),
             }
+
+    def undo_peeks(self) -> None:
+        """Call it as the loop starts. A look at `loader.batch(0)` before it must not use up a resumed run's samples."""
+        self._links.settled_streams()
+        for stream, position in self._resumed_at:
+            stream.move_to(position)
+        self._resumed_at = []
 
     def resume(self) -> list[str]:
         """Move the streams to the loaded positions. Returns remarks for the log."""
@@ -64,6 +73,7 @@ class StreamPositions:
                     + "\n"
                     "Use the earlier values, or set run.allow_changes=true to go on with a new epoch of the stream."
                 )
+        self._resumed_at = [(stream, stream.position()) for stream in self._streams]
         if not remarks and self._cfg.run.workers > 1 and saved["microbatch_size"] != self._cfg.microbatch_size:
             remarks.append(
                 "The stream goes on where it stopped, but this microbatch_size has its samples fall into other steps."

@@ -45,7 +45,8 @@ def validate(
         batch_size: Samples in one forward pass; by default as many as in training.
     """
     size = batch_size or min(cfg.microbatch_size or cfg.batch_size, -(-cfg.batch_size // accelerator.num_processes))
-    model = accelerator.unwrap_model(model)  # DDP's forward waits for the others, and they may have no batch left
+    # DDP's forward waits for the others, and they may have no batch left. Keeping the compiled wrapper would alter it.
+    model = accelerator.unwrap_model(model, keep_torch_compile=False)
     counters = {name: _fresh_copy(metric, accelerator.device) for name, metric in (metrics or {}).items()}
     sums, counts, samples = defaultdict(list), defaultdict[str, int](int), 0
     with _in_eval_mode(model), closing(single_pass(dataset, size, collate_fn, accelerator, cfg.run)) as batches:
@@ -80,8 +81,9 @@ def _in_eval_mode(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        for module, mode in modes.items():
-            module.training = mode
+        for module, mode in modes.items():  # parents come first; some adapters unmerge their weights in `train`
+            if module.training != mode:
+                module.train(mode)
 
 
 def _checked(scores: Any, counters: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -100,8 +100,8 @@ def cannot_stack(error: Exception) -> Exception:
     if re.search("memory|space left|open files", str(error)):  # torch raises the same type for these
         return error
     return InputError(
-        f"The samples do not stack into a batch: {error}. Give them one size, or pass a collate_fn that pads them "
-        "or keeps them in a list, as in StepLoader(..., collate_fn=list)."
+        f"The samples do not stack into a batch: {error}. Make them tensors of one size, as a Stream's transform can, "
+        "or pass a collate_fn that pads them or keeps them in a list, as in StepLoader(..., collate_fn=list)."
     )
 
 

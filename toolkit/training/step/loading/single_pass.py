@@ -16,7 +16,7 @@ from toolkit.training.settings import RunSettings
 from toolkit.training.step.loading.batches import Batch, whole_batch
 from toolkit.training.step.loading.indexed import IndexedFeed, index_tensors, is_in_memory
 from toolkit.training.step.loading.mistakes import as_stream_or_indexed
-from toolkit.training.step.loading.sources import source_of
+from toolkit.training.step.loading.sources import refuse_cut_off_tars, source_of
 from toolkit.training.step.loading.streamed import place_among_workers, take_prepared
 from toolkit.training.step.loading.streams import Reader, Stream
 from toolkit.training.step.loading.workers import Collate, Piece, Pieces, Throttle, collated, loader_options
@@ -30,6 +30,7 @@ def single_pass(
     dataset, device = as_stream_or_indexed(dataset, "validate"), accelerator.device
     rank, processes = accelerator.process_index, accelerator.num_processes
     if isinstance(dataset, Stream):
+        refuse_cut_off_tars(dataset.dataset)
         source = source_of(dataset.dataset)
         once = _Once(replace(dataset, shuffle_buffer=0), size, collate_fn, rank, processes)
         loader = DataLoader(once, **loader_options(run.workers, device))

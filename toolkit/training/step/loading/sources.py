@@ -2,11 +2,14 @@
 
 import copy
 import sys
+from pathlib import Path
 from typing import Any, Protocol
 
 from toolkit.common.errors import InputError
-from toolkit.common.private_names import describe_streaming_dataset
+from toolkit.common.private_names import describe_streaming_dataset, files_of_streaming_dataset
 from toolkit.common.randomness import derive_seed
+
+_TAR_BLOCK = 512
 
 
 class Source(Protocol):
@@ -30,6 +33,19 @@ def is_streaming_dataset(dataset: object) -> bool:
     return "datasets" in sys.modules and isinstance(dataset, sys.modules["datasets"].IterableDataset)
 
 
+def files_of(dataset: Any) -> list[str]:
+    return files_of_streaming_dataset(dataset) if is_streaming_dataset(dataset) else []
+
+
+def refuse_cut_off_tars(dataset: Any) -> None:
+    """A tar ends in blocks of zeros. `tarfile` takes one that was cut within a header for whole."""
+    for path in (Path(name) for name in files_of(dataset) if name.endswith(".tar") and Path(name).is_file()):
+        with path.open("rb") as file:
+            file.seek(max((size := path.stat().st_size) - _TAR_BLOCK, 0))
+            if size % _TAR_BLOCK or file.read() != bytes(_TAR_BLOCK):
+                raise InputError(f"The shard {path} is cut off. Copy or write it again, or leave it out.")
+
+
 class _Sharded:
     """An `IterableDataset` of the `datasets` library."""
 
@@ -42,6 +58,8 @@ class _Sharded:
                 "The samples in the buffer of the stream's .shuffle() would be lost on a resume. Remove that call: "
                 "StepLoader shuffles shards and samples, and Stream(dataset, shuffle_buffer=...) says how far."
             )
+        # The library waits 5 s for Arrow's threads at the end of a mixture of Parquet files, which here is each shard.
+        sys.modules["datasets"].config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0.05
         # A buffer of photos takes a tenth of the memory as JPEG. After a `map` they are decoded already.
         self._features = dataset.features if as_loaded else None
         self._dataset, self.shards = dataset.decode(False) if self._features else dataset, dataset.num_shards

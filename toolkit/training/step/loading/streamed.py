@@ -15,7 +15,7 @@ from toolkit.common.errors import InputError, import_extra
 from toolkit.common.randomness import host_generators_preserved, seed_host_generators
 from toolkit.training.settings import RecipeConfig
 from toolkit.training.step.loading.batches import microbatch_rows
-from toolkit.training.step.loading.sources import is_streaming_dataset, source_of
+from toolkit.training.step.loading.sources import is_streaming_dataset, refuse_cut_off_tars, source_of
 from toolkit.training.step.loading.streams import Reader, Stream
 from toolkit.training.step.loading.workers import Collate, Piece, Pieces, Throttle, collated, loader_options
 from toolkit.training.step.sample_order import SampleOrder
@@ -31,6 +31,7 @@ class StreamFeed:
     ) -> None:
         if stream.splits_itself and is_streaming_dataset(stream.dataset):
             raise InputError("The shards of a `datasets` stream are split by the loader. Remove splits_itself.")
+        refuse_cut_off_tars(stream.dataset)
         self._stream, self._order, self._collate_fn, self._cfg, self._device = stream, order, collate_fn, cfg, device
         self._loader_class = import_extra("torchdata.stateful_dataloader", "streams").StatefulDataLoader
         self.layout = {

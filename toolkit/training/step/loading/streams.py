@@ -16,7 +16,7 @@ import numpy as np
 from toolkit.common.errors import InputError
 from toolkit.common.private_names import outside_of_workers
 from toolkit.common.randomness import derive_seed, seed_host_generators
-from toolkit.training.step.loading.sources import Source, source_of
+from toolkit.training.step.loading.sources import Source, files_of, source_of
 
 _MAX_CHUNK, _MAX_EMPTY_EPOCHS, _MAX_BUFFER = 64, 100, 10**7
 
@@ -148,13 +148,24 @@ class _Chunks:
                     shard = self._source.open(number, self._epoch, self._seed, copy.deepcopy(state))
                     self._iterators[share] = shard, iter(shard)
                 shard, samples = self._iterators[share]
-                chunk, read = [], 0
-                for read, sample in enumerate(itertools.islice(samples, size * kept.step), 1):
-                    if (read - 1) % kept.step == kept.start:
-                        chunk.append(sample)
+                try:
+                    chunk, read = _keep(samples, size, kept)
+                except Exception as error:
+                    if files := files_of(shard):
+                        error.add_note(f"This happened while reading {', '.join(files)}")
+                    raise
             if read == size * kept.step:
                 self._open.append((share, copy.deepcopy(shard.state_dict())))
             else:
                 del self._iterators[share]
             if chunk:
                 return chunk
+
+
+def _keep(samples: Iterator[Any], size: int, kept: slice) -> tuple[list[Any], int]:
+    """Up to `size` samples of a share, and how many were read for them."""
+    chunk, read = [], 0
+    for read, sample in enumerate(itertools.islice(samples, size * kept.step), 1):
+        if (read - 1) % kept.step == kept.start:
+            chunk.append(sample)
+    return chunk, read
