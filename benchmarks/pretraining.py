@@ -2,6 +2,7 @@
 
 python benchmarks/pretraining.py byol CIFAR10 OUT      kNN, and a linear probe
 python benchmarks/pretraining.py mae CIFAR10 OUT       fine-tuning on a tenth of the labels, with and without it
+python benchmarks/pretraining.py puzzle_cifar CIFAR10 OUT  the same for the puzzle
 python benchmarks/pretraining.py puzzle PATHOLOGY OUT  a classifier of deep prompts, with and without it
 python benchmarks/pretraining.py views
 python benchmarks/pretraining.py listing NEW_FOLDER    write a million empty files there, and list them
@@ -37,7 +38,7 @@ def train(preset: str, data: Path, out: Path, *words: str) -> dict[str, float]:
     started = time.monotonic()
     subprocess.run([*launcher, str(recipe), *settings], check=True)
     metrics = json.loads((out / "summary.json").read_text())["metrics"]
-    kept = {name: value for name, value in metrics.items() if name.startswith(("knn", "test_"))}
+    kept = {name: value for name, value in metrics.items() if name.startswith(("knn", "test_", "mean_fill"))}
     return {"minutes": (time.monotonic() - started) / 60, **kept}
 
 
@@ -50,8 +51,16 @@ def byol(data: Path, out: Path, settings: list[str]) -> dict[str, Any]:
 
 
 def mae(data: Path, out: Path, settings: list[str]) -> dict[str, Any]:
-    results: dict[str, Any] = {"mae": train("mae/cifar10", data, out / "mae", *settings)}
-    words = f"encoder.name={out / 'mae'}", "encoder.pool=mean", "data.train_fraction=0.1", "eval_every=null"
+    return fine_tune_after("mae", data, out, settings)
+
+
+def puzzle_cifar(data: Path, out: Path, settings: list[str]) -> dict[str, Any]:
+    return fine_tune_after("puzzle", data, out, settings)
+
+
+def fine_tune_after(recipe: str, data: Path, out: Path, settings: list[str]) -> dict[str, Any]:
+    results: dict[str, Any] = {recipe: train(f"{recipe}/cifar10", data, out / recipe, *settings)}
+    words = f"encoder.name={out / recipe}", "encoder.pool=mean", "data.train_fraction=0.1", "eval_every=null"
 
     def tune(start: str, seed: int) -> dict[str, float]:
         own = f"encoder.pretrained={start == 'pretrained'}", f"run.seed={seed}", "run.threads=1"
@@ -121,7 +130,7 @@ def listing(folder: Path) -> dict[str, Any]:
 
 
 def main() -> None:
-    jobs = {job.__name__: job for job in (byol, mae, puzzle)}
+    jobs = {job.__name__: job for job in (byol, mae, puzzle, puzzle_cifar)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=[*jobs, "views", "listing"])
     parser.add_argument("data", type=Path, nargs="?")

@@ -4,8 +4,10 @@ With no arguments it learns generated textures from scratch. B images, each of M
 A tile is a square of whole patches. It is either fixed, and stays in place, or loose, and is shuffled.
 """
 
+import functools
 import math
 import random
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -121,6 +123,14 @@ def compute_loss(encoder: Encoder, images: Tensor, predicted: Tensor, loose: Ten
     return torch.where(loose, (predicted.float() - true).square().mean(-1), 0).sum(1) / loose.sum(1)
 
 
+def fill_with_mean(encoder: Encoder, puzzles: Tensor, loose: Tensor) -> Tensor:
+    """(B, N, P) patches that all have the mean colour of their image's fixed tiles."""
+    patches, fixed = patchify(encoder.standardize(puzzles), encoder.patch_size), ~loose[..., None]
+    colors = patches.unflatten(2, (-1, puzzles.shape[1])).mean(2)  # (B, N, C)
+    mean = (colors * fixed).sum(1, keepdim=True) / fixed.sum(1, keepdim=True).clamp(min=1)
+    return mean.repeat(1, patches.shape[1], encoder.patch_size**2)
+
+
 def tile_sizes(size: tuple[int, int], patch_size: int) -> list[int]:
     """The sides of whole patches that tile an image into more than one piece, in ascending order."""
     common = math.gcd(*size)
@@ -218,24 +228,32 @@ class Curriculum:
 def validate(
     model: ShuffledAutoencoder, data: ImageData, tile: int, cfg: Config, accelerator: Accelerator, picture: Path
 ) -> dict[str, float]:
-    """The held-out loss, at one tile side and one ratio throughout, so that it is comparable across a run."""
-    if data.held_out is None:
+    """The held-out loss, at one tile side and one ratio throughout, so that it is comparable across a run.
+
+    Beside it stands the loss of `fill_with_mean` on the same puzzles, which a model that restores no structure has.
+    """
+    if (images := data.held_out) is None:
         return {}
+    encoder, normalize = model.encoder, cfg.normalize_pixels
 
-    def restore(images: Tensor, noise: Noise) -> Restoration:
-        group_size = math.gcd(cfg.group_size, len(images))  # the last batch may be short
-        side = model.encoder.patch_size
-        puzzles, loose = shuffle_tiles(images, noise, tile, cfg.curriculum.ratio, group_size, side)
-        predicted = model(puzzles, loose)
-        errors = compute_loss(model.encoder, images, predicted, loose, cfg.normalize_pixels)
-        return Restoration(puzzles, predicted, loose, errors)
+    def loss_of(solve: Callable[[Tensor, Tensor], Tensor], settings: pretraining.MonitorSettings) -> float:
+        def restore(originals: Tensor, noise: Noise) -> Restoration:
+            group_size = math.gcd(cfg.group_size, len(originals))  # the last batch may be short
+            puzzles, loose = shuffle_tiles(originals, noise, tile, cfg.curriculum.ratio, group_size, encoder.patch_size)
+            predicted = solve(puzzles, loose)
+            return Restoration(puzzles, predicted, loose, compute_loss(encoder, originals, predicted, loose, normalize))
 
-    batch_size = math.lcm(cfg.group_size, 8)
-    with pretraining.evaluating(model):
-        loss = pretraining.held_out_loss(
-            restore, data.held_out, model.encoder, cfg.normalize_pixels, batch_size, cfg.monitor, accelerator, picture
+        batch_size = math.lcm(cfg.group_size, 8)
+        return pretraining.held_out_loss(
+            restore, images, encoder, normalize, batch_size, settings, accelerator, picture
         )
-    return {f"{data.held_out_name}_loss": loss}
+
+    with pretraining.evaluating(model):
+        results = {f"{data.held_out_name}_loss": loss_of(model, cfg.monitor)}
+    if not normalize:  # a normalised patch has no mean to fill in
+        unseen = cfg.monitor.model_copy(update={"previews": 0})
+        results["mean_fill_loss"] = loss_of(functools.partial(fill_with_mean, encoder), unseen)
+    return results
 
 
 def train(cfg: Config) -> ShuffledAutoencoder:
@@ -323,7 +341,7 @@ def evaluate(cfg: Config) -> dict[str, float]:
     accelerator.print(
         data.describe(), *(f"step {step}: {name} {value:.4g}" for name, value in results.items()), sep="\n"
     )
-    return results
+    return {name: value for name, value in results.items() if name != "mean_fill_loss"}
 
 
 def export(cfg: Config) -> None:

@@ -42,6 +42,13 @@ def test_the_loss_scores_marked_patches_only(recipe):
     assert (share_of(196, 1 - 0.75), share_of(100, 1 - 0.9)) == (49, 10)
 
 
+def test_the_mean_fill_has_the_colour_of_the_fixed_tiles_alone():
+    images, loose = torch.rand(2, 3, 8, 8), torch.tensor([[0, 0, 1, 1], [1, 0, 1, 0]]).bool()
+    filled = puzzle.fill_with_mean(SimpleNamespace(standardize=torch.clone, patch_size=4), images, loose)
+    means = torch.stack([images[0, :, :4].mean((1, 2)), images[1, :, :, 4:].mean((1, 2))])
+    torch.testing.assert_close(unpatchify(filled, 4, rows=2), means[..., None, None].expand(-1, -1, 8, 8))
+
+
 @pytest.mark.parametrize(("tile", "fixed", "scored"), [(16, 49, 147), (32, 12, 148), (112, 1, 147)])
 @pytest.mark.parametrize("group_size", [1, 4])
 def test_shuffling_invariants(tile, fixed, scored, group_size):

@@ -1,0 +1,9 @@
+# 32-pixel photos from scratch, on two CPU cores.
+epochs: 20
+batch_size: 32
+encoder: {name: mini_vit}
+decoder: {depth: 1}  # a deeper one fills the gaps from the hints, and needs less of the encoder
+curriculum: {ratios: decay}  # while most tiles are fixed, the encoder can tell which are not
+view: {crop_area: 0.5, flip_vertical: 0}
+optimizer: {lr: 1.2e-2, warmup_fraction: 0.05}
+eval_every: 2000
