@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 import toolkit
 from toolkit import EMA, AbsolutePath, Adjustable, EpochConfig, PerCommand, Run, RunSettings, Settings, segmentation
+from toolkit.images import Intensity
 from toolkit.segmentation import Classes, LabelledImages, Scores, Segmenter, Target
 
 Facts = dict[str, Any]
@@ -59,7 +60,7 @@ class LossSettings(Settings):
 class Config(EpochConfig):
     default_steps: ClassVar[int] = 300
     batch_size: PositiveInt = 8
-    data: segmentation.DataSettings = segmentation.DataSettings()
+    data: segmentation.InstrumentDataSettings = segmentation.InstrumentDataSettings()
     augment: segmentation.AugmentSettings = segmentation.AugmentSettings()
     model: ModelSettings = ModelSettings()
     loss: LossSettings = LossSettings()
@@ -89,13 +90,14 @@ class Config(EpochConfig):
 def build_model(cfg: Config, facts: Facts) -> nn.Module:
     """A trained run's `facts` also describe its backbone. The caller loads the weights, so nothing is downloaded."""
     classes, size = len(Classes.from_json(facts["classes"])), (facts["size"][0], facts["size"][1])
+    intensity = Intensity.of_run(facts)  # None for 8-bit RGB
     model: nn.Module
     if cfg.model.kind == "upernet":
         pretrained = cfg.model.pretrained and "backbone" not in facts
-        backbone = segmentation.Backbone(cfg.model.backbone, pretrained, size, facts.get("backbone"))
+        backbone = segmentation.Backbone(cfg.model.backbone, pretrained, size, facts.get("backbone"), intensity)
         model = segmentation.UPerNet(classes, backbone, cfg.model.width)
     else:
-        model = segmentation.U2Net(classes, cfg.model.kind, cfg.model.width)
+        model = segmentation.U2Net(classes, cfg.model.kind, cfg.model.width, intensity)
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
@@ -120,10 +122,10 @@ def ema_decay(cfg: Config, updates: int) -> float:
 def load_and_augment(
     run: Run, loader: toolkit.StepLoader, step: int, cfg: Config, size: tuple[int, int], background: int
 ) -> tuple[toolkit.Batch, Tensor, Tensor]:
-    """A step's batch with its augmented (B, 3, H, W) images and (B, H, W) labels. Logs the time that this takes."""
+    """A step's batch with its augmented (B, C, H, W) images and (B, H, W) labels. Logs the time that this takes."""
     started = time.perf_counter()
     batch = loader.batch(step)
-    images, labels = batch.data  # (B, H, W, 3) uint8 and (B, H, W)
+    images, labels = batch.data  # (B, H, W, 3) uint8 or (B, H, W, C) float, and (B, H, W)
     images, labels = segmentation.augment(images, labels, batch.noise, cfg.augment, size, background)
     run.log(load_and_augment_seconds=time.perf_counter() - started)
     return batch, images, labels
@@ -148,8 +150,8 @@ def review(
 def train(cfg: Config) -> nn.Module:
     """Train on data.path, and return the EMA of the model."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    previews = segmentation.find_previews(cfg.preview_images)
     data = segmentation.load_data(cfg.data, accelerator)
+    previews = segmentation.find_previews(cfg.preview_images, reader=data.reader)
     classes, shares = data.classes, torch.from_numpy(data.split("train").shares)
     class_weights = segmentation.class_weights(cfg.loss.class_weights, shares).to(accelerator.device)
     background = int(shares.argmax())
@@ -165,7 +167,7 @@ def train(cfg: Config) -> nn.Module:
         accelerator.device
     )
     ema = EMA(network)
-    segmenter = Segmenter(ema.model, data.size, cfg.data, cfg.augment, cfg.predict)
+    segmenter = Segmenter(ema.model, data.size, cfg.data, cfg.augment, cfg.predict, data.facts)
     backbone = network.backbone if isinstance(network, segmentation.UPerNet) else None
     optimizer = segmentation.make_optimizer(
         network, cfg.optimizer, cfg.batch_size, backbone if cfg.model.pretrained else None
@@ -218,11 +220,12 @@ def train(cfg: Config) -> nn.Module:
 
 def load_model(cfg: Config, accelerator: Accelerator) -> tuple[Segmenter, Facts, int]:
     """The run in run.dir with what it knows of its data, and the step of its weights."""
-    facts = toolkit.trained_facts(cfg, "classes", "size", "training images", "backbone")
+    of_instruments = "intensity", "image kind", "channel files"
+    facts = toolkit.trained_facts(cfg, "classes", "size", "training images", "backbone", optional=of_instruments)
     model = build_model(cfg, facts).to(accelerator.device).eval()
     step = toolkit.load_trained(model, cfg, best=cfg.weights == "best")
     accelerator.print(f"Using the moving average of step {step} (weights={cfg.weights})")
-    return Segmenter(model, tuple(facts["size"]), cfg.data, cfg.augment, cfg.predict), facts, step
+    return Segmenter(model, tuple(facts["size"]), cfg.data, cfg.augment, cfg.predict, facts), facts, step
 
 
 def evaluate(cfg: Config) -> Scores:
@@ -252,12 +255,12 @@ def evaluate(cfg: Config) -> Scores:
 def predict(cfg: Config) -> None:
     """Write masks and overlays for images into out: by default predictions/ in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    images = segmentation.find_images(cfg.images, "images")
+    images = segmentation.find_images(cfg.images, "images", cfg.data)
     segmenter, facts, _ = load_model(cfg, accelerator)
     classes, out = Classes.from_json(facts["classes"]), cfg.out or cfg.in_run("predictions")
     inputs = segmentation.data_files(cfg.data)
-    segmentation.save_predictions(out, segmenter, images, classes, cfg.predict.overlays, accelerator, inputs)
-    accelerator.print(f"{len(images):,} masks are in {out / 'masks'}")
+    count = segmentation.save_predictions(out, segmenter, images, classes, cfg.predict.overlays, accelerator, inputs)
+    accelerator.print(f"{count:,} masks are in {out / 'masks'}")
 
 
 def inspect(cfg: Config) -> None:

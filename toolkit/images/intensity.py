@@ -1,6 +1,6 @@
 """From an instrument's values to [0, 1], by a window for each channel that one scan of the training data sets."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -23,8 +23,8 @@ class Intensity:
     std: tuple[float, ...]
 
     @classmethod
-    def scan(cls, samples: Iterable[np.ndarray]) -> Self:
-        """`samples` are what `sample_pixels` takes from each image."""
+    def scan(cls, samples: Iterable[np.ndarray], window: Sequence[tuple[float, float]] | None = None) -> Self:
+        """`samples` are what `sample_pixels` takes from each image. `window` sets one range, or each channel's."""
         pixels = np.concatenate(list(samples)).astype(np.float64)  # (N, C)
         pixels[~np.isfinite(pixels)] = np.nan
         if (empty := np.isnan(pixels).all(0)).any():
@@ -33,6 +33,8 @@ class Intensity:
         flat = high <= low  # as is a channel with a rare signal on a constant background
         low, high = np.where(flat, np.nanmin(pixels, 0), low), np.where(flat, np.nanmax(pixels, 0), high)
         high = np.where(high > low, high, low + np.maximum(abs(low), 1))
+        if window:
+            low, high = np.broadcast_to(np.array(window, np.float64), (len(low), 2)).T
         unit = ((pixels - low) / (high - low)).clip(0, 1)
         columns = low, high, np.nanmean(unit, 0), np.nanstd(unit, 0).clip(min=0.01)
         return cls(*(tuple(column.astype(np.float32).tolist()) for column in columns))
@@ -52,7 +54,10 @@ class Intensity:
     def to_unit(self, pixels: np.ndarray) -> np.ndarray:
         """(..., C) float32 of clip((x − low) / (high − low), 0, 1). NaN, which marks missing data, becomes 0."""
         low, high = np.array([self.low, self.high], np.float32)
-        return np.nan_to_num((pixels.astype(np.float32) - low) / (high - low), copy=False).clip(0, 1)
+        with np.errstate(over="ignore"):
+            unit = np.subtract(pixels, low, dtype=np.float32, order="C")
+            unit /= high - low
+        return np.fmin(np.fmax(unit, 0, out=unit), 1, out=unit)  # in place, as a satellite's tile takes gigabytes
 
 
 def sample_pixels(image: np.ndarray, seed: int) -> np.ndarray:

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from toolkit.segmentation.settings import (
         AugmentSettings,
         DataSettings,
+        InstrumentDataSettings,
         OptimizerSettings,
         PredictSettings,
     )
@@ -43,6 +44,7 @@ __all__ = [
     "Backbone",
     "Classes",
     "DataSettings",
+    "InstrumentDataSettings",
     "LabelledImages",
     "OptimizerSettings",
     "PredictSettings",

@@ -1,6 +1,6 @@
 """Augmentation of a whole batch on its device, with its own draws for each sample.
 
-B samples; images are (B, 3, H, W) in [0, 1] and labels (B, H, W). All changes of geometry are composed into one
+B samples; images are (B, C, H, W) in [0, 1] and labels (B, H, W). All changes of geometry are composed into one
 resampling, so the image is blurred once at most, and labels are never blended.
 """
 
@@ -38,12 +38,14 @@ def augment(
 ) -> tuple[Tensor, Tensor]:
     """From uint8 (B, H, W, 3) samples to the network's input of `size`, and its labels.
 
+    Float (B, H, W, C) samples in [0, 1] are measurements and not colours, so they have no hue or saturation.
     Cutout spares the foreground, which is all classes but `background`.
     """
-    images = images.permute(0, 3, 1, 2).contiguous() / 255
+    is_color = not images.is_floating_point()
+    images = images.permute(0, 3, 1, 2).contiguous() / (255 if is_color else 1)
     if not settings.enabled:
         return images, labels
-    images = _recolor(images, noise, settings)
+    images = _recolor(images, noise, settings, is_color)
     images, labels = _resample(images, labels, noise, settings, size)
     if settings.cutout:
         images = _cut_out(images, (labels != IGNORE) & (labels != background), noise, settings.cutout)
@@ -58,7 +60,7 @@ def _signed(noise: Noise, name: str, count: int) -> Tensor:
     return 2 * noise.rand(name, count) - 1  # (B, count)
 
 
-def _recolor(images: Tensor, noise: Noise, settings: AugmentSettings) -> Tensor:
+def _recolor(images: Tensor, noise: Noise, settings: AugmentSettings, is_color: bool) -> Tensor:
     if settings.blur:
         blurred = F.avg_pool2d(images, 5, stride=1, padding=2, count_include_pad=False)
         images = torch.where(_happens(noise, "blur", settings.blur)[..., None, None], blurred, images)
@@ -68,6 +70,9 @@ def _recolor(images: Tensor, noise: Noise, settings: AugmentSettings) -> Tensor:
     def gain(name: str, limit: float, probability: float = 1) -> Tensor:
         return (1 + limit * _signed(noise, name, 1) * _happens(noise, name, probability))[..., None]  # (B, 1, 1)
 
+    if not is_color:  # one gain for all channels, as HSV's value has
+        images = (images * gain("brightness", 0.2, settings.brightness)[:, None]).clamp(max=1)
+        return (images * gain("hsv value", settings.hsv[2])[:, None]).clamp(max=1)
     hue, saturation, value = rgb_to_hsv(images).unbind(1)
     saturation = (saturation * gain("saturation", 0.5, settings.saturation)).clamp(max=1)
     value = (value * gain("brightness", 0.2, settings.brightness)).clamp(max=1)
@@ -141,7 +146,7 @@ def _cut_out(images: Tensor, foreground: Tensor, noise: Noise, probability: floa
     hidden = ((rows.float() @ foreground.float()) * columns).sum(-1)  # (B, boxes)
     allowed = hidden <= _MAX_HIDDEN_FOREGROUND * foreground.sum((1, 2))[:, None]
     rows = rows & (allowed & _happens(noise, "cutout", probability))[..., None]
-    colors = (69 + 130 * noise.rand("cutout colors", boxes, 3, 1, 1)) / 255
+    colors = (69 + 130 * noise.rand("cutout colors", boxes, images.shape[1], 1, 1)) / 255
     for box in range(boxes):
         images = torch.where(rows[:, box, None, :, None] & columns[:, box, None, None, :], colors[:, box], images)
     return images

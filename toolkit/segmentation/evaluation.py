@@ -8,7 +8,6 @@ from accelerate import Accelerator
 
 from toolkit.common.results import Results, writing_result
 from toolkit.common.sharing import gather_parts
-from toolkit.images.files import read_rgb
 from toolkit.images.threads import read_ahead
 from toolkit.segmentation.data.labelled import Split
 from toolkit.segmentation.data.labels.classes import Classes
@@ -25,7 +24,7 @@ def score_split(segmenter: Segmenter, split: Split, classes: Classes, accelerato
     """Each image counts at its own resolution. Call it on all processes, which share the images."""
 
     def read(pair: Pair) -> tuple[np.ndarray, np.ndarray]:
-        return read_rgb(pair.image), classes.read_mask(pair.mask)
+        return segmenter.reader.read(pair.image), classes.read_mask(pair.mask)
 
     confusion = np.zeros((len(classes), len(classes)), np.int64)
     for image, truth in read_ahead(
@@ -48,9 +47,10 @@ def save_scores(folder: Path, scores: Scores, **about: object) -> None:
 
 def save_overlays(path: Path, segmenter: Segmenter, split: Split, classes: Classes) -> None:
     """A sheet of image, truth and prediction for a few pairs from all over the split."""
-    rows = []
-    for pair in split.pairs[:: -(-len(split) // _SHEET_ROWS)]:
-        image = read_rgb(pair.image)
-        rows.append(panels(pair.name, image, classes, truth=classes.read_mask(pair.mask), prediction=segmenter(image)))
+    rows, pairs = [], [split.pairs[index] for index in split.worth_showing]
+    for pair in pairs[:: -(-len(pairs) // _SHEET_ROWS)]:
+        image = segmenter.reader.read(pair.image)
+        shown, truth = segmenter.reader.show(image), classes.read_mask(pair.mask)
+        rows.append(panels(pair.name, shown, classes, truth=truth, prediction=segmenter(image)))
     with writing_result(path, "overlays") as partial:
         save_sheet(partial, rows, classes)

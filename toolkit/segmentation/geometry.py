@@ -38,8 +38,14 @@ class Letterbox(NamedTuple):
 
 
 def resize_image(image: np.ndarray, size: Size) -> np.ndarray:
+    """Of uint8 RGB, or of any number of float32 channels in [0, 1]."""
     if image.shape[:2] == size:
         return image
+    if image.dtype == np.float32:
+        planes = (Image.fromarray(plane) for plane in np.moveaxis(image, 2, 0))
+        return np.dstack([np.asarray(plane.resize(size[::-1], Image.Resampling.LANCZOS)) for plane in planes]).clip(
+            0, 1
+        )
     return np.array(Image.fromarray(image).resize(size[::-1], Image.Resampling.LANCZOS))
 
 
@@ -50,7 +56,8 @@ def resize_labels(labels: np.ndarray, size: Size) -> np.ndarray:
 
 
 def paste(pixels: np.ndarray, canvas: Size, top: int, left: int) -> np.ndarray:
-    """An (h, w, 3) image on grey, or (h, w) labels on IGNORE, with its corner at (top, left) of the canvas."""
-    result = np.full(canvas + pixels.shape[2:], FILL if pixels.ndim == 3 else IGNORE, pixels.dtype)
+    """An (h, w, C) image on grey, or (h, w) labels on IGNORE, with its corner at (top, left) of the canvas."""
+    grey = FILL / 255 if pixels.dtype.kind == "f" else FILL
+    result = np.full(canvas + pixels.shape[2:], grey if pixels.ndim == 3 else IGNORE, pixels.dtype)
     result[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
     return result

@@ -1,7 +1,8 @@
 """From one image of any size to its labels. C classes; scores are logits, or probabilities under TTA."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit.common.errors import InputError
+from toolkit.segmentation.data.reader import Reader
 from toolkit.segmentation.geometry import FILL, Letterbox, Size, paste, resize_image, round_up, scaled
 from toolkit.segmentation.models.layers import resize
 from toolkit.segmentation.settings import AugmentSettings, DataSettings, PredictSettings
@@ -21,11 +23,19 @@ class Segmenter:
     """Letterboxed or sliding-window inference, as suits the training, with scores resized to the image's pixels.
 
     Scores exist for one row of windows at a time, so memory grows with an image's width and not with its area.
+    The run's `facts` say how an instrument's values are scaled.
     """
 
     def __init__(
-        self, model: nn.Module, size: Size, data: DataSettings, augment: AugmentSettings, predict: PredictSettings
+        self,
+        model: nn.Module,
+        size: Size,
+        data: DataSettings,
+        augment: AugmentSettings,
+        predict: PredictSettings,
+        facts: Mapping[str, Any] | None = None,
     ) -> None:
+        self.reader = Reader.of(data, facts)
         self._model, self._size, self._scale, self._overlap = model, size, predict.scale or data.scale, predict.overlap
         self._window = round_up(predict.window) if predict.window else size if data.fit == "crop" else None
         if predict.scale and not self._window:
@@ -37,7 +47,8 @@ class Segmenter:
 
     @torch.no_grad()
     def __call__(self, image: np.ndarray) -> np.ndarray:
-        """(H, W) class indices for an (H, W, 3) uint8 image."""
+        """(H, W) class indices for an (H, W, 3) uint8 image, or for (H, W, C) raw values like the training images'."""
+        image = self.reader.to_input(image)
         size = image.shape[0], image.shape[1]
         if self._window is None:
             box = Letterbox.fit(size, self._size)
@@ -47,8 +58,8 @@ class Segmenter:
         return best_classes(self._slide(resize_image(image, working_size), self._window), working_size, size)
 
     def _scores(self, pixels: np.ndarray) -> Tensor:
-        """(B, C, H, W) for uint8 (B, H, W, 3)."""
-        images = torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2) / 255
+        """(B, C, H, W) for uint8 (B, H, W, 3), or for floats in [0, 1]."""
+        images = torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2) / (1 if self.reader.intensity else 255)
         logits = self._model(images)[0].float()
         if not self._extra_views:
             return logits

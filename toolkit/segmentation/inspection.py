@@ -21,19 +21,19 @@ def save_samples(path: Path, data: LabelledImages, settings: DataSettings, augme
     if path.suffix.lower() not in (".png", ".jpg", ".pdf"):
         raise InputError(f"out={path} is not the name of a picture. End it with .png.")
     samples, split, rows = TrainingSamples(data, settings), data.split("train"), []
-    for index in range(0, len(samples), -(-len(samples) // _ROWS)):
+    for index in split.worth_showing[:: -(-len(split.worth_showing) // _ROWS)]:
         image, labels = samples[index]
         batch = torch.from_numpy(image[None]), torch.from_numpy(labels[None])
         changed, moved = augment(
             *batch, Noise(torch.tensor([index])), augmentation, data.size, int(split.shares.argmax())
         )
-        pixels = (255 * changed[0]).round().byte().permute(1, 2, 0).numpy()
+        pixels = data.reader.show_input(changed[0].permute(1, 2, 0).numpy())
         name = "window" if settings.fit == "crop" else split.pairs[index].name
         after = panels("", pixels, data.classes, labels=moved[0].numpy()).values()
         rows.append(
-            panels(name, image, data.classes, labels=labels)
+            panels(name, data.reader.show_input(image), data.classes, labels=labels)
             | dict(zip(("augmented", "its labels"), after, strict=True))
         )
-    inputs = (file for each in data.splits.values() for pair in each.pairs for file in (pair.image, pair.mask))
+    inputs = (file for each in data.splits.values() for pair in each.cases for file in pair.files)
     with writing_result(path, "sheet of samples", inputs) as partial:
         save_sheet(partial, rows, data.classes)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -13,51 +14,67 @@ from toolkit.common.progress_bars import progress_bar
 from toolkit.common.results import Results
 from toolkit.common.sharing import gather_parts, on_main_process
 from toolkit.common.text import read_text
-from toolkit.images.files import IMAGE_SUFFIXES, images_below, read_rgb, warn_of_bands, write_image
+from toolkit.images.files import IMAGE_SUFFIXES, image_suffixes, images_below, write_image
+from toolkit.images.nifti import without_suffix
 from toolkit.images.threads import read_ahead
+from toolkit.segmentation.cases import Case, find_cases
 from toolkit.segmentation.data.labels.classes import Classes, show_value
+from toolkit.segmentation.data.layouts import volume_suffixes
+from toolkit.segmentation.data.reader import Reader
+from toolkit.segmentation.data.volumes import Volume
 from toolkit.segmentation.figures import overlay
 from toolkit.segmentation.inference import Segmenter
+from toolkit.segmentation.settings import DataSettings
 
 _LEGEND = "predicted_classes.json"  # also marks a folder of results
 _PRODUCTS = ("masks", "overlays")
 
 
-def find_images(paths: Sequence[Path], setting: str) -> dict[str, Path]:
-    """The named files and all images below the named folders, by the name that their results take."""
+def find_images(paths: Sequence[Path], setting: str, data: DataSettings | None = None) -> dict[str, Path]:
+    """The named files and all images below the named folders, by the name that their results take.
+
+    NIfTI files count if `data` reads volumes.
+    """
     if not paths:
         raise InputError(f"There are no images to segment. Set {setting} to a file or a folder.")
     found: dict[str, Path] = {}
+    suffixes = image_suffixes() + volume_suffixes(data)
     for path in paths:
         if not path.exists():
             raise InputError(f"{setting}: {path} does not exist. Name an image or a folder of images.")
         if path.is_dir():
             results = [legend.parent / product for legend in path.glob(f"**/{_LEGEND}") for product in _PRODUCTS]
-            files = [file for file in images_below(path) if not any(map(file.is_relative_to, results))]
+            files = [file for file in images_below(path, suffixes) if not any(map(file.is_relative_to, results))]
         else:
             files = [path]
         if not files:
             raise InputError(f"{setting}: {path} holds no images. Name a folder of PNG, JPEG, TIFF, WebP or BMP files.")
         for file in files:
-            name = file.relative_to(path if path.is_dir() else path.parent).with_suffix("").as_posix()
+            name = without_suffix(file.relative_to(path if path.is_dir() else path.parent)).as_posix()
             if found.setdefault(name, file) != file:
                 raise InputError(f"{setting}: {found[name]} and {file} would both give {name}.png. Rename one.")
     return found
 
 
-def find_previews(folder: Path | None, most: int = 16) -> dict[str, Path]:
+def find_previews(folder: Path | None, most: int = 16, reader: Reader | None = None) -> dict[str, Path]:
     """A few images from all over a folder. They are read now, so that a broken one cannot end a run later."""
-    found = list(find_images([folder], "preview_images").items()) if folder else []
-    chosen = dict(found[:: max(-(-len(found) // most), 1)])
-    for path in chosen.values():
-        read_rgb(path)
-    return chosen
+    reader = reader or Reader()
+    images = find_images([folder], "preview_images", reader.settings) if folder else {}
+    cases = list(find_cases(images, reader).values())
+    chosen = cases[:: max(-(-len(cases) // most), 1)]
+    for case in chosen:
+        case.read() if reader.settings else reader.read(case.files[0])
+    files = {path for case in chosen for path in case.files}
+    return {name: path for name, path in images.items() if path in files}
 
 
 def save_previews(folder: Path, segmenter: Segmenter, images: Mapping[str, Path], classes: Classes) -> None:
-    for name, path in images.items():
-        image = read_rgb(path)
-        write_image(folder / f"{name}.jpg", overlay(image, segmenter(image), classes))
+    """Of a volume, the middle slice is shown."""
+    reader = segmenter.reader
+    for name, case in find_cases(images, reader).items():
+        slices = case.read().slices if reader.settings else reader.read(case.files[0])[None]
+        image = np.array(slices[len(slices) // 2])
+        write_image(folder / f"{name}.jpg", overlay(reader.show(image), segmenter(image), classes))
 
 
 def save_predictions(
@@ -68,45 +85,57 @@ def save_predictions(
     overlays: bool,
     accelerator: Accelerator,
     inputs: Iterable[Path] = (),
-) -> None:
-    """Write masks/NAME.png and overlays/NAME.jpg. Unreadable images are reported once the others are done.
+) -> int:
+    """Write masks/NAME.png and overlays/NAME.jpg, and count them. Unreadable images are reported after the others.
 
+    The mask of a GeoTIFF, a TIFF stack or a NIfTI volume has that format.
     `inputs` are further files that must stay, such as earlier predictions that have become training masks.
     """
     results = Results(out, "masks", itertools.chain(images.values(), inputs) if (out / _LEGEND).exists() else ())
 
-    def paths_of(name: str) -> list[Path]:
-        return [out / "masks" / f"{name}.png", out / "overlays" / f"{name}.jpg"][: 1 + overlays]
+    cases = find_cases(images, segmenter.reader)
 
-    on_main_process(accelerator, lambda: _claim(results, classes, [path for name in images for path in paths_of(name)]))
-    names = list(images)[accelerator.process_index :: accelerator.num_processes]
-    decoded: Iterable[np.ndarray | str] = read_ahead(_read_or_explain, (images[name] for name in names), threads=1)
+    def paths_of(name: str) -> list[Path]:
+        return [out / "masks" / f"{name}{cases[name].mask_suffix()}", out / "overlays" / f"{name}.jpg"][: 1 + overlays]
+
+    on_main_process(accelerator, lambda: _claim(results, classes, [path for name in cases for path in paths_of(name)]))
+    names = list(cases)[accelerator.process_index :: accelerator.num_processes]
+    decoded: Iterable[Volume | str] = read_ahead(_read_or_explain, (cases[name] for name in names), threads=1)
     faults, refusals = [], []
-    for name, image in zip(names, progress_bar(decoded, total=len(names), unit="image", delay=2), strict=True):
-        if isinstance(image, str):
-            faults.append(image)
+    for name, volume in zip(names, progress_bar(decoded, total=len(names), unit="image", delay=2), strict=True):
+        if isinstance(volume, str):
+            faults.append(volume)
             continue
-        labels, (mask_path, *overlay_paths) = segmenter(image), paths_of(name)
+        for note in volume.notes:
+            warnings.warn(f"Volumes in {cases[name].files[0].parent} {note}.", stacklevel=1)
+        labels = np.stack([segmenter(np.require(image, requirements="CW")) for image in volume.slices])
+        mask_path, *overlay_paths = paths_of(name)
         try:
             with results.writing(mask_path) as partial:
-                classes.write_mask(partial, labels)
+                cases[name].write_mask(partial, np.moveaxis(labels, 0, volume.axis), classes)
             for path in overlay_paths:
                 with results.writing(path) as partial:
-                    write_image(partial, overlay(image, labels, classes))
+                    shown = _most_varied(labels)
+                    write_image(partial, overlay(segmenter.reader.show(volume.slices[shown]), labels[shown], classes))
         except InputError as error:
             refusals.append(error)
             break
     if refusals := gather_parts(accelerator, refusals):
         raise refusals[0]
     if faults := gather_parts(accelerator, faults):
-        heading = f"{len(images) - len(faults):,} masks are in {out / 'masks'}, but {len(faults):,} images have none:"
+        heading = f"{len(cases) - len(faults):,} masks are in {out / 'masks'}, but {len(faults):,} images have none:"
         raise InputError("\n  ".join([heading, *faults]))
+    return len(cases)
 
 
-def _read_or_explain(path: Path) -> np.ndarray | str:
+def _most_varied(labels: np.ndarray) -> int:
+    """The slice whose commonest class covers the least."""
+    return int(np.argmin([np.bincount(each.ravel()).max() for each in labels])) if len(labels) > 1 else 0
+
+
+def _read_or_explain(case: Case) -> Volume | str:
     try:
-        warn_of_bands(path)
-        return read_rgb(path)
+        return case.read()
     except InputError as error:
         return str(error)
 

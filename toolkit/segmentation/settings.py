@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from toolkit.training.settings import AbsolutePath, Adjustable, InputSize, OneOrMore, ReaderVersion, Settings
+from toolkit.training.settings import AbsolutePath, Adjustable, Formerly, InputSize, OneOrMore, ReaderVersion, Settings
 
 
 def _as_mask_value(value: object) -> object:
@@ -26,6 +26,10 @@ def _as_mask_value(value: object) -> object:
 
 def _as_ignore_index(value: object) -> object:
     return value if value == "auto" else None if value in (None, "none") else _as_mask_value(value)
+
+
+def _as_ranges(value: object) -> object:
+    return [value] if isinstance(value, list | tuple) and value and not isinstance(value[0], list | tuple) else value
 
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -97,6 +101,34 @@ class DataSettings(Settings):
             raise ValueError("data.mask_threshold puts every pixel into one of two classes; leave out ignore_index")
         if self.ignore_index in (self.class_values or ()):
             raise ValueError(f"{self.ignore_index} is both data.ignore_index and one of data.class_values")
+        return self
+
+
+class InstrumentDataSettings(DataSettings):
+    """For a recipe that builds its network for the data's channels. Plain `DataSettings` always give 8-bit RGB."""
+
+    pixels: Annotated[Literal["raw", "rgb"], Formerly("rgb")] = "raw"
+    """How images are read: raw keeps their channels and bit depth, and reads volumes; rgb converts to 8-bit RGB."""
+    window: Annotated[tuple[tuple[float, float], ...] | None, BeforeValidator(_as_ranges)] = None
+    """Intensity window [low, high], or one for each channel; by default the training pixels' 0.1% to 99.9%."""
+    alpha: bool = False
+    """Keep a TIFF band that is marked as alpha as a channel. Near infrared is often marked so."""
+    pages: Literal["slices", "channels"] = "slices"
+    """What the pages of a TIFF are, where it does not mark them as channels."""
+    plane: Literal["axial", "coronal", "sagittal"] = "axial"
+    """The plane in which volumes are sliced. A TIFF stack's pages count as axial."""
+    empty_slices: Fraction = 1.0
+    """Of the training slices that hold only the commonest class, the fraction to keep."""
+    shown_channels: Adjustable[Annotated[OneOrMore[NonNegativeInt], Field(max_length=3)]] = ()
+    """Up to three channels, counted from 0, that previews and overlays show; by default the first three."""
+
+    @model_validator(mode="after")
+    def _check_reading(self) -> Self:
+        if any(low >= high for low, high in self.window or ()):
+            raise ValueError("data.window is [low, high], with low below high, such as [-160, 240]")
+        for name in ("window", "alpha", "pages", "plane", "empty_slices", "shown_channels"):
+            if self.pixels == "rgb" and getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"data.{name} needs data.pixels=raw")
         return self
 
 

@@ -8,8 +8,7 @@ from PIL import Image
 
 from tests.segmentation.files import TINTS, blocks, grey, load, save, write_pairs
 from toolkit.segmentation import DataSettings, TrainingSamples
-from toolkit.segmentation.data import samples as samples_module
-from toolkit.segmentation.data import scan
+from toolkit.segmentation.data import reader
 from toolkit.segmentation.geometry import Letterbox, resize_labels
 from toolkit.segmentation.losses import IGNORE
 
@@ -74,8 +73,7 @@ def test_the_cache_is_used_follows_the_files_and_heals(monkeypatch):
     cached = sorted(Path("cache").rglob("*.npy"))
     assert len(cached) == 4 and sorted(Path("data").rglob("*")) == before
     with monkeypatch.context() as patch:
-        patch.setattr(samples_module, "read_rgb", None)
-        patch.setattr(scan, "read_rgb", None)
+        patch.setattr(reader, "read_rgb", None)
         np.testing.assert_array_equal(make_samples()[1][1][4:28], blocks(1))
 
     shutil.copy2("data/masks/2.png", "data/masks/1.png")

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,12 @@ from toolkit.segmentation.data.cache import cache_folder
 from toolkit.segmentation.data.labels.classes import Classes, show_value
 from toolkit.segmentation.data.labels.discovery import check_strays, discover_classes
 from toolkit.segmentation.data.layouts import find_layout, pair_folders
-from toolkit.segmentation.data.masks import Masks, Runs
+from toolkit.segmentation.data.masks import Masks
 from toolkit.segmentation.data.pairs import Layout, Pair, some
+from toolkit.segmentation.data.reader import Reader
 from toolkit.segmentation.data.scan import scan
+from toolkit.segmentation.data.slices import Slices
+from toolkit.segmentation.data.statistics import describe_intensity, fit_reader
 from toolkit.segmentation.data.validation import settle_validation
 from toolkit.segmentation.geometry import Size, round_up, scaled
 from toolkit.segmentation.settings import DataSettings
@@ -35,6 +38,18 @@ class Split:
     pairs: list[Pair]
     sizes: np.ndarray  # (N, 2)
     pixels: np.ndarray  # (N, C): how many each image has of each class
+    volumes: list[Pair] = field(default_factory=list)
+    """The user's own pairs, where `pairs` are their slices in the cache."""
+
+    @property
+    def cases(self) -> list[Pair]:
+        return self.volumes or self.pairs
+
+    @property
+    def worth_showing(self) -> list[int]:
+        """The indices of all pictures, or of the slices that hold several classes."""
+        varied = np.flatnonzero((self.pixels > 0).sum(1) > 1).tolist() if self.volumes else []
+        return varied or list(range(len(self)))
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -53,19 +68,26 @@ class LabelledImages:
     """The network's input."""
     notes: list[str]
     built_in: bool = False  # another machine's libraries may encode the same pictures otherwise
+    reader: Reader = field(default_factory=Reader)
 
     @property
     def facts(self) -> dict[str, Any]:
         """What a run saves: enough to predict without the data, and to notice other data on resume."""
         train = self.split("train")
-        counts = {"training images": _identify(train.pairs), "training pixels": train.pixels.sum(0).tolist()}
-        return {"classes": self.classes.to_json(), "size": self.size, **counts, **self._fingerprints}
+        counts = {"training images": _identify(train.cases), "training pixels": train.pixels.sum(0).tolist()}
+        return {
+            "classes": self.classes.to_json(),
+            "size": self.size,
+            **counts,
+            **self.reader.facts,
+            **self._fingerprints,
+        }
 
     @cached_property
     def _fingerprints(self) -> dict[str, str]:
         def of(name: str) -> str:
             split = self.splits.get(name)
-            files = [file for pair in split.pairs for file in (pair.image, pair.mask)] if split else []
+            files = [file for pair in split.cases for file in pair.files] if split else []
             # The scan has counted every mask's classes, also where the fingerprint reads only some.
             return fingerprint_files(files, split.pixels.astype("<i8").tobytes() if split else b"")
 
@@ -81,7 +103,10 @@ class LabelledImages:
         classes, splits = self.classes, self.splits.values()
         sizes = sorted({tuple(size) for split in splits for size in split.sizes.tolist()}, key=np.prod)
         extremes = " to ".join(f"{width}x{height}" for height, width in dict.fromkeys([sizes[0], sizes[-1]]))
-        counts = ", ".join(f"{len(split):,} {name}" for name, split in self.splits.items())
+        counts = ", ".join(
+            f"{len(split):,} {name}" + f" (from {len(split.volumes):,} volumes)" * (len(split) != len(split.cases))
+            for name, split in self.splits.items()
+        )
         pixels = np.stack([split.pixels.sum(0) for split in splits], axis=1)  # (C, splits)
         shares = pixels / [split.sizes.prod(1).sum() for split in splits]
         values = [show_value(value, classes.by_color) for value in classes.values]
@@ -95,7 +120,7 @@ class LabelledImages:
             f"{'class':{first}}  {'value':>{second}}" + "".join(f"{name:>9}" for name in self.splits),
             *(f"{name:{first}}  {value:>{second}}" + "".join(f"{s:9.2%}" for s in row) for name, value, row in rows),
         ]
-        return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
+        return "\n".join([*lines, *describe_intensity(self.reader), *(f"note: {note}" for note in self.notes)])
 
 
 def load_data(settings: DataSettings, accelerator: Accelerator) -> LabelledImages:
@@ -115,16 +140,18 @@ def load_split(
     """
     root, classes = _root(settings) if isinstance(wanted, str) else None, Classes.from_json(facts["classes"])
 
+    def find_unlabelled(cases: list[Pair]) -> set[Pair]:
+        slices = Slices(cases, settings, [])
+        return _unlabelled(cases, slices, scan(slices(cases), settings, []), classes)
+
     def load() -> tuple[Split, list[str]]:
         notes: list[str] = []
         if not isinstance(wanted, str):
-            pairs = pair_folders(*wanted, notes)
+            pairs = pair_folders(*wanted, notes, settings)
         else:
             layout = find_layout(settings, root)
             if wanted != "test":
-                settle_validation(
-                    layout, settings, lambda pairs: _unlabelled(pairs, scan(pairs, settings, []), classes)
-                )
+                settle_validation(layout, settings, find_unlabelled)
             _check_split_exists(wanted, layout.splits)
             pairs, notes = layout.splits[wanted], layout.notes
             divided = layout.held_out_here and wanted != "test"
@@ -133,10 +160,13 @@ def load_split(
                     "These are not the files that the run divided into train and val, so it may have trained on what "
                     "would be held out now. To score all pairs of two folders, set images and masks."
                 )
-        masks = scan(pairs, settings, notes)
+        slices = Slices(pairs, settings, notes)
+        masks = scan(slices(pairs), settings, notes)
+        if (reader := Reader.of(settings, facts)).settings:
+            reader.check_kind(reader.read_stored(slices(pairs)[0].image), pairs[0].image)
         advice = "set data.ignore_stray=true if those pixels are unlabelled"
         check_strays(masks, classes, settings.ignore_stray, advice, notes)
-        split = _count(pairs, [masks[pair.mask] for pair in pairs], classes)
+        split = _count(pairs, slices, masks, classes)
         if not split.pixels.any():
             raise InputError(f"There is nothing to score: {pairs[0].mask} and the others have no labelled pixel.")
         return split, notes
@@ -148,7 +178,7 @@ def data_files(settings: DataSettings) -> Iterator[Path]:
     """All images and masks of the data, or none if it has gone."""
     with suppress(InputError):
         for pairs in find_layout(settings, _root(settings)).splits.values():
-            yield from (file for pair in pairs for file in (pair.image, pair.mask))
+            yield from (file for pair in pairs for file in pair.files)
 
 
 def _root(settings: DataSettings) -> Path | None:
@@ -166,30 +196,45 @@ def _check_split_exists(name: str, splits: Collection[str]) -> None:
 
 def _load(layout: Layout, settings: DataSettings) -> LabelledImages:
     notes = layout.notes
-    masks = scan([pair for pairs in layout.splits.values() for pair in pairs], settings, notes)
+    cases = [pair for pairs in layout.splits.values() for pair in pairs]
+    slices = Slices(cases, settings, notes)
+    masks = scan(slices(cases), settings, notes)
     classes = discover_classes(masks, layout, settings)
     advice = "extend data.class_values, or mark unlabelled pixels with data.ignore_index or data.ignore_stray=true"
     check_strays(masks, classes, settings.ignore_stray, advice, notes)
-    settle_validation(layout, settings, lambda pairs: _unlabelled(pairs, masks, classes))
-    splits = {
-        name: _count(pairs, [masks[pair.mask] for pair in pairs], classes) for name, pairs in layout.splits.items()
-    }
+    settle_validation(layout, settings, lambda pairs: _unlabelled(pairs, slices, masks, classes))
+    splits = {name: _count(pairs, slices, masks, classes) for name, pairs in layout.splits.items()}
+    reader = fit_reader((splits.get("train") or next(iter(splits.values()))).pairs, settings, len(cases[0].channels))
     if "train" in splits:
+        if reader.settings and reader.settings.empty_slices < 1 and splits["train"].volumes:
+            splits["train"] = _thin_empty_slices(splits["train"], reader.settings.empty_slices, notes)
         _note_odd_classes(splits, classes, notes)
     size = settings.size or _typical_size(next(iter(splits.values())).sizes, settings)
-    return LabelledImages(splits, classes, round_up(size), notes, not (settings.path or settings.images))
+    return LabelledImages(splits, classes, round_up(size), notes, not (settings.path or settings.images), reader)
 
 
-def _unlabelled(pairs: list[Pair], masks: Masks, classes: Classes) -> set[Pair]:
-    return {pair for pair in pairs if (classes.translate(masks[pair.mask]) < 0).all()}
+def _unlabelled(cases: list[Pair], slices: Slices, masks: Masks, classes: Classes) -> set[Pair]:
+    return {case for case in cases if all((classes.translate(masks[pair.mask]) < 0).all() for pair in slices([case]))}
 
 
-def _count(pairs: list[Pair], masks: list[Runs], classes: Classes) -> Split:
+def _thin_empty_slices(split: Split, share: float, notes: list[str]) -> Split:
+    empty = ~np.delete(split.pixels, split.shares.argmax(), axis=1).any(1)
+    kept = ~empty | (np.diff(np.ceil(empty.cumsum() * share), prepend=0) > 0)  # evenly spread
+    if not kept.any():
+        raise InputError("Every training slice holds only one class. Check the masks, or raise data.empty_slices.")
+    notes.append(f"{(~kept).sum():,} of {empty.sum():,} empty training slices are left out (data.empty_slices).")
+    pairs = [split.pairs[index] for index in np.flatnonzero(kept)]
+    return replace(split, pairs=pairs, sizes=split.sizes[kept], pixels=split.pixels[kept])
+
+
+def _count(cases: list[Pair], slices: Slices, scanned: Masks, classes: Classes) -> Split:
+    pairs = slices(cases)
+    masks = [scanned[pair.mask] for pair in pairs]
     pixels = np.zeros((len(pairs), len(classes)), np.int64)
     for row, runs in zip(pixels, masks, strict=True):
         labels = classes.translate(runs)
         np.add.at(row, labels[labels >= 0], runs.lengths[labels >= 0])
-    return Split(pairs, np.array([runs.size for runs in masks]), pixels)
+    return Split(pairs, np.array([runs.size for runs in masks]), pixels, cases if pairs != cases else [])
 
 
 def _note_odd_classes(splits: dict[str, Split], classes: Classes, notes: list[str]) -> None:

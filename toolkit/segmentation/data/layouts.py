@@ -5,22 +5,25 @@ from pathlib import Path
 
 from toolkit.common.errors import InputError
 from toolkit.images.files import image_suffixes, walk_images
+from toolkit.images.nifti import NIFTI_SUFFIXES, without_suffix
 from toolkit.segmentation.data.folders import IMAGE_FOLDERS, MASK_FOLDERS, SPLITS, child, subfolders
 from toolkit.segmentation.data.labels.label_maps import find_label_maps
 from toolkit.segmentation.data.other_formats import refuse_other_formats
 from toolkit.segmentation.data.pairs import MASK_NAME_ENDING, Layout, Pair, pair_up, some
+from toolkit.segmentation.data.reader import Reader
 from toolkit.segmentation.data.split_lists import apply_lists, find_lists
 from toolkit.segmentation.data.validation import hold_out
 from toolkit.segmentation.settings import DataSettings
 
 _MASK_FOLDER_ENDINGS = ("annot", "_labels", "_masks")  # beside a split's own folder, as in CamVid's trainannot
 _FURTHER_MASKS = ("segmentationclassaug", "gtcoarse")
+_DECATHLON_ENDINGS = {"train": "tr", "val": "val", "test": "ts"}  # as in imagesTr and labelsTr
 _SPLIT_NAMES = {name for names in SPLITS.values() for name in names}
 
 
 def find_layout(settings: DataSettings, root: Path | None) -> Layout:
     """The pairs of each split that the data has, or is given here. `root` stands in for data.path."""
-    layout = Layout(image_suffixes(settings.reader_version))
+    layout = Layout(image_suffixes(settings.reader_version) + volume_suffixes(settings))
     folders = _detect_folders(root, layout) if root else {}
     if settings.images and settings.masks:
         folders["train"] = settings.images, settings.masks
@@ -38,6 +41,8 @@ def find_layout(settings: DataSettings, root: Path | None) -> Layout:
         layout.splits = {split: layout.splits[split] for split in SPLITS if split in layout.splits}
         homes = [home for _, masks in folders.values() for home in _side_file_folders(masks, root)]
         layout.label_maps = find_label_maps(homes)
+        if not layout.reads_volumes:  # earlier runs took no classes from it
+            layout.label_maps = [path for path in layout.label_maps if path.name.lower() != "dataset.json"]
     if "train" in layout.splits and "val" not in layout.splits:
         hold_out(layout, settings)
     trained = {pair.image for pair in layout.splits.get("train", [])}
@@ -46,8 +51,12 @@ def find_layout(settings: DataSettings, root: Path | None) -> Layout:
     return layout
 
 
-def pair_folders(images: Path, masks: Path, notes: list[str]) -> list[Pair]:
-    return pair_up(images, masks, Layout(image_suffixes(), notes=notes), required=True)
+def pair_folders(images: Path, masks: Path, notes: list[str], settings: DataSettings | None = None) -> list[Pair]:
+    return pair_up(images, masks, Layout(image_suffixes() + volume_suffixes(settings), notes=notes), required=True)
+
+
+def volume_suffixes(settings: DataSettings | None) -> tuple[str, ...]:
+    return NIFTI_SUFFIXES if Reader.of(settings).settings else ()
 
 
 def _side_file_folders(masks: Path, root: Path | None) -> list[Path]:
@@ -66,7 +75,7 @@ def _detect_folders(root: Path, layout: Layout) -> dict[str, tuple[Path, Path]]:
 
     def holds_named_masks(folder: Path) -> bool:
         names = walk_images(folder, layout.suffixes)
-        return any(MASK_NAME_ENDING.search(Path(name).stem) for name in names if "/" not in name)
+        return any(MASK_NAME_ENDING.search(without_suffix(Path(name)).name) for name in names if "/" not in name)
 
     images = child(root, IMAGE_FOLDERS) or child(child(root, ["imgsfine"]), IMAGE_FOLDERS)  # CVAT's Cityscapes
     masks = child(root, MASK_FOLDERS)
@@ -82,6 +91,8 @@ def _detect_folders(root: Path, layout: Layout) -> dict[str, tuple[Path, Path]]:
         beside = child(root, [name + ending for name in names for ending in _MASK_FOLDER_ENDINGS])
         yield own or child(root, [f"{name}_images" for name in names]), beside
         yield own, own if own and holds_named_masks(own) else None
+        if layout.reads_volumes and (short := _DECATHLON_ENDINGS.get(names[0])):
+            yield child(root, [f"images{short}"]), child(root, [f"labels{short}"])
 
     def complete(names: Sequence[str]) -> list[tuple[Path, Path]]:
         return [(first, second) for first, second in candidates(names) if first and second]
@@ -106,7 +117,7 @@ def _detect_folders(root: Path, layout: Layout) -> dict[str, tuple[Path, Path]]:
         if "train" not in found and (whole := complete(["default"])):  # CVAT's name for what is in no subset
             found = {"train": whole[0], **found}
             used += whole[0]
-        others = [path for name, path in subfolders(images or root).items() if name not in _SPLIT_NAMES]
+        others = [path for name, path in subfolders(images or root).items() if name not in (*_SPLIT_NAMES, "imagests")]
         if found and (unused := [path for path in others if path not in used and holds_images(path)]):
             layout.notes.append(f"{some(unused)} is not named like a split (train, val, test), so it is left out.")
     if not found:

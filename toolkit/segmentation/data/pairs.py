@@ -2,16 +2,20 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import count, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from toolkit.common.errors import InputError
 from toolkit.images.files import images_below
+from toolkit.images.nifti import is_nifti, without_suffix
 from toolkit.segmentation.data.other_formats import refuse_other_formats
 
 MASK_NAME_ENDING = re.compile(r"[_-](mask|labels?|gt|seg|segmentation|l)$", re.IGNORECASE)
+CHANNEL_ENDING = re.compile(r"_\d{4}$")
+_MAX_FAULTS_SHOWN = 10
 _CITYSCAPES_IMAGE = re.compile(r"_leftImg8bit$")
 _CITYSCAPES_MASK = re.compile(r"(.*)_gt(?:Fine|Coarse)_(\w+)")
 
@@ -20,6 +24,16 @@ class Pair(NamedTuple):
     name: str
     image: Path
     mask: Path
+    channels: tuple[Path, ...] = ()
+    """All files of an image that is named as nnU-Net does: case_0000, case_0001 and so on. `image` is the first."""
+
+    @property
+    def images(self) -> tuple[Path, ...]:
+        return self.channels or (self.image,)
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return *self.images, self.mask
 
 
 @dataclass
@@ -39,6 +53,10 @@ class Layout:
     label_maps: list[Path] = field(default_factory=list)
     """The side files that name classes."""
 
+    @property
+    def reads_volumes(self) -> bool:
+        return ".nii" in self.suffixes
+
 
 def some(names: Iterable[object], max_names: int = 3) -> str:
     """The first few names, and how many more there are."""
@@ -46,10 +64,30 @@ def some(names: Iterable[object], max_names: int = 3) -> str:
     return ", ".join(listed[:max_names]) + (f" and {len(listed) - max_names:,} more" if len(listed) > max_names else "")
 
 
+def refuse_faults(results: Sequence[object]) -> None:
+    """Each pair has a result, which is a text if it cannot be used."""
+    if faults := [result for result in results if isinstance(result, str)]:
+        more = [f"and {len(faults) - _MAX_FAULTS_SHOWN:,} more"] * (len(faults) > _MAX_FAULTS_SHOWN)
+        heading = f"{len(faults):,} of {len(results):,} pairs cannot be used:"
+        raise InputError("\n  ".join([heading, *faults[:_MAX_FAULTS_SHOWN], *more]))
+
+
+def _join_channels(images: dict[str, list[Path]], masks: Container[str], folder: Path) -> dict[str, tuple[Path, ...]]:
+    """Rename case_0000 in `images` to the `case` that has a mask, and return the files of its channels."""
+    channels = {}
+    for case in [name.removesuffix("_0000") for name in images if name.endswith("_0000") and name not in masks]:
+        named_so = folder.name.lower().startswith(("imagest", "imagesv")) or is_nifti(images[f"{case}_0000"][0])
+        if named_so and case in masks and case not in images:
+            names = takewhile(images.__contains__, (f"{case}_{index:04}" for index in count()))
+            found = [images.pop(name) for name in list(names)]
+            images[case], channels[case] = max(found, key=len), tuple(paths[0] for paths in found)
+    return channels
+
+
 def _by_name(folder: Path, paths: Iterable[Path], ending: re.Pattern[str] | None = None) -> dict[str, list[Path]]:
     named = defaultdict(list)
     for path in paths:
-        name = path.relative_to(folder).with_suffix("").as_posix()
+        name = without_suffix(path.relative_to(folder)).as_posix()
         named[ending.sub("", name) if ending else name].append(path)
     return named
 
@@ -61,7 +99,7 @@ def pair_up(image_folder: Path, mask_folder: Path, layout: Layout, required: boo
             raise InputError(f"{folder} is not a folder. Check the data settings.")
     mask_files, image_files = images_below(mask_folder, layout.suffixes), images_below(image_folder, layout.suffixes)
     if image_folder == mask_folder:
-        mask_files = [path for path in mask_files if MASK_NAME_ENDING.search(path.stem)]
+        mask_files = [path for path in mask_files if MASK_NAME_ENDING.search(without_suffix(path).name)]
     elif image_folder.is_relative_to(mask_folder):
         mask_files = [path for path in mask_files if not path.is_relative_to(image_folder)]
     known_masks = set(mask_files)
@@ -77,11 +115,11 @@ def pair_up(image_folder: Path, mask_folder: Path, layout: Layout, required: boo
         for name, paths in _by_name(mask_folder, mask_files).items():
             masks[name if name in images else MASK_NAME_ENDING.sub("", name)] += paths
 
-    pairs = []
+    pairs, channels = [], _join_channels(images, masks, image_folder) if layout.reads_volumes else {}
     for name in filter(masks.__contains__, images):
         if len(rivals := max(images[name], masks[name], key=len)) > 1:
             raise InputError(f"{rivals[0]} and {rivals[1]} both stand for {name}. Rename or remove one.")
-        pairs.append(Pair(name, images[name][0], masks[name][0]))
+        pairs.append(Pair(name, images[name][0], masks[name][0], channels.get(name, ())))
     if required and not pairs:
         if not masks:
             refuse_other_formats(mask_folder, image_folder)

@@ -7,32 +7,36 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from toolkit.common.progress_bars import progress_bar
-from toolkit.images.files import read_rgb
 from toolkit.images.threads import read_ahead
 from toolkit.segmentation.data.cache import cache_folder, fingerprint, store
 from toolkit.segmentation.data.labelled import LabelledImages
 from toolkit.segmentation.geometry import Letterbox, Size, paste, resize_image, resize_labels, scaled
 from toolkit.segmentation.settings import DataSettings
 
-_PIXEL = np.dtype([("rgb", "u1", 3), ("label", "<i2")])
+_LEVELS = 2**16 - 1  # at which the cache divides an intensity window
 _MAX_PIXELS_SEARCHED = 2**16
 
 
 class TrainingSamples(Dataset):
     """Each is a uint8 (H, W, 3) image and its int16 (H, W) labels, letterboxed or cropped to the input size.
 
+    An instrument's image is float32 (H, W, C) in [0, 1].
     Cached images are memory-mapped, so a crop of a large one reads little more than its own rows.
     """
 
     def __init__(self, data: LabelledImages, settings: DataSettings) -> None:
         self._split, self._classes, self._size, self._settings = data.split("train"), data.classes, data.size, settings
+        self._reader, intensity = data.reader, data.reader.intensity
+        values = ("<u2", (intensity.channels,)) if intensity else ("u1", (3,))
+        self._pixel = np.dtype([("rgb", *values), ("label", "<i2")])
+        reading = [(intensity.low, intensity.high, data.reader.options)] if intensity else []
         self._folder = cache_folder(settings) / "samples"
         self._stored_sizes = [self._stored_size((height, width)) for height, width in self._split.sizes.tolist()]
-        total_bytes = np.cumsum([math.prod(size) * _PIXEL.itemsize for size in self._stored_sizes])
+        total_bytes = np.cumsum([math.prod(size) * self._pixel.itemsize for size in self._stored_sizes])
         cached = int((total_bytes <= settings.cache_gb * 1e9).sum())
         encoding = data.classes.values, data.classes.by_color, data.classes.threshold
         self._file_names = [
-            f"{fingerprint(pair.image, pair.mask, size, encoding)}.npy"
+            f"{fingerprint(pair.image, pair.mask, size, encoding, *reading)}.npy"
             for pair, size in zip(self._split.pairs[:cached], self._stored_sizes, strict=False)
         ]
         shares = self._split.shares
@@ -47,7 +51,7 @@ class TrainingSamples(Dataset):
             return self._crop(index)
         pixels = self._pixels(index)
         top, left = ((canvas - side) // 2 for canvas, side in zip(self._size, pixels.shape, strict=True))
-        return paste(pixels["rgb"], self._size, top, left), paste(pixels["label"], self._size, top, left)
+        return paste(_image(pixels), self._size, top, left), paste(pixels["label"], self._size, top, left)
 
     def fill_cache(self, part: int = 0, parts: int = 1) -> None:
         """Decode this part of what the cache lacks. Whatever is still missing later is decoded on its first use."""
@@ -69,8 +73,9 @@ class TrainingSamples(Dataset):
             except (OSError, ValueError, EOFError):
                 pass
         pair, size = self._split.pairs[index], self._stored_sizes[index]
-        pixels = np.empty(size, _PIXEL)
-        pixels["rgb"] = resize_image(read_rgb(pair.image), size)
+        pixels = np.empty(size, self._pixel)
+        image = resize_image(self._reader.to_input(self._reader.read(pair.image)), size)
+        pixels["rgb"] = image if image.dtype == np.uint8 else np.rint(image * _LEVELS)
         pixels["label"] = resize_labels(self._classes.read_mask(pair.mask), size)
         if path:
             store(path, lambda file: np.save(file, pixels))
@@ -96,8 +101,13 @@ class TrainingSamples(Dataset):
             start = min(max(round(centre - side / 2), 0), length - side)
             spans.append(slice(start, start + side))
         window, size = pixels[tuple(spans)], (content[0], content[1])
-        image, labels = resize_image(window["rgb"], size), resize_labels(window["label"], size)
+        image, labels = resize_image(_image(window), size), resize_labels(window["label"], size)
         return paste(image, self._size, 0, 0), paste(labels, self._size, 0, 0)
+
+
+def _image(pixels: np.ndarray) -> np.ndarray:
+    values = pixels["rgb"]
+    return values if values.dtype == np.uint8 else values / np.float32(_LEVELS)
 
 
 def _random_pixel(labels: np.ndarray, label: int) -> list[int] | None:

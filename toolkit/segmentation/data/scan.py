@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,14 +11,16 @@ import numpy as np
 
 from toolkit.common.errors import InputError
 from toolkit.common.progress_bars import progress_bar
-from toolkit.images.files import check_bands, read_header, read_rgb
+from toolkit.images.files import check_bands, read_header
+from toolkit.images.geotiff import read_nodata
+from toolkit.images.raw import has_graded_alpha
 from toolkit.images.threads import read_ahead
 from toolkit.segmentation.data.cache import cache_folder, fingerprint, store
 from toolkit.segmentation.data.masks import Runs, count_values, read_runs
-from toolkit.segmentation.data.pairs import Pair, some
+from toolkit.segmentation.data.pairs import Pair, refuse_faults, some
+from toolkit.segmentation.data.reader import ORDINARY, Reader, image_kind
 from toolkit.segmentation.settings import DataSettings
 
-_MAX_FAULTS_SHOWN = 10
 _MAX_VALUES = 2**16
 _DARK = 32
 
@@ -27,22 +30,32 @@ class _Finding(NamedTuple):
     brightest: int
     turned_alone: bool  # EXIF rotates or flips the image, but not its mask
     band_dropped: bool
+    kind: str = ORDINARY
+    mask_nodata: float | None = None
 
 
 def scan(pairs: Sequence[Pair], settings: DataSettings, notes: list[str]) -> dict[Path, Runs]:
     """Each mask's values with their pixel counts. Unreadable files and mismatched sizes are refused together."""
-    files = (path for pair in pairs for path in pair[1:])
-    saved = cache_folder(settings) / "scans" / f"{fingerprint(settings.reader_version, *files)}.json"
+    files, reader = (path for pair in pairs for path in pair.files), Reader.of(settings)
+    saved = cache_folder(settings) / "scans" / f"{fingerprint(settings.reader_version, *reader.options, *files)}.json"
     try:
         findings = [_from_json(*entry) for entry in json.loads(saved.read_bytes())]
     except (OSError, ValueError, TypeError):
-        findings = _examine_all(pairs, settings.reader_version)
+        findings = _examine_all(pairs, settings.reader_version, reader)
         text = json.dumps(findings, default=np.ndarray.tolist)
         store(saved, lambda file: file.write(text.encode()))
+    _refuse_mixed_kinds(pairs, findings)
     if (brightest := max(finding.brightest for finding in findings)) < _DARK:
+        narrowed = "Only the upper 8 bits of 16 are read, so stretch 10- or 12-bit images to the full range. Or are"
         notes.append(
-            f"No image is brighter than {brightest} of 255. Only the upper 8 bits of 16 are read, so stretch images "
-            "from a 10- or 12-bit sensor to the full range. Or are images and masks swapped?"
+            f"No image is brighter than {brightest} of 255. {'Are' if reader.settings else narrowed} images and "
+            "masks swapped?"
+        )
+    marks = {finding.mask_nodata for finding in findings if finding.mask_nodata in finding.mask.values.tolist()}
+    if marks and settings.ignore_index == "auto":
+        notes.append(
+            f"The masks' tags call {some(f'{mark:g}' for mark in marks)} missing data. If it is no class, set "
+            "data.ignore_index to it."
         )
     if turned := [pair.image for pair, finding in zip(pairs, findings, strict=True) if finding.turned_alone]:
         notes.append(
@@ -51,43 +64,60 @@ def scan(pairs: Sequence[Pair], settings: DataSettings, notes: list[str]) -> dic
         )
     if cut := [pair.image for pair, finding in zip(pairs, findings, strict=True) if finding.band_dropped]:
         notes.append(
-            f"The last band of {len(cut):,} TIFF images is not alpha, and is dropped: {some(cut)}. If it matters, as "
-            "near infrared may, export it in place of another."
+            f"The last band of {len(cut):,} TIFF images is marked as alpha and dropped, but has many values: "
+            f"{some(cut)}. If it is a measurement, as near infrared is, set data.alpha=true."
+            if reader.settings
+            else f"The last band of {len(cut):,} TIFF images is not alpha, and is dropped: {some(cut)}. If it matters, "
+            "as near infrared may, export it in place of another."
         )
     return {pair.mask: finding.mask for pair, finding in zip(pairs, findings, strict=True)}
 
 
-def _from_json(mask: list[Any], brightest: int, turned_alone: bool, band_dropped: bool) -> _Finding:
+def _refuse_mixed_kinds(pairs: Sequence[Pair], findings: Sequence[_Finding]) -> None:
+    kinds: dict[str, list[Path]] = {}
+    for pair, finding in zip(pairs, findings, strict=True):
+        kinds.setdefault(finding.kind, []).append(pair.image)
+    if len(kinds) > 1:
+        listed = [f"{len(paths):,} with {kind}: {some(paths)}" for kind, paths in kinds.items()]
+        advice = "Export them alike, or set data.pixels=rgb to convert pictures to 8-bit RGB."
+        raise InputError("\n  ".join(["A network takes one kind of image, but these differ:", *listed, advice]))
+
+
+def _from_json(mask: list[Any], *rest: Any) -> _Finding:
     storage, (height, width), *arrays = mask
-    return _Finding(Runs(storage, (height, width), *map(np.array, arrays)), brightest, turned_alone, band_dropped)
+    return _Finding(Runs(storage, (height, width), *map(np.array, arrays)), *rest)
 
 
-def _examine_all(pairs: Sequence[Pair], reader_version: int) -> list[_Finding]:
-    examined = read_ahead(partial(_examine, reader_version=reader_version), pairs)
+def _examine_all(pairs: Sequence[Pair], reader_version: int, reader: Reader) -> list[_Finding]:
+    examined = read_ahead(partial(_examine, reader_version=reader_version, reader=reader), pairs)
     results = list(progress_bar(examined, "Scanning", total=len(pairs), leave=False, delay=2))
-    faults = [result for result in results if isinstance(result, str)]
-    if faults:
-        more = [f"and {len(faults) - _MAX_FAULTS_SHOWN:,} more"] * (len(faults) > _MAX_FAULTS_SHOWN)
-        heading = f"{len(faults):,} of {len(pairs):,} pairs cannot be used:"
-        raise InputError("\n  ".join([heading, *faults[:_MAX_FAULTS_SHOWN], *more]))
+    refuse_faults(results)
     return [result for result in results if not isinstance(result, str)]
 
 
-def _examine(pair: Pair, reader_version: int) -> _Finding | str:
+def _examine(pair: Pair, reader_version: int, reader: Reader) -> _Finding | str:
     try:
-        image, mask = read_rgb(pair.image), count_values(read_runs(pair.mask))
-        dropped = [reader_version > 1 and check_bands(path) for path in (pair.image, pair.mask)]
+        image, mask = reader.read_stored(pair.image), count_values(read_runs(pair.mask))
+        if reader.settings:
+            check_bands(pair.mask)
+            dropped = [not reader.settings.alpha and has_graded_alpha(pair.image)]
+        else:
+            dropped = [reader_version > 1 and check_bands(path) for path in (pair.image, pair.mask)]
     except InputError as error:
         return str(error)
     if len(mask.values) > _MAX_VALUES:
         return f"{pair.mask} has {len(mask.values):,} colours, like a photo. Are images and masks swapped?"
+    header, kind = None, image_kind(image)
+    with suppress(InputError):  # Pillow opens neither slices nor every TIFF
+        header = read_header(pair.image)
     if image.shape[:2] == mask.size:
-        turned_alone = read_header(pair.image).turned and not read_header(pair.mask).turned
-        return _Finding(mask, int(image.max()), turned_alone, any(dropped))
+        turned_alone = bool(header and header.turned) and not read_header(pair.mask).turned
+        brightest = int(image.max()) if kind == ORDINARY else 255
+        return _Finding(mask, brightest, turned_alone, any(dropped), kind, read_nodata(pair.mask))
     sizes = [f"{width}x{height}" for height, width in (image.shape[:2], mask.size)]
     advice = (
         "The image's EXIF tag turns it, and the mask was drawn on it unturned. Turn the mask, or remove the tag."
-        if read_header(pair.image).stored_size == mask.size
+        if header and header.stored_size == mask.size
         else "Export the mask at the image's size."
     )
     return f"{pair.image} is {sizes[0]}, but {pair.mask} is {sizes[1]}. {advice}"

@@ -7,12 +7,13 @@ from pathlib import Path
 from toolkit.common.errors import InputError
 from toolkit.common.text import read_text
 from toolkit.images.files import image_suffixes
+from toolkit.images.nifti import NIFTI_SUFFIXES
 from toolkit.segmentation.data.folders import SPLITS, child
 from toolkit.segmentation.data.pairs import Layout, Pair, some
 from toolkit.segmentation.settings import DataSettings
 
 _SPLIT_OF = {name: split for split, names in SPLITS.items() for name in names}
-_SUFFIX = "|".join(map(re.escape, image_suffixes()))
+_SUFFIX = "|".join(map(re.escape, image_suffixes() + NIFTI_SUFFIXES))
 _FIRST_FILE = re.compile(rf'"?(.+?)(?:{_SUFFIX})(?:["\s,;].*)?', re.IGNORECASE)  # its mask may follow
 
 

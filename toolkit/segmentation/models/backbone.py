@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from torch import Tensor, nn
 
 from toolkit.common.errors import InputError, did_you_mean
+from toolkit.images.intensity import Intensity
 from toolkit.segmentation.models.deterministic import DeterministicResizing
 from toolkit.segmentation.models.layers import Standardize, resize
 
@@ -21,17 +22,27 @@ class Backbone(nn.Module):
 
     `name` is a timm name, `hf-hub:REPO` or a folder that timm saved. A network that only takes one size is built
     for `size` if it can be, and is given resized images. `saved_config` is an earlier backbone's `config`, with
-    which its repository or folder is not needed again.
+    which its repository or folder is not needed again. `intensity` gives the input's channels, if not RGB: timm
+    sums a pretrained stem's kernels for one channel, and repeats them, scaled by 3 / channels, for others.
     """
 
-    def __init__(self, name: str, pretrained: bool, size: tuple[int, int], saved_config: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        pretrained: bool,
+        size: tuple[int, int],
+        saved_config: str | None = None,
+        intensity: Intensity | None = None,
+    ) -> None:
         super().__init__()
         with tempfile.TemporaryDirectory() as folder:
             if saved_config:
                 Path(folder, "config.json").write_text(saved_config, encoding="utf-8")
-            self._build(name, f"local-dir:{folder}" if saved_config else _source(name), pretrained, size)
+            self._build(name, f"local-dir:{folder}" if saved_config else _source(name), pretrained, size, intensity)
 
-    def _build(self, name: str, source: str, pretrained: bool, size: tuple[int, int]) -> None:
+    def _build(
+        self, name: str, source: str, pretrained: bool, size: tuple[int, int], intensity: Intensity | None
+    ) -> None:
         outline = _create(source, out_indices=(0,))
         self.config = _read_config(source)
         strides = [level["reduction"] for level in outline.feature_info.info]
@@ -43,10 +54,13 @@ class Backbone(nn.Module):
             levels = sorted({stride: level for level, stride in enumerate(strides)}.values())[-4:]
 
         about = outline.pretrained_cfg
-        self.standardize = Standardize(about["mean"], about["std"])
+        self.standardize = Standardize(
+            *((intensity.mean, intensity.std) if intensity else (about["mean"], about["std"]))
+        )
+        stem = _stem_options(name, about, intensity, pretrained)
         padded = tuple(side + -side % self.multiple for side in size)
         options, self.fixed_size = _find_size_options(source, about, padded, levels)
-        self.network = _create(source, pretrained=pretrained, out_indices=levels, **options)
+        self.network = _create(source, pretrained=pretrained, out_indices=levels, **options, **stem)
         try:
             self.channels = self._measure_and_freeze_unused(padded)
         except (RuntimeError, AssertionError) as error:
@@ -75,13 +89,26 @@ class Backbone(nn.Module):
     def _measure_and_freeze_unused(self, size: tuple[int, ...]) -> list[int]:
         """Some networks keep layers beyond their last feature map, and DDP would wait for their gradients."""
         self.eval()
-        maps = self(torch.zeros(1, 3, *(min(side, 8 * self.multiple) for side in size)))
+        maps = self(torch.zeros(1, len(self.standardize.mean), *(min(side, 8 * self.multiple) for side in size)))
         self.train()
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         gradients = torch.autograd.grad([level.sum() for level in maps], trained, allow_unused=True)
         for parameter, gradient in zip(trained, gradients, strict=True):
             parameter.requires_grad_(gradient is not None)
         return [level.shape[1] for level in maps]
+
+
+def _stem_options(name: str, about: dict[str, Any], intensity: Intensity | None, pretrained: bool) -> dict[str, Any]:
+    own, wanted = about.get("input_size", (3,))[0], intensity.channels if intensity else 3
+    if own == 3 or not pretrained:
+        return {"in_chans": wanted} if intensity or own != 3 else {}
+    if own != wanted:
+        raise InputError(
+            f"model.backbone: {name} was trained on {own} channels, but the images have {wanted}. Only an RGB stem "
+            "can be adapted, so choose another backbone."
+        )
+    # timm would take these weights for RGB, fail to adapt them, and start the stem anew.
+    return {"in_chans": own, "pretrained_cfg_overlay": {"first_conv": None}}
 
 
 def _source(name: str) -> str:
@@ -131,7 +158,7 @@ def _find_size_options(
     candidates: list[tuple[dict[str, Any], Any]] = [({"dynamic_img_size": True}, None), ({"img_size": size}, size)]
     for options, fixed_size in candidates:
         try:
-            network = _create(source, out_indices=levels, **options).eval()
+            network = _create(source, out_indices=levels, in_chans=3, **options).eval()
             # Several networks accept and ignore any argument, so only a forward pass tells.
             with torch.no_grad():
                 network(torch.zeros(1, 3, *size))

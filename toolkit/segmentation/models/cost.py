@@ -4,10 +4,13 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from toolkit.segmentation.models.layers import Standardize
+
 
 def count_flops(model: nn.Module, size: tuple[int, int]) -> int:
     """Of the convolutions and matrix products in one image's forward pass. A multiply-add counts as two."""
-    image = torch.zeros(1, 3, *size, device=next(model.parameters()).device)
+    channels = next((len(layer.mean) for layer in model.modules() if isinstance(layer, Standardize)), 3)
+    image = torch.zeros(1, channels, *size, device=next(model.parameters()).device)
     was_training = model.training
     with FlopCounterMode(display=False) as counter:  # under no_grad it fails on a view of a trainable parameter
         model.eval()(image)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.images.intensity import Intensity
 from toolkit.segmentation.models.layers import MANY_CLASSES, Standardize, Unit, resize
 from toolkit.segmentation.models.norms import allow_batch_of_one
 
@@ -73,10 +74,12 @@ class U2Net(nn.Module):
     """Returns seven maps of logits at the input's size: the fused one, then the six side maps from fine to coarse.
 
     `u2net_small` and `u2net_full` are the paper's networks. `u2net` is the small one with SiLU and a pooling branch
-    below its decoder. `width` multiplies every channel count.
+    below its decoder. `width` multiplies every channel count. `intensity` gives the input's channels, if not RGB.
     """
 
-    def __init__(self, classes: int, variant: Variant = "u2net", width: float = 1) -> None:
+    def __init__(
+        self, classes: int, variant: Variant = "u2net", width: float = 1, intensity: Intensity | None = None
+    ) -> None:
         super().__init__()
 
         def scaled(channels: int) -> int:
@@ -90,9 +93,9 @@ class U2Net(nn.Module):
             dilated = level >= _FIRST_DILATED_LEVEL
             return ResidualU(_DEPTHS[level], inputs, middle, outputs, dilated, activation), outputs
 
-        self.standardize = Standardize()
+        self.standardize = Standardize(intensity.mean, intensity.std) if intensity else Standardize()
         self.encoder, self.decoder = nn.ModuleList(), nn.ModuleList()
-        channels, skip_channels = 3, []
+        channels, skip_channels = len(self.standardize.mean), []
         for level in range(6):
             block, channels = stage(level, channels)
             self.encoder.append(block)

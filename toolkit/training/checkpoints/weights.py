@@ -87,12 +87,15 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         raise InputError(f"{path} is not a whole safetensors file ({error}). Pickles are never loaded.") from None
 
 
-def trained_facts(cfg: RecipeConfig, *names: str) -> dict[str, Any]:
-    """These facts about its data that the run in `cfg.run.dir` saved, for a verb that has no data."""
+def trained_facts(cfg: RecipeConfig, *names: str, optional: tuple[str, ...] = ()) -> dict[str, Any]:
+    """These facts about its data that the run in `cfg.run.dir` saved, for a verb that has no data.
+
+    The `optional` ones are included if it has them.
+    """
     facts = read_trained(cfg.run.dir)[1]["facts"]
     if missing := [name for name in names if name not in facts]:
         raise InputError(f"{cfg.run.dir} saved no {missing[0]}, so another recipe trained it. Check run.dir.")
-    return {name: facts[name] for name in names}
+    return {name: facts[name] for name in (*names, *optional) if name in facts}
 
 
 def read_trained(path: Path | None) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from toolkit.common.errors import InputError
-from toolkit.common.text import read_text
+from toolkit.common.text import read_json, read_text
 
 _RGB = r"(\d+)[\s,]+(\d+)[\s,]+(\d+)"
 _NAME_COLUMNS = ("name", "class", "class_name", "class_names", "label")
@@ -108,11 +108,25 @@ def _datumaro_meta(path: Path, lines: Lines) -> Iterator[Label]:
     raise InputError(f"{path} is not read yet. Name the classes with data.class_values and data.class_names.")
 
 
+def _decathlon(path: Path, lines: Lines) -> Iterator[Label]:
+    """The Medical Segmentation Decathlon maps numbers to names, and nnU-Net names to numbers."""
+    content = read_json(path)
+    if not isinstance(labels := content.get("labels") if isinstance(content, dict) else None, dict):
+        raise InputError(f'{path} has no "labels" such as {{"background": 0, "liver": 1}}.')
+    for key, value in labels.items():
+        number, name = (key, value) if key.isdecimal() and isinstance(value, str) else (value, key)
+        number = number[0] if isinstance(number, list) and len(number) == 1 else number
+        if not str(number).isdecimal():
+            raise InputError(f"{path} gives {name} the labels {number}, but a class has one. Set data.class_names.")
+        yield Label(name, int(number), ignored=name == "ignore")
+
+
 NAME_LISTS = ("class_names.txt", "labels.txt", "classes.txt")
 _READERS: dict[str, Callable[[Path, Lines], Iterator[Label]]] = {
     "labelmap.txt": _datumaro_voc,
     "_classes.csv": _table,
     "class_dict.csv": _table,
+    "dataset.json": _decathlon,
     "label_colors.txt": _camvid,
     "objectinfo150.txt": _ade20k,
     "objectinfo150.csv": _ade20k,
