@@ -99,7 +99,13 @@ def test_a_pretrained_stem_sees_in_repeated_channels_what_it_saw_before(own, cha
 
 def test_measurements_are_augmented_as_grey_is_and_keep_their_ratios():
     values, labels = torch.randint(0, 100, (4, 32, 32, 1), dtype=torch.uint8), torch.zeros(4, 32, 32, dtype=torch.int16)
-    arguments = labels, Noise(torch.arange(4)), AugmentSettings(brightness=1, saturation=1, shift=0, crop=0), (32, 32), 0
+    arguments = (
+        labels,
+        Noise(torch.arange(4)),
+        AugmentSettings(brightness=1, saturation=1, shift=0, crop=0),
+        (32, 32),
+        0,
+    )
     as_grey, _ = augment(values.expand(4, 32, 32, 3), *arguments)
     ratios = torch.tensor([1, 0.5, 0.25])
     measured, _ = augment(values / 255 * ratios, *arguments)

@@ -90,6 +90,8 @@ def _read_bands(path: Path, content: bytes | None, keep_alpha: bool) -> np.ndarr
     except FileNotFoundError:
         return None
     except TIFF_ERRORS as error:
+        if str(error).startswith("not a TIFF file"):  # Pillow goes by the content, whatever the name
+            return None
         raise unreadable_tiff(path, error) from None
     pixels = pixels.reshape(sizes["Y"], sizes["X"], channels)[..., : channels - alpha]
     pixels = pixels.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else pixels  # upright, as from Pillow

@@ -46,10 +46,14 @@ def scan(pairs: Sequence[Pair], settings: DataSettings, notes: list[str]) -> dic
         store(saved, lambda file: file.write(text.encode()))
     _refuse_mixed_kinds(pairs, findings)
     if (brightest := max(finding.brightest for finding in findings)) < _DARK:
-        narrowed = "Only the upper 8 bits of 16 are read, so stretch 10- or 12-bit images to the full range. Or are"
         notes.append(
-            f"No image is brighter than {brightest} of 255. {'Are' if reader.settings else narrowed} images and "
-            "masks swapped?"
+            f"No image is brighter than {brightest} of 255. Only the upper 8 bits of 16 are read"
+            + (
+                " from a colour PNG, so save those as TIFF. "
+                if reader.settings
+                else ", so stretch images to the full range. "
+            )
+            + "Or are images and masks swapped?"
         )
     marks = {finding.mask_nodata for finding in findings if finding.mask_nodata in finding.mask.values.tolist()}
     if marks and settings.ignore_index == "auto":

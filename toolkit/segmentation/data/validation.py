@@ -6,6 +6,8 @@ from fnmatch import fnmatchcase
 from toolkit.common.errors import InputError
 from toolkit.common.randomness import derive_seed
 from toolkit.segmentation.data.pairs import Layout, Pair, some
+from toolkit.segmentation.data.reader import Reader
+from toolkit.segmentation.data.volumes import is_volume
 from toolkit.segmentation.settings import DataSettings
 
 
@@ -52,7 +54,8 @@ def settle_validation(
             "Leave them out, or set data.val_names=[]."
         )
     if layout.held_out_here and "val" in layout.splits and not settings.val_names:
+        unit = "volumes" if is_volume(layout.splits["val"][0].image, Reader.of(settings)) else "images"
         layout.notes.append(
-            f"{len(layout.splits['val']):,} random images are held out for validation. If neighbouring images look "
+            f"{len(layout.splits['val']):,} random {unit} are held out for validation. If neighbouring {unit} look "
             "alike, that flatters the scores: hold out whole groups with data.val_names."
         )
