@@ -59,8 +59,10 @@ class OnlineNetwork(nn.Module):
         return [self.predictor(self.projector(self.encoder(view))) for view in views]
 
 
-def build_model(cfg: Config, facts: dict[str, Any] | None = None) -> OnlineNetwork:
-    source = pretraining.open_source(cfg.encoder, facts, cfg)
+def build_model(
+    cfg: Config, facts: dict[str, Any] | None = None, source: "pretraining.Source | None" = None
+) -> OnlineNetwork:
+    source = source or pretraining.open_source(cfg.encoder, facts, cfg)
     encoder = pretraining.make_encoder(cfg.encoder, source, "prompts" if cfg.encoder.prompts else "all")
     return OnlineNetwork(encoder, cfg)
 
@@ -92,12 +94,13 @@ def momentum_at(cfg: Config, step: int, steps: int) -> float:
 def train(cfg: Config) -> OnlineNetwork:
     """Pre-train on data.path, and return the online network."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    network = build_model(cfg).to(accelerator.device)
+    source = pretraining.open_source(cfg.encoder, cfg=cfg)
+    data, source = pretraining.load_training_data(cfg.data, cfg.encoder, source, cfg)
+    network = build_model(cfg, source=source).to(accelerator.device)
     pretraining.check_batch_norms(network, cfg.batch_size // accelerator.num_processes, cfg.microbatch_size)
     if accelerator.num_processes > 1 and accelerator.device.type == "cuda":
         pretraining.synchronize_batch_norms(network)
     encoder, size, target = network.encoder, network.encoder.spec.size, make_target(network)
-    data = pretraining.load_data(cfg.data, size)
     loader = toolkit.StepLoader(data.train.for_training(cfg.batch_size, cfg.run.workers), accelerator, cfg)
     steps = cfg.total_steps(len(data.train))
     schedule = pretraining.Schedule(cfg.optimizer, cfg.batch_size, steps, len(data.train))

@@ -36,6 +36,8 @@ class Config(EpochConfig):
     """The split that evaluate scores; by default test, or else val."""
     images: PerCommand[AbsolutePath | None] = None
     """The file or folder that predict and embed read; or labelled images that evaluate scores in place of a split."""
+    labels: PerCommand[AbsolutePath | None] = None
+    """A table like data.labels with the classes of images, for evaluate; by default their folders or shards tell."""
     weights: PerCommand[Literal["best", "last"]] = "best"
     """Checkpoint that the verbs other than train load: best (by accuracy on val, if there is that split) or last."""
     run: RunSettings = RunSettings(keep_best=1)
@@ -67,28 +69,33 @@ class Classifier(nn.Module):
         return self.head(self.encoder(images))
 
 
-def build_encoder(cfg: Config, facts: dict[str, Any] | None = None) -> Encoder:
+def build_encoder(
+    cfg: Config, facts: dict[str, Any] | None = None, source: "pretraining.Source | None" = None
+) -> Encoder:
     trains: Literal["all", "prompts", "nothing"] = "all" if cfg.mode == "full" else "nothing"
-    source = pretraining.open_source(cfg.encoder, facts, cfg)
+    source = source or pretraining.open_source(cfg.encoder, facts, cfg)
     return pretraining.make_encoder(cfg.encoder, source, "prompts" if cfg.mode == "prompts" else trains)
 
 
 def build_model(cfg: Config, facts: dict[str, Any], encoder: Encoder | None = None) -> Classifier:
-    """Training passes its own `encoder`, whose input size it needed to load the data and so find the classes."""
+    """Training passes its own `encoder`, which has its initial weights."""
     return Classifier(encoder or build_encoder(cfg, facts), len(facts["classes"]))
 
 
 def train(cfg: Config) -> Classifier:
-    """Train on the class folders or the labelled shards in data.path, and return the classifier."""
+    """Train on data.path, labelled by its class folders, its shards or data.labels, and return the classifier."""
     accelerator = toolkit.make_accelerator(cfg.run)
     linear = cfg.mode == "linear"
+    if cfg.labels:
+        raise InputError(f"labels is for evaluate. To train on that table, set data.labels={cfg.labels}.")
     if linear and cfg.run.init_from:
         raise InputError("A linear probe computes its features before run.init_from is read. Use encoder.name.")
-    encoder = build_encoder(cfg)
+    source = pretraining.open_source(cfg.encoder, cfg=cfg)
+    data, source = pretraining.load_training_data(cfg.data, cfg.encoder, source, cfg, labelled=True)
+    encoder = build_encoder(cfg, source=source)
     if not linear:
         pretraining.check_batch_norms(encoder, cfg.batch_size // accelerator.num_processes, cfg.microbatch_size)
     size = encoder.spec.size
-    data = pretraining.load_data(cfg.data, size, labelled=True)
     network = build_model(cfg, data.facts, encoder).to(accelerator.device)
 
     dataset: Dataset
@@ -168,10 +175,14 @@ def evaluate(cfg: Config) -> ClassScores:
     accelerator = toolkit.make_accelerator(cfg.run)
     model, classes, step = load_model(cfg, accelerator)
     facts, size = toolkit.trained_facts(cfg, "training images", "stored size"), model.encoder.spec.size
+    intensity = model.encoder.spec.intensity
     if cfg.images:
-        split, images = "images", pretraining.load_labelled(cfg.images, classes, tuple(facts["stored size"]), cfg.data)
+        split, stored_size = "images", tuple(facts["stored size"])
+        images = pretraining.load_labelled(cfg.images, classes, stored_size, cfg.data, intensity, cfg.labels)
+    elif cfg.labels:
+        raise InputError("labels is the table of the folder in images. Set images too, or use data.labels.")
     else:
-        data = pretraining.load_data(cfg.data, size, labelled=True)
+        data = pretraining.load_data(cfg.data, size, labelled=True, intensity=intensity)
         if data.facts["training images"] != facts["training images"]:
             raise InputError(
                 "The training images are not the run's. Check data.path, or score others with images=FOLDER."

@@ -60,9 +60,11 @@ class MaskedAutoencoder(nn.Module):
         return self.decoder(class_token, tokens), torch.ones_like(draws, dtype=torch.bool).scatter(1, kept, False)
 
 
-def build_model(cfg: Config, facts: dict[str, Any] | None = None) -> MaskedAutoencoder:
+def build_model(
+    cfg: Config, facts: dict[str, Any] | None = None, source: "pretraining.Source | None" = None
+) -> MaskedAutoencoder:
     """With prompts, the backbone is frozen, and only the prompts and the decoder are trained."""
-    source = pretraining.open_source(cfg.encoder, facts, cfg)
+    source = source or pretraining.open_source(cfg.encoder, facts, cfg)
     encoder = pretraining.make_encoder(cfg.encoder, source, "prompts" if cfg.encoder.prompts else "all")
     decoder = pretraining.make_decoder(
         cfg.decoder, encoder, source, lambda: segmentation.U2Net(3, width=cfg.decoder.width / 64), masks=True
@@ -103,9 +105,10 @@ def validate(
 def train(cfg: Config) -> MaskedAutoencoder:
     """Pre-train on data.path, and return the autoencoder."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    network = build_model(cfg).to(accelerator.device)
+    source = pretraining.open_source(cfg.encoder, cfg=cfg)
+    data, source = pretraining.load_training_data(cfg.data, cfg.encoder, source, cfg)
+    network = build_model(cfg, source=source).to(accelerator.device)
     encoder, size = network.encoder, network.encoder.spec.size
-    data = pretraining.load_data(cfg.data, size)
     loader = toolkit.StepLoader(data.train.for_training(cfg.batch_size, cfg.run.workers), accelerator, cfg)
     steps = cfg.total_steps(len(data.train))
     schedule = pretraining.Schedule(cfg.optimizer, cfg.batch_size, steps, len(data.train))
@@ -156,7 +159,8 @@ def evaluate(cfg: Config) -> dict[str, float]:
     accelerator = toolkit.make_accelerator(cfg.run)
     facts = toolkit.trained_facts(cfg, "encoder", "training images")
     model = build_model(cfg, facts).to(accelerator.device)
-    step, data = toolkit.load_trained(model, cfg), pretraining.load_data(cfg.data, model.encoder.spec.size)
+    step, spec = toolkit.load_trained(model, cfg), model.encoder.spec
+    data = pretraining.load_data(cfg.data, spec.size, intensity=spec.intensity)
     data.check_held_out(facts["training images"])
     results = validate(model, data, cfg, accelerator, cfg.out or cfg.in_run("held-out.png"))
     accelerator.print(

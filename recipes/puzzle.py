@@ -104,9 +104,11 @@ class ShuffledAutoencoder(nn.Module):
         return self.decoder(self.decoder.project(prefix[:, :1]), self.decoder.project(hinted))
 
 
-def build_model(cfg: Config, facts: dict[str, Any] | None = None) -> ShuffledAutoencoder:
+def build_model(
+    cfg: Config, facts: dict[str, Any] | None = None, source: "pretraining.Source | None" = None
+) -> ShuffledAutoencoder:
     """With prompts, the backbone is frozen, and only the prompts and the decoder are trained."""
-    source = pretraining.open_source(cfg.encoder, facts, cfg)
+    source = source or pretraining.open_source(cfg.encoder, facts, cfg)
     encoder = pretraining.make_encoder(cfg.encoder, source, "prompts" if cfg.encoder.prompts else "all")
     decoder = pretraining.make_decoder(
         cfg.decoder, encoder, source, lambda: segmentation.U2Net(3, width=cfg.decoder.width / 64), masks=False
@@ -264,9 +266,10 @@ def train(cfg: Config) -> ShuffledAutoencoder:
             f"Each process needs whole groups of group_size={cfg.group_size}. Make batch_size={cfg.batch_size} a "
             f"multiple of {multiple}, or lower group_size."
         )
-    network = build_model(cfg).to(accelerator.device)
+    source = pretraining.open_source(cfg.encoder, cfg=cfg)
+    data, source = pretraining.load_training_data(cfg.data, cfg.encoder, source, cfg)
+    network = build_model(cfg, source=source).to(accelerator.device)
     encoder, size = network.encoder, network.encoder.spec.size
-    data = pretraining.load_data(cfg.data, size)
     steps = cfg.total_steps(len(data.train))
     schedule = pretraining.Schedule(cfg.optimizer, cfg.batch_size, steps, len(data.train))
     curriculum = Curriculum(
@@ -334,7 +337,8 @@ def evaluate(cfg: Config) -> dict[str, float]:
     accelerator = toolkit.make_accelerator(cfg.run)
     facts = toolkit.trained_facts(cfg, "encoder", "training images")
     model = build_model(cfg, facts).to(accelerator.device)
-    step, data = toolkit.load_trained(model, cfg), pretraining.load_data(cfg.data, model.encoder.spec.size)
+    step, spec = toolkit.load_trained(model, cfg), model.encoder.spec
+    data = pretraining.load_data(cfg.data, spec.size, intensity=spec.intensity)
     data.check_held_out(facts["training images"])
     tile = fixed_tile(cfg.curriculum, model.encoder.spec.size, model.encoder.patch_size)
     results = validate(model, data, tile, cfg, accelerator, cfg.out or cfg.in_run("held-out.png"))

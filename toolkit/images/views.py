@@ -1,7 +1,7 @@
 """Random views of a batch of B images on its device, with its own draws for each image.
 
 A torchvision transform gives a whole batch one draw, and takes a Python call per image otherwise. These operations
-give its results for the same parameters. Images are (B, 3, H, W) in [0, 1].
+give its results for the same parameters. Images are (B, C, H, W) in [0, 1]. Only three channels are colours.
 """
 
 import math
@@ -17,6 +17,7 @@ from toolkit.training.settings import Settings
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
+INT16_WHITE = 2**15 - 1
 _CROP_ATTEMPTS = 10
 
 
@@ -45,9 +46,10 @@ class ViewSettings(Settings):
 def random_view(
     pixels: Tensor, aspects: Tensor, noise: Noise, settings: ViewSettings, size: tuple[int, int], name: str = "view"
 ) -> Tensor:
-    """A view of `size` from uint8 (B, 3, h, w) `pixels`, whose originals had the (B,) `aspects` of width to height.
+    """A view of `size` from (B, C, h, w) `pixels`, whose originals had the (B,) `aspects` of width to height.
 
-    Each `name` gives another view of the same sample.
+    `pixels` are uint8, or int16 from 0 to 32,767. Each `name` gives another view of the same sample. Saturation, hue
+    and grey apply only to three channels.
     """
     chances = [settings.flip_vertical, settings.flip_horizontal, settings.jitter, settings.grey, settings.blur]
     draws = noise.rand(f"{name} chances", 6).unbind(1)
@@ -55,12 +57,14 @@ def random_view(
         draw < chance for draw, chance in zip(draws, [*chances, settings.solarize], strict=True)
     )
     boxes = random_boxes(aspects * size[0] / size[1], noise.rand(f"{name} crop", _CROP_ATTEMPTS + 1, 2), settings)
-    images = resized_crop(pixels / 255, boxes, size, torch.stack([flip_y, flip_x], dim=1))
+    images = resized_crop(_to_unit(pixels), boxes, size, torch.stack([flip_y, flip_x], dim=1))
+    colored = images.shape[1] == 3
     if settings.jitter:
         signed = (2 * noise.rand(f"{name} jitter", 4) - 1) * jittered[:, None]
         amounts = torch.stack([limit * signed[:, index] for index, limit in enumerate(settings.jitter_limits)], dim=1)
-        images = jitter(images, amounts, noise.rand(f"{name} jitter order", 4).argsort(stable=True))
-    if settings.grey:
+        order = noise.rand(f"{name} jitter order", 4).argsort(stable=True)
+        images = (jitter if colored else jitter_bands)(images, amounts, order)
+    if settings.grey and colored:
         images = torch.lerp(images, to_grey(images), greyed.float()[:, None, None, None])
     if settings.blur:
         sigmas = 0.1 + 1.9 * noise.rand(f"{name} blur", 1)[:, 0]
@@ -74,7 +78,11 @@ def random_view(
 def centre_view(pixels: Tensor, aspects: Tensor, size: tuple[int, int]) -> Tensor:
     """The largest centre crop with the aspect ratio of `size`, resized to it."""
     sides = _largest_sides(aspects * size[0] / size[1])
-    return resized_crop(pixels / 255, torch.stack([(1 - sides) / 2, sides], dim=-1), size)
+    return resized_crop(_to_unit(pixels), torch.stack([(1 - sides) / 2, sides], dim=-1), size)
+
+
+def _to_unit(pixels: Tensor) -> Tensor:
+    return pixels / (INT16_WHITE if pixels.dtype == torch.int16 else 255)
 
 
 def _largest_sides(aspects: Tensor) -> Tensor:
@@ -132,6 +140,15 @@ def _separable(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 def to_grey(images: Tensor) -> Tensor:
     red, green, blue = images.split(1, dim=1)
     return (0.2989 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+
+
+def jitter_bands(images: Tensor, amounts: Tensor, order: Tensor) -> Tensor:
+    """`jitter` for channels that are no colours: brightness, and contrast about each channel's own mean."""
+    kinds = order.gather(1, (order > CONTRAST).int().argsort(stable=True)[:, :2])  # (B, 2), in their order
+    changes = amounts.gather(1, kinds)
+    for kind, change in zip(kinds.T[..., None, None, None], changes.T[..., None, None, None], strict=True):
+        images = (images * (1 + change) - images.mean((2, 3), keepdim=True) * change * (kind == CONTRAST)).clamp_(0, 1)
+    return images
 
 
 def jitter(images: Tensor, amounts: Tensor, order: Tensor) -> Tensor:

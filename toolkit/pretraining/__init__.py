@@ -10,11 +10,12 @@ if TYPE_CHECKING:
     from toolkit.pretraining.data.samples import ImageData, ImageSamples, load_data, load_labelled
     from toolkit.pretraining.data.samples import ImageSamples as Samples  # its name in the first release
     from toolkit.pretraining.features import evaluating, extract
+    from toolkit.pretraining.inputs import load_training_data
     from toolkit.pretraining.models.building import make_encoder, open_source
     from toolkit.pretraining.models.decoders import Decoder, make_decoder
     from toolkit.pretraining.models.encoder import Encoder, check_batch_norms, synchronize_batch_norms
     from toolkit.pretraining.models.patches import patch_statistics, patchify, share_of, split_by_draws, unpatchify
-    from toolkit.pretraining.models.sources import magnitude
+    from toolkit.pretraining.models.sources import Source, magnitude
     from toolkit.pretraining.monitor import Monitor
     from toolkit.pretraining.optimizer import Schedule, make_optimizer
     from toolkit.pretraining.products import embed_images, export_encoder, images_to_use
@@ -44,6 +45,7 @@ __all__ = [
     "Restoration",
     "Samples",
     "Schedule",
+    "Source",
     "balance_weights",
     "check_batch_norms",
     "describe_balance",
@@ -55,6 +57,7 @@ __all__ = [
     "images_to_use",
     "load_data",
     "load_labelled",
+    "load_training_data",
     "magnitude",
     "make_decoder",
     "make_encoder",

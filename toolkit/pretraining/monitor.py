@@ -29,15 +29,15 @@ class Monitor:
 
     def measure_baselines(self) -> dict[str, float]:
         """The kNN accuracy of raw pixels, and of the encoder as it is now, unless a checkpoint has brought them."""
-        size = self._encoder.spec.size
+        size, count = self._encoder.spec.size, self._encoder.spec.channels
         shrink = min(_MAX_PIXEL_KNN_SIDE / max(size), 1)
         small = max(round(size[0] * shrink), 1), max(round(size[1] * shrink), 1)
         if self._data.classes and self._data.held_out and not self._baselines:
             bank, queries = self._extract_both(lambda images: images.flatten(1), small)
-            channels = bank.values.unflatten(1, (3, -1))
+            channels = bank.values.unflatten(1, (count, -1))
             mean, deviation = channels.mean((0, 2), keepdim=True), channels.std((0, 2), keepdim=True) + 1e-6
             pixels = (
-                f._replace(values=((f.values.unflatten(1, (3, -1)) - mean) / deviation).flatten(1))
+                f._replace(values=((f.values.unflatten(1, (count, -1)) - mean) / deviation).flatten(1))
                 for f in (bank, queries)
             )
             found = {

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from toolkit.common.errors import InputError
 from toolkit.common.results import Results, check_out, writing_result
+from toolkit.images.intensity import Intensity
 from toolkit.pretraining.data.listing import list_files
 from toolkit.pretraining.data.samples import Images, unreadable_remark
 from toolkit.pretraining.features import extract
@@ -88,7 +89,7 @@ def _timm_weights(encoder: Encoder) -> dict[str, Tensor]:
 def _timm_config(encoder: Encoder) -> dict[str, Any]:
     spec, own = encoder.spec, encoder.network.pretrained_cfg
     about = {key: own[key] for key in ("first_conv", "classifier", "fixed_input_size") if key in own}
-    about |= {"input_size": [3, *spec.size], "mean": spec.mean, "std": spec.std, "num_classes": 0}
+    about |= {"input_size": [spec.channels, *spec.size], "mean": spec.mean, "std": spec.std, "num_classes": 0}
     about |= {"interpolation": "bicubic", "crop_pct": 1.0}
     arguments = dict(spec.arguments)
     if spec.pool == "mean":
@@ -101,8 +102,10 @@ def images_to_use(run: Path | None, path: Path | None, settings: DataSettings | 
     files = list_files(path, settings or DataSettings())
     if run is None:
         raise InputError("This needs a trained run. Set run.dir to its folder.")
-    height, width = read_weights(run)[1]["facts"]["stored size"]
-    return Images(files, (height, width))
+    facts = read_weights(run)[1]["facts"]
+    height, width = facts["stored size"]
+    strict = settings is not None and settings.intensity == "auto"
+    return Images(files, (height, width), intensity=Intensity.of_run(facts), strict=strict)
 
 
 def embed_images(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor
 
@@ -22,7 +23,7 @@ from toolkit.pretraining.settings import MonitorSettings
 
 
 class Restoration(NamedTuple):
-    corrupted: Tensor  # (B, 3, H, W) in [0, 1]: what the encoder was shown
+    corrupted: Tensor  # (B, C, H, W) in [0, 1]: what the encoder was shown
     predicted: Tensor  # (B, N, P)
     scored: Tensor  # (B, N): the patches that count in the loss
     errors: Tensor  # (B,)
@@ -54,6 +55,11 @@ def held_out_loss(
     return float(total / count)
 
 
+def _as_pictures(images: Tensor) -> Tensor:
+    """(B, H, W, 3). Red, green and blue are the means of the first, middle and last third of the channels."""
+    return F.adaptive_avg_pool1d(images.movedim(1, -1).flatten(1, 2), 3).unflatten(1, images.shape[2:])
+
+
 def restoration_panels(originals: Tensor, result: Restoration, encoder: Encoder, normalize: bool) -> list[dict]:
     """Outputs at the places that are not scored are never trained, so the reconstruction shows the input there."""
     side, rows = encoder.patch_size, encoder.grid[0]
@@ -65,5 +71,5 @@ def restoration_panels(originals: Tensor, result: Restoration, encoder: Encoder,
         unpatchify(torch.where(result.scored[..., None], predicted, true), side, rows) * encoder.std + encoder.mean
     )
     title = "restored, with true patch mean, std" if normalize else "restored"
-    columns = (images.permute(0, 2, 3, 1).cpu().numpy() for images in (originals, result.corrupted, restored))
+    columns = (_as_pictures(images).cpu().numpy() for images in (originals, result.corrupted, restored))
     return [dict(zip(("original", "corrupted", title), row, strict=True)) for row in zip(*columns, strict=True)]

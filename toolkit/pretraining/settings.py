@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from toolkit.training.settings import AbsolutePath, Adjustable, InputSize, ReaderVersion, Settings
+from toolkit.training.settings import AbsolutePath, Adjustable, Formerly, InputSize, ReaderVersion, Settings
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
@@ -23,10 +23,12 @@ class DataSettings(Settings):
     """A folder of images (flat, or in class and split folders) or of tar, Parquet or Arrow shards; unset, textures."""
     format: Adjustable[Literal["auto", "images", "tar", "parquet", "arrow"]] = "auto"
     """Which files of data.path to read. auto takes the first that it holds of loose images, tar, parquet and arrow."""
+    labels: Adjustable[AbsolutePath | tuple[AbsolutePath, ...] | None] = None
+    """A CSV or text table of file names, classes and optionally splits; or a list, such as [train.txt, val.txt]."""
     image_column: Adjustable[str | None] = None
-    """In shards with several images to a sample: the column, or a tar member's extension such as left.png."""
+    """The images' column in shards or in data.labels, or a tar member's extension (left.png); by default detected."""
     label_column: Adjustable[str | None] = None
-    """In shards: the classes' column, or a tar member's extension or a field of its .json; by default detected."""
+    """The classes' column in shards or data.labels, or a tar member's extension or .json field; by default detected."""
     val_fraction: BelowOne = 0.1
     """Fraction of the images to hold out, up to 5,000, where the data has neither val/ nor test/."""
     train_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -35,6 +37,8 @@ class DataSettings(Settings):
     """Seed of val_fraction and train_fraction, separate from run.seed so that runs with other seeds are comparable."""
     stored_size: InputSize | None = None
     """Size to which images are resized before augmentation; by default their own, up to twice the encoder's input."""
+    intensity: Annotated[Literal["auto", "fixed"], Formerly("fixed")] = "auto"
+    """Images that are not 8-bit RGB: auto keeps all channels, in a scanned window; fixed converts them to 8-bit RGB."""
     memory_gb: Adjustable[NonNegativeFloat] = 2
     """A split of up to this many GB is decoded once and kept in memory. A larger one is read from disk at each use."""
     reader_version: ReaderVersion = 2
@@ -48,6 +52,8 @@ class EncoderSettings(Settings):
     """Whether to load encoder.name's weights; by default yes, except for a bare architecture such as resnet18."""
     size: InputSize | None = None
     """The encoder's input size, as [height, width] or one side; by default the one that it was made for."""
+    keep_window: bool = True
+    """Whether an encoder that was trained with an intensity window keeps it, on images with as many channels."""
     patch_size: PositiveInt | None = None
     """A ViT's patch side. Pretrained patch weights are resampled."""
     width: PositiveInt | None = None

@@ -12,9 +12,10 @@ from toolkit.images.files import image_suffixes
 from toolkit.images.layouts import SPLITS, false_split_notes, some, topmost
 from toolkit.pretraining.data.contents import Contents, find_contents
 from toolkit.pretraining.data.files import NO_LABEL, Files
+from toolkit.pretraining.data.labels.assignment import assign_labels
 from toolkit.pretraining.data.shards.collection import Collection, collect
 from toolkit.pretraining.data.shards.index import Columns
-from toolkit.pretraining.data.shards.names import shard_format
+from toolkit.pretraining.data.shards.names import shard_format, split_and_folders
 from toolkit.pretraining.settings import DataSettings
 
 _MAX_HELD_OUT = 5000
@@ -32,7 +33,9 @@ class Listing:
     """The notes on them, which explain a folder that seems to hold too little."""
 
 
-def list_files(path: Path | None, settings: DataSettings, classes: Sequence[str] | None = None) -> Files:
+def list_files(
+    path: Path | None, settings: DataSettings, classes: Sequence[str] | None = None, table: Path | None = None
+) -> Files:
     """All that the setting `images` names, whatever its split. With `classes`, what has one, numbered as they are."""
     if path is None or not path.exists():
         raise InputError(f"{path} does not exist. Check images." if path else "Set images to an image or a folder.")
@@ -41,7 +44,10 @@ def list_files(path: Path | None, settings: DataSettings, classes: Sequence[str]
     else:
         contents = Contents(path.parent, "images", [path.name], [], [])
     notes = contents.notes
-    if contents.format == "images":
+    if table and classes:
+        found = _label_by_tables(path, contents, settings, [table])
+        files, notes = _with_known_classes(found, classes, table), notes + found.notes
+    elif contents.format == "images":
         files = Files.of(contents.root, contents.names, _by_folder(contents.names, classes) if classes else None)
     else:
         found = _collect(path, contents, settings, with_labels=bool(classes))
@@ -56,13 +62,20 @@ def _by_folder(names: list[str], classes: Sequence[str]) -> np.ndarray:
     numbers = {name: number for number, name in enumerate(classes)}
     if stray := next((name for name in names if name.partition("/")[0] not in numbers), None):
         raise InputError(
-            f"images: {stray} lies in no folder that is named after a class, such as {classes[0]}/. Move it."
+            f"images: {stray} lies in no folder that is named after a class, such as {classes[0]}/. Move it, "
+            "or set labels to a table of the images' classes."
         )
     return np.array([numbers[name.partition("/")[0]] for name in names])
 
 
-def _with_known_classes(found: Collection, classes: Sequence[str]) -> Files:
-    if strays := sorted({str(label) for label in found.labels if label is not None} - set(classes)):
+def _with_known_classes(found: Collection, classes: Sequence[str], table: Path | None = None) -> Files:
+    strays = sorted({str(label) for label in found.labels if label is not None} - set(classes))
+    if table and (strays or set(found.labels) == {None}):
+        raise InputError(
+            f"labels: {table} has the classes {some(strays) or 'of no image'}, but the run's are {some(classes)}. "
+            "Correct the table, or data.label_column."
+        )
+    if strays:
         raise InputError(
             f"images: the shards in {found.root} have the labels {some(strays)}, but the run's classes are "
             f"{some(classes)}. Check data.label_column, or name the numbers in classnames.txt, one a line."
@@ -82,6 +95,34 @@ def _collect(path: Path, contents: Contents, settings: DataSettings, with_labels
     return collect(contents.root, contents.names, columns, with_labels, named=path.is_dir())
 
 
+def _label_by_tables(path: Path, contents: Contents, settings: DataSettings, tables: Sequence[Path]) -> Collection:
+    if contents.format == "images":
+        own_splits = [split_and_folders(name)[0] for name in contents.names]
+        found = Collection(contents.root, None, contents.names, splits=own_splits)
+        columns = Columns(settings.image_column, settings.label_column)
+    else:  # data.image_column is the shards'
+        found = _collect(path, contents, settings, with_labels=False)
+        columns = Columns(None, settings.label_column)
+    found.labels, found.splits = assign_labels(tables, found.names, found.splits, columns, found.notes)
+    return found
+
+
+def _divide_by_tables(
+    root: Path, contents: Contents, settings: DataSettings, tables: Sequence[Path], notes: list[str]
+) -> tuple[dict[str, Files], tuple[str, ...]]:
+    found = _label_by_tables(root, contents, settings, tables)
+    labelled = {split for split, label in zip(found.splits, found.labels, strict=True) if label is not None}
+    if "train" not in labelled:  # the table marks only what is held out, or nothing
+        if None not in labelled:
+            raise InputError(f"data.labels: no training image has a class in {some(map(str, tables))}. Add their rows.")
+        found.splits = [split or "train" for split in found.splits]
+    splits, classes = found.divide()
+    notes += found.notes
+    if unread := [name for name in contents.label_files if contents.root / name not in tables]:
+        notes.append(f"Classes come from data.labels alone. Not read: {topmost(unread)}")
+    return splits, classes
+
+
 def list_data(root: Path, settings: DataSettings) -> Listing:
     contents = find_contents(root, "data.path", image_suffixes(settings.reader_version), settings.format)
     if settings.format not in ("auto", contents.format):
@@ -89,14 +130,20 @@ def list_data(root: Path, settings: DataSettings) -> Listing:
             f"data.format is {settings.format}, but {root} holds none of that. Set data.format={contents.format}."
         )
     notes = list(contents.notes)
-    if contents.format != "images":
+    if settings.labels:
+        tables = [settings.labels] if isinstance(settings.labels, Path) else settings.labels
+        splits, classes = _divide_by_tables(root, contents, settings, tables, notes)
+    elif contents.format != "images":
         found = _collect(root, contents, settings)
         splits, classes = found.divide()
         notes += found.notes
         if contents.label_files:
             notes.append(f"Classes and splits come from the shards alone. Not read: {topmost(contents.label_files)}")
     elif settings.image_column or settings.label_column:
-        message = f"data.image_column and data.label_column are for shards, but {root} has loose images. Unset them."
+        message = (
+            f"data.image_column and data.label_column are for shards, but {root} has loose images. Unset them, or set "
+            "data.labels to a table."
+        )
         raise InputError("\n".join([message, *notes]))
     else:
         splits, classes = _divide_folders(contents, notes)
@@ -143,8 +190,8 @@ def _divide_folders(contents: Contents, notes: list[str]) -> tuple[dict[str, Fil
 
     if label_files:
         notes.append(
-            f"Classes and splits come from folders alone. {len(label_files):,} files may state others, "
-            f"and are not read: {topmost(label_files)}"
+            f"Without data.labels, classes and splits come from folders alone. {len(label_files):,} files may state "
+            f"others, and are not read: {topmost(label_files)}"
         )
     if not has_splits:
         notes += _overlooked_splits(root, sorted(filter(None, found)))

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from accelerate import Accelerator
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
@@ -19,9 +18,13 @@ from toolkit.common.progress_bars import progress_bar
 from toolkit.common.randomness import Noise, derive_seed
 from toolkit.images.files import as_rgb, decode_image, read_header, warn_of_bands
 from toolkit.images.generated import generated_folder, user_cache
+from toolkit.images.intensity import Intensity
+from toolkit.images.raw import read_raw
 from toolkit.images.threads import read_ahead
+from toolkit.pretraining.data.decoding import describe_window, read_as_rgb, stored_in_window, stored_rgb
 from toolkit.pretraining.data.files import NO_LABEL, Files
 from toolkit.pretraining.data.listing import list_data, list_files
+from toolkit.pretraining.data.scan import scan_images
 from toolkit.pretraining.data.textures import write_textures
 from toolkit.pretraining.settings import DataSettings
 
@@ -30,7 +33,7 @@ _MAX_SUBSTITUTES, _MAX_NAMED, _HEADERS_SAMPLED = 50, 10, 32
 
 class ImageSamples(NamedTuple):
     pixels: Tensor
-    """(B, 3, h, w) uint8: each whole image, stretched to the stored size."""
+    """(B, C, h, w): each whole image, stretched to the stored size. uint8 RGB, or int16 within a window."""
     aspects: Tensor
     """(B,) each image's own width over its height, with which a crop undoes the stretch."""
     labels: Tensor
@@ -39,7 +42,10 @@ class ImageSamples(NamedTuple):
 
 
 class Images(Dataset):
-    """One split. In training, another image stands in for an unreadable one; evaluation leaves it out."""
+    """One split. In training, another image stands in for an unreadable one; evaluation leaves it out.
+
+    Without an `intensity` all become 8-bit RGB. With `strict`, one that this would spoil counts as unreadable.
+    """
 
     def __init__(
         self,
@@ -48,13 +54,17 @@ class Images(Dataset):
         memory_gb: float = 0,
         reader_version: int = 2,
         remarks: Sequence[str] = (),
+        intensity: Intensity | None = None,
+        strict: bool = False,
     ) -> None:
-        self._remarks = remarks
+        self._remarks, self.intensity, self._strict = remarks, intensity, strict
+        self._channels, self._dtype = (intensity.channels, torch.int16) if intensity else (3, torch.uint8)
         self.files, self.stored_size, self._reader_version = files, stored_size, reader_version
         self.faults: dict[int, str] = {}
         """Why each image that was found unreadable so far is so."""
         self._memory: ImageSamples | None = None
-        self._fits = len(files) * 3 * stored_size[0] * stored_size[1] <= memory_gb * 1e9
+        image_bytes = self._channels * stored_size[0] * stored_size[1] * self._dtype.itemsize
+        self._fits = len(files) * image_bytes <= memory_gb * 1e9
 
     def __len__(self) -> int:
         return len(self.files)
@@ -70,7 +80,7 @@ class Images(Dataset):
         """Decode the split now if it fits into memory."""
         if self._fits and self._memory is None:
             count = len(self)
-            pixels = torch.empty(count, 3, *self.stored_size, dtype=torch.uint8)
+            pixels = torch.empty(count, self._channels, *self.stored_size, dtype=self._dtype)
             memory = ImageSamples(
                 pixels, torch.empty(count), torch.empty(count, dtype=torch.long), torch.empty(count).bool()
             )
@@ -119,16 +129,25 @@ class Images(Dataset):
         # A shard that cannot be read is no fault of one image, and ends the run.
         path, content = self.files.root / self.files.name(index), self.files.content(index)
         try:
-            if self._reader_version > 1:
-                warn_of_bands(path, content)
-            image = Image.fromarray(as_rgb(decode_image(path, content=content), path))
+            if self.intensity:
+                image = read_raw(path, content)
+                pixels = stored_in_window(image, self.stored_size, self.intensity, path)
+            else:
+                image = self._read_rgb(path, content)
+                pixels = stored_rgb(image, self.stored_size)
         except InputError as error:
             self.faults[index] = str(error)
             if len(self.faults) <= _MAX_NAMED or not self._fits:
                 print(f"warning: {error}", file=sys.stderr)
             return None
-        pixels = np.array(image.resize(self.stored_size[::-1], Image.Resampling.BICUBIC))
-        return torch.from_numpy(pixels).permute(2, 0, 1), torch.tensor(image.width / image.height)
+        return pixels, torch.tensor(image.shape[1] / image.shape[0])
+
+    def _read_rgb(self, path: Path, content: bytes | None) -> np.ndarray:
+        if self._strict:
+            return read_as_rgb(path, content)
+        if self._reader_version > 1:
+            warn_of_bands(path, content)
+        return as_rgb(decode_image(path, content=content), path)
 
 
 @dataclass(frozen=True)
@@ -142,6 +161,10 @@ class ImageData:
     @property
     def train(self) -> Images:
         return self.splits["train"]
+
+    @property
+    def intensity(self) -> Intensity | None:
+        return self.train.intensity
 
     @property
     def held_out_name(self) -> str | None:
@@ -161,7 +184,9 @@ class ImageData:
 
     @property
     def facts(self) -> dict[str, Any]:
-        facts = {"classes": self.classes, "stored size": self.train.stored_size}
+        facts: dict[str, Any] = {"classes": self.classes, "stored size": self.train.stored_size}
+        if self.intensity:
+            facts["intensity"] = self.intensity.to_json()
         return facts | {"training images": self.train.files.checksum()} | self._fingerprints
 
     def check_held_out(self, trained_on: str) -> None:
@@ -185,24 +210,46 @@ class ImageData:
         if faults := [images.files.name(index) for images in self.splits.values() for index in sorted(images.faults)]:
             more = ", ..." if len(faults) > _MAX_NAMED else ""
             notes.append(f"{len(faults):,} images cannot be read: {', '.join(faults[:_MAX_NAMED])}{more}")
-        return "\n".join([f"Images: {counts}; {classes}", *(f"note: {note}" for note in notes)])
+        if self.intensity and self.intensity.channels not in (1, 3):
+            notes.append("These channels are no colours, so saturation, hue and grey augmentation do not apply.")
+        window = f"; {describe_window(self.intensity)}" if self.intensity else ""
+        return "\n".join([f"Images: {counts}; {classes}{window}", *(f"note: {note}" for note in notes)])
 
 
-def load_data(settings: DataSettings, size: tuple[int, int], labelled: bool = False) -> ImageData:
-    """The data for an encoder whose input has `size`. With `labelled`, only the images that have a class."""
+def load_data(
+    settings: DataSettings,
+    size: tuple[int, int],
+    labelled: bool = False,
+    intensity: Intensity | None = None,
+    scan: bool = False,
+) -> ImageData:
+    """The data for an encoder whose input has `size`. With `labelled`, only the images that have a class.
+
+    Images are read in the window `intensity`, or else as 8-bit RGB. With `scan` the training images decide, and keep
+    that window only if it has their channels.
+    """
     root = settings.path or generated_folder(user_cache() / "textures-2", write_textures)
     listing = list_data(root, settings)
     splits = listing.splits
     if labelled:
         if not listing.classes:
-            in_folders = "Put the images of each class into a folder of its name."
+            in_folders = "Put the images of each class into a folder of its name, or set data.labels to a table."
             in_shards = "Its training shards need labels of two classes or more. Check data.label_column."
-            message = f"data.path: {root} has no classes. {in_shards if splits['train'].packed else in_folders}"
+            advice = in_shards if splits["train"].packed else in_folders
+            if settings.labels:
+                advice = "data.labels must give its training images two classes or more."
+            message = f"data.path: {root} has no classes. {advice}"
             raise InputError("\n".join([message, *listing.notes]))
         splits = {name: files.take(files.labels != NO_LABEL) for name, files in splits.items()}
-    stored_size = settings.stored_size or _choose_stored_size(splits["train"], size)
+    if not (auto := settings.intensity == "auto"):
+        intensity = None
+    elif scan:
+        intensity = scan_images(splits["train"], intensity, listing.notes)
+    stored_size = settings.stored_size or _choose_stored_size(splits["train"], size, raw=intensity is not None)
     images = {
-        name: Images(files, stored_size, settings.memory_gb, settings.reader_version, listing.other_formats)
+        name: Images(
+            files, stored_size, settings.memory_gb, settings.reader_version, listing.other_formats, intensity, auto
+        )
         for name, files in splits.items()
         if len(files)
     }
@@ -210,17 +257,25 @@ def load_data(settings: DataSettings, size: tuple[int, int], labelled: bool = Fa
 
 
 def load_labelled(
-    folder: Path, classes: Sequence[str], stored_size: tuple[int, int], settings: DataSettings | None = None
+    folder: Path,
+    classes: Sequence[str],
+    stored_size: tuple[int, int],
+    settings: DataSettings | None = None,
+    intensity: Intensity | None = None,
+    table: Path | None = None,
 ) -> Images:
-    """The images in the class folders or the shards of `folder`, numbered as a trained classifier's `classes` are."""
-    return Images(list_files(folder, settings or DataSettings(), classes), stored_size)
+    """The images in `folder`, numbered as a trained classifier's `classes` are: by `table`, class folders or shards."""
+    settings = settings or DataSettings()
+    files = list_files(folder, settings, classes, table)
+    return Images(files, stored_size, intensity=intensity, strict=settings.intensity == "auto")
 
 
-def _choose_stored_size(files: Files, size: tuple[int, int]) -> tuple[int, int]:
+def _choose_stored_size(files: Files, size: tuple[int, int], raw: bool) -> tuple[int, int]:
     sizes = []
     for index in range(0, len(files), -(-len(files) // _HEADERS_SAMPLED)):
         try:
-            sizes.append(read_header(Path(files.root, files.name(index)), files.content(index)).upright_size)
+            path, content = Path(files.root, files.name(index)), files.content(index)
+            sizes.append(read_raw(path, content).shape[:2] if raw else read_header(path, content).upright_size)
         except InputError:
             continue  # decoding will name it
     height, width = np.minimum(np.max(sizes or [size], axis=0), 2 * np.array(size)).tolist()

@@ -85,7 +85,7 @@ def trained_encoder(run: Path | None) -> Encoder:
 def _check_size(encoder: Encoder) -> None:
     try:
         with evaluating(encoder):
-            encoder(torch.zeros(1, 3, *encoder.spec.size))
+            encoder(torch.zeros(1, encoder.spec.channels, *encoder.spec.size))
     except (AssertionError, RuntimeError) as error:
         raise InputError(
             f"{encoder.spec.architecture} cannot take {list(encoder.spec.size)}: {error}. Change encoder.size."
@@ -101,10 +101,12 @@ def _load(encoder: Encoder, source: Source, name: str) -> None:
     except RuntimeError as error:
         raise InputError(f"The weights of {name} do not fit the encoder. Check the encoder settings. {error}") from None
     encoder.origin = f"weights of {name}"
+    if source.spec.channels != encoder.spec.channels:
+        encoder.origin += f", adapted from {source.spec.channels} to {encoder.spec.channels} channels"
 
 
 def _adapt(source: Source, settings: EncoderSettings) -> EncoderSpec:
-    spec, size = source.spec, settings.size or source.spec.size
+    spec, size = source.fitted or source.spec, settings.size or source.spec.size
     try:
         with torch.device("meta"):
             outline = timm.create_model(spec.architecture, **spec.arguments)

@@ -28,7 +28,7 @@ class TransformerDecoder(nn.Module):
         self.mask_token = _mask_token(width) if masks else None
         self.blocks = nn.ModuleList(Block(width, settings.heads, qkv_bias=True) for _ in range(settings.depth))
         self.norm = nn.LayerNorm(width)
-        self.to_pixels = nn.Linear(width, 3 * encoder.patch_size**2)
+        self.to_pixels = nn.Linear(width, encoder.spec.channels * encoder.patch_size**2)
         self.register_buffer("positions", sincos_positions(encoder.grid, width), persistent=False)
         set_norm_eps(self, encoder.spec.norm_eps or 1e-6)
         _initialize_linears(self)
@@ -41,7 +41,8 @@ class TransformerDecoder(nn.Module):
 class ImageDecoder(nn.Module):
     """Unpatchifies the tokens into a picture for any `network` that keeps its size and three channels.
 
-    A network that returns several pictures, as for deep supervision, is read at its first output.
+    A network that returns several pictures, as for deep supervision, is read at its first output. A last linear
+    layer takes each patch to the images' own channels.
     """
 
     def __init__(self, encoder: Encoder, network: nn.Module, masks: bool) -> None:
@@ -51,7 +52,7 @@ class ImageDecoder(nn.Module):
         self.project = nn.Identity()
         self.mask_token = _mask_token(encoder.width) if masks else None
         self.to_picture = nn.Identity() if encoder.width == values else nn.Linear(encoder.width, values)
-        self.to_pixels = nn.Linear(values, values)
+        self.to_pixels = nn.Linear(values, encoder.spec.channels * self.side**2)
         _initialize_linears(self)
         self.network = network
 

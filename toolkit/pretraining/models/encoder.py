@@ -5,7 +5,7 @@ timm is imported where it is used: it takes seconds to load, and a recipe's --he
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from toolkit.common.errors import InputError
 from toolkit.common.private_names import add_prefix_and_positions
+from toolkit.images.intensity import Intensity
 
 
 @dataclass(frozen=True)
@@ -34,18 +35,33 @@ class EncoderSpec:
     prompt_count: int = 0
     base: str | None = None
     """Where its weights came from, as long as nothing but prompts has been trained since."""
+    intensity: Intensity | None = None
+    """The window that takes its images to [0, 1], unless they are 8-bit RGB."""
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    def for_images(self, intensity: Intensity | None) -> "EncoderSpec":
+        """The same network for images with this window, or for 8-bit RGB."""
+        mean, std = (intensity.mean, intensity.std) if intensity else (self.mean, self.std)
+        if not intensity and self.channels != 3:
+            mean, std = ((sum(values) / len(values),) * 3 for values in (mean, std))
+        arguments = self.arguments if len(mean) == self.channels == 3 else self.arguments | {"in_chans": len(mean)}
+        return replace(self, arguments=arguments, mean=mean, std=std, intensity=intensity)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """Without an unset window, as released runs have it: a resume compares the two."""
+        return {key: value for key, value in asdict(self).items() if key != "intensity" or value}
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "EncoderSpec":
         fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in saved.items()}
-        return EncoderSpec(**fields)
+        return EncoderSpec(**fields | {"intensity": Intensity.of_run(saved)})
 
 
 class Encoder(nn.Module):
-    """From (B, 3, H, W) images in [0, 1] to (B, width) features. A ViT also has `embed` and `encode`."""
+    """From (B, C, H, W) images in [0, 1] to (B, width) features. A ViT also has `embed` and `encode`."""
 
     mean: Tensor
     std: Tensor
@@ -69,7 +85,7 @@ class Encoder(nn.Module):
             ) from error
         self.width: int = getattr(self.network, "head_hidden_size", self.network.num_features)
         for name in ("mean", "std"):
-            self.register_buffer(name, torch.tensor(getattr(spec, name)).view(3, 1, 1), persistent=False)
+            self.register_buffer(name, torch.tensor(getattr(spec, name)).view(-1, 1, 1), persistent=False)
         if spec.stem_stride and spec.stem_stride != 4:
             self._shrink_stem(spec.stem_stride)
         if spec.norm_eps:
@@ -133,7 +149,7 @@ class Encoder(nn.Module):
         network = self.network
         if not has_plain_stem(network) or stride == 3:
             raise InputError("encoder.stem_stride is 1, 2 or 4, and needs a ResNet with a 7x7 stem. Set it to null.")
-        network.conv1 = nn.Conv2d(3, network.conv1.out_channels, 3, stride, padding=1, bias=False)
+        network.conv1 = nn.Conv2d(self.spec.channels, network.conv1.out_channels, 3, stride, padding=1, bias=False)
         nn.init.kaiming_normal_(network.conv1.weight, mode="fan_out", nonlinearity="relu")
         network.maxpool = nn.Identity()
 

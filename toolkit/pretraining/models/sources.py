@@ -43,6 +43,8 @@ class Source:
     """Whether the spec is final, and the caller will load a run's weights."""
     resumed: bool = False
     """Whether spec and weights are those of the run's own checkpoint, and so need no adapting."""
+    fitted: EncoderSpec | None = None
+    """`spec` with the channels and the window of the data to train on."""
 
 
 def find_source(name: str, pretrained: bool | None, size: tuple[int, int] | None) -> Source:

@@ -33,7 +33,8 @@ class Collection:
     """The lists have an entry for each image."""
 
     root: Path
-    packed: PackedImages
+    packed: PackedImages | None
+    """None for loose images that a table labels."""
     names: list[str] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)
     splits: list[str | None] = field(default_factory=list)
@@ -47,7 +48,8 @@ class Collection:
         table = {label: numbers.get(str(label), NO_LABEL) for label in set(self.labels) - {None}}
         labels = np.fromiter((table.get(label, NO_LABEL) for label in self.labels), np.int64, len(self.labels))
         rows = np.arange(len(labels)) if rows is None else rows
-        return Files.of(self.root, [self.names[row] for row in rows.tolist()], labels[rows], self.packed.take(rows))
+        packed = self.packed.take(rows) if self.packed else None
+        return Files.of(self.root, [self.names[row] for row in rows.tolist()], labels[rows], packed)
 
     def divide(self) -> tuple[dict[str, Files], tuple[str, ...]]:
         """The splits, and the classes of train. Adds to the notes."""

@@ -1,0 +1,1 @@
+"""Classes and splits from tables of file names."""

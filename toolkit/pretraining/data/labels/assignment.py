@@ -1,0 +1,94 @@
+"""Each image's class and split, from one or more tables."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from toolkit.common.errors import InputError
+from toolkit.images.layouts import some
+from toolkit.pretraining.data.labels.matching import find_images, loose_stem
+from toolkit.pretraining.data.labels.table import Row, read_table, several_classes
+from toolkit.pretraining.data.shards.index import Columns, Label
+from toolkit.pretraining.data.shards.names import splits_named
+
+_INTEGER = re.compile(r"(0|-?[1-9]\d{0,17})(\.0)?")  # pandas writes 3.0 in a column that has gaps
+
+
+def assign_labels(
+    tables: Sequence[Path], images: Sequence[str], own_splits: Sequence[str | None], columns: Columns, notes: list[str]
+) -> tuple[list[Label], list[str | None]]:
+    """A row's split comes from its column, or else its table's name among several, or else `own_splits`."""
+    stems = set(map(loose_stem, images))
+    listed: dict[int, tuple[Path, Row]] = {}
+    for path in tables:
+        rows = read_table(path, columns, lambda cell: loose_stem(cell) in stems, notes)
+        named = splits_named(path.stem)
+        split = min(named) if len(named) == 1 else None
+        if split and len(tables) > 1:
+            rows = [row._replace(split=row.split or split) for row in rows]
+        found = find_images(dict.fromkeys(row.image for row in rows), images)
+        missing, doubled = [], []
+        for row in rows:
+            fits = found.get(row.image, [])
+            if len(fits) > 1:  # as are train/1.png and test/1.png
+                fits = _of_split(fits, row.split or split or "train", images, own_splits)
+            if not fits:
+                missing.append(row.image or f"line {row.line}")
+            elif len(fits) > 1:
+                raise InputError(
+                    f"{path}, line {row.line}: {row.image} could be {some(images[index] for index in fits)}. Write "
+                    "its folder and its extension too."
+                )
+            elif fits[0] in listed:
+                _check_repeat(images[fits[0]], *listed[fits[0]], path, row)
+                doubled.append(row.image)
+            else:
+                listed[fits[0]] = path, row
+        if len(missing) == len(rows):
+            raise InputError(
+                f"{path} names none of the images: it has {rows[0].image}, and they are like {images[0]}. Correct its "
+                "folders, or data.image_column."
+            )
+        if missing:
+            notes.append(f"{len(missing):,} images that {path.name} lists are missing: {some(missing)}")
+        if doubled:
+            notes.append(f"{len(doubled):,} rows of {path.name} repeat an image, which counts once: {some(doubled)}")
+
+    if unlisted := [image for index, image in enumerate(images) if index not in listed]:
+        names = " or ".join(path.name for path in tables)
+        notes.append(f"{len(unlisted):,} images are not in {names}, so they have no label: {some(unlisted)}")
+    values = {label: _value(label) for label in {row.label for _, row in listed.values()}}
+    notes += _near_duplicates(sorted(values))
+    labels: list[Label] = [None] * len(images)
+    splits = list(own_splits)
+    for index, (_, row) in listed.items():
+        labels[index], splits[index] = values[row.label], row.split or splits[index]
+    return labels, splits
+
+
+def _of_split(fits: list[int], split: str, images: Sequence[str], own_splits: Sequence[str | None]) -> list[int]:
+    def is_in(index: int) -> bool:
+        return own_splits[index] == split or splits_named(images[index].rpartition("/")[0]) == {split}
+
+    return list(filter(is_in, fits)) or fits
+
+
+def _check_repeat(image: str, first_path: Path, first: Row, path: Path, row: Row) -> None:
+    where = f"{path}, line {row.line}, with line {first.line}{'' if path == first_path else f' of {first_path.name}'},"
+    if first.split != row.split:
+        raise InputError(f"{where} puts {image} into {first.split} and {row.split}. Keep one.")
+    if _value(first.label) != _value(row.label):
+        raise several_classes(f"{image}: {where}", [first.label or "none", row.label or "none"])
+
+
+def _value(label: str) -> Label:
+    return int(match[1]) if (match := _INTEGER.fullmatch(label)) else label or None
+
+
+def _near_duplicates(labels: list[str]) -> list[str]:
+    alike = defaultdict(list)
+    for label in labels:
+        alike[label.casefold()].append(label)
+    groups = [" and ".join(group) for group in alike.values() if len(group) > 1]
+    return [f"These count as different classes: {some(groups)}"] if groups else []

@@ -1,0 +1,213 @@
+"""The rows of a CSV or text table. Its delimiter, header and columns are told by where the images' names are."""
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from toolkit.common.errors import InputError
+from toolkit.common.text import read_text
+from toolkit.images.layouts import some
+from toolkit.pretraining.data.labels.matching import has_image_suffix
+from toolkit.pretraining.data.shards.index import Columns, label_candidates
+from toolkit.pretraining.data.shards.names import splits_named
+
+_DELIMITERS = (",", ";", "\t", "|", " ")
+_LINES_PROBED = 1000
+_SPLIT_TITLE = re.compile(r"(.*[ ._])?(split|set|subset|partition)", re.IGNORECASE)
+_IMAGE_TITLE = re.compile("image|img|file|path|name", re.IGNORECASE)
+_UP_TO_SUFFIX = re.compile(r"(.+?\.(?:png|jpe?g|tiff?|bmp|webp|gif|hei[cf]))\s+(.*)", re.IGNORECASE)
+
+_Line = tuple[int, list[str]]  # its number and its cells
+
+
+class Row(NamedTuple):
+    line: int
+    image: str
+    label: str
+    """Empty for none."""
+    split: str | None
+
+
+def read_table(path: Path, chosen: Columns, is_image: Callable[[str], bool], notes: list[str]) -> list[Row]:
+    """`is_image` tells whether a cell may name one of the images."""
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".parquet", ".mat"):
+        raise InputError(f"{path} is not a CSV or text table. Save it as CSV in UTF-8.")
+    lines, image = _split_cells(path, read_text(path), is_image)
+    header, lines = _split_header(lines, image, is_image)
+    width = len(header) or Counter(len(cells) for _, cells in lines).most_common(1)[0][0]
+    if long := next((line for line in lines if any(line[1][width:])), None):
+        raise InputError(
+            f"{path}, line {long[0]}, has more than the {width} columns of the others: {some(long[1])}. Each image has "
+            "one class: keep one, or put quotes around a name that holds the delimiter."
+        )
+    columns = [[cells[index] if index < len(cells) else "" for _, cells in lines] for index in range(width)]
+    titles = [title or f"column {index + 1}" for index, title in enumerate(header or [""] * width)]
+
+    def named(setting: str, title: str) -> int:
+        if not (found := [index for index in range(width) if title in (titles[index], str(index + 1))]):
+            raise InputError(f"{path} has no column {title}, only {some(titles)}. Correct {setting}.")
+        return found[0]
+
+    if chosen.image:
+        image = named("data.image_column", chosen.image)
+    elif header:  # row numbers and classes can look like the names 0.png, 1.png, ...
+        hits = [len(set(filter(is_image, column[:_LINES_PROBED]))) for column in columns]
+        titled = (index for index in range(width) if _IMAGE_TITLE.search(header[index]) and 2 * hits[index] > max(hits))
+        image = next(titled, image)
+    label = named("data.label_column", chosen.label) if chosen.label else None
+    others = [index for index in range(width) if index not in (image, label) and any(columns[index])]
+    split = next((index for index in others if _holds_splits(titles[index], columns[index])), None)
+    others = [index for index in others if index != split and not _counts_rows(header, columns, index)]
+    numbers = [number for number, _ in lines]
+    if label is None and _is_one_hot([columns[index] for index in others]) and header:
+        labels, used = _from_one_hot(path, numbers, {titles[index]: columns[index] for index in others}), others
+    else:
+        label = _label_column(path, titles, others, columns) if label is None else label
+        labels, used = columns[label], [label]
+        _refuse_several_classes(path, numbers, labels, titles[label])
+    if unread := [titles[index] for index in others if index not in used]:
+        source = some(titles[index] for index in used)
+        notes.append(f"Labels come from {source} of {path.name} (data.label_column). Not read: {some(unread)}")
+    splits = [None] * len(lines) if split is None else _splits(path, numbers, columns[split])
+    rows = list(map(Row, numbers, columns[image], labels, splits))
+    if broken := next((row for row in rows if "\n" in row.image or "\n" in row.label), None):
+        raise InputError(f"{path} has a quote that is not closed, at or above line {broken.line}. Close it.")
+    return rows
+
+
+def _split_cells(path: Path, text: str, is_image: Callable[[str], bool]) -> tuple[list[_Line], int]:
+    """By the delimiter with which one column names most images. Also returns that column."""
+    hits: dict[tuple[str, int], set[str]] = {}
+    for delimiter in _DELIMITERS:
+        try:
+            probed = list(itertools.islice(_lines(text, delimiter), _LINES_PROBED))
+        except csv.Error:
+            continue
+        for cells in (cells for _, cells in probed if len(cells) > 1):
+            for index in (index for index, cell in enumerate(cells) if is_image(cell)):
+                hits.setdefault((delimiter, index), set()).add(cells[index])
+    if not hits:
+        first = text.strip().partition("\n")[0][:100]
+        raise InputError(
+            f"{path} has no rows with one of the images' file names and a class. It starts with {first!r}. Check that "
+            "it has both columns, and that it belongs to these images."
+        )
+    most = max(map(len, hits.values()))
+    # A column of row numbers may fit as many images, but has no extensions.
+    delimiter, image = max(hits, key=lambda key: (len(hits[key]) == most, any(map(has_image_suffix, hits[key]))))
+    try:
+        lines = list(_lines(text, delimiter))
+    except csv.Error as error:
+        raise InputError(f"Cannot read {path}: {error}. Check its quotes.") from None
+    return _join_words(lines) if delimiter == " " and image == 0 else lines, image
+
+
+def _lines(text: str, delimiter: str) -> Iterator[_Line]:
+    """Without empty ones and comments."""
+    if delimiter == " ":
+        rows = enumerate(map(_words, io.StringIO(text)), 1)
+    else:
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        rows = ((reader.line_num, cells) for cells in reader)  # type: ignore[assignment]
+    for number, cells in rows:
+        if any(cells := [cell.strip() for cell in cells]) and not cells[0].startswith("# "):
+            yield number, cells
+
+
+def _words(line: str) -> list[str]:
+    """A file's name may hold spaces if it has its extension or quotes."""
+    if line.startswith("# "):
+        return []
+    if '"' in line:
+        return next(csv.reader([line.strip()], delimiter=" ", skipinitialspace=True))
+    match = _UP_TO_SUFFIX.match(line.strip())
+    return [match[1], *match[2].split()] if match else line.split()
+
+
+def _join_words(lines: list[_Line]) -> list[_Line]:
+    """Lines of differing lengths have classes of several words, such as Boeing 707."""
+    if len({len(cells) for _, cells in lines}) == 1:
+        return lines
+    last = -1 if _holds_splits("", [cells[-1] for _, cells in lines[1:]]) else None
+    return [(number, [cells[0], " ".join(cells[1:last]), *(cells[last:] if last else ())]) for number, cells in lines]
+
+
+def _split_header(lines: list[_Line], image: int, is_image: Callable[[str], bool]) -> tuple[list[str], list[_Line]]:
+    """The header is the last line above the images that is not the row of a missing one. Titles are dropped."""
+    first = next(index for index, (_, cells) in enumerate(lines) if any(map(is_image, cells[image:][:1])))
+    below = {cell for _, cells in lines[first:] for cell in cells} - {""}
+    for index in reversed(range(first)):
+        cells = lines[index][1]
+        if not any(map(has_image_suffix, cells)) and below.isdisjoint(cells[image:][:2] + cells[:image]):
+            if len(cells) > max(image, 1) and any(cells[1:]):
+                return cells, lines[index + 1 :]
+            return [], lines[index + 1 :]
+    return [], lines
+
+
+def _counts_rows(header: list[str], columns: list[list[str]], index: int) -> bool:
+    """pandas and R write an untitled first column of row numbers."""
+    return index == 0 and header[:1] == [""] and all(map(str.isdecimal, columns[0]))
+
+
+def _holds_splits(title: str, cells: list[str]) -> bool:
+    values = set(cells) - {""}
+    return bool(_SPLIT_TITLE.fullmatch(title)) or all(value.isalpha() and splits_named(value) for value in values)
+
+
+def _splits(path: Path, numbers: list[int], cells: list[str]) -> list[str | None]:
+    named = {cell: splits_named(cell) for cell in dict.fromkeys(cells) if cell}
+    if odd := next((cell for cell, splits in named.items() if len(splits) != 1), None):
+        raise InputError(
+            f"{path}, line {numbers[cells.index(odd)]}, has the split {odd}. Write train, val or test, or rename the "
+            "column if it holds no splits."
+        )
+    return [min(named[cell]) if cell else None for cell in cells]
+
+
+def _label_column(path: Path, titles: list[str], others: list[int], columns: list[list[str]]) -> int:
+    titled = [index for index in others if label_candidates([titles[index].replace(" ", "_")], None)]
+    repeating = [index for index in others if len(set(columns[index])) < len(columns[index])]  # unlike row numbers
+    if len(candidates := titled or repeating or others) == 1:
+        return candidates[0]
+    if not candidates:
+        raise InputError(f"{path} has no column of classes, only {some(titles)}. Add one.")
+    raise InputError(
+        f"{path}: the labels could be {some(titles[index] for index in candidates)}. Set data.label_column to the "
+        "title or the number of one, as each image has one class."
+    )
+
+
+def _is_one_hot(columns: list[list[str]]) -> bool:
+    return len(columns) > 1 and all(set(column) <= {"0", "1", "0.0", "1.0"} for column in columns)
+
+
+def _from_one_hot(path: Path, numbers: list[int], columns: dict[str, list[str]]) -> list[str]:
+    labels = []
+    for number, *marks in zip(numbers, *columns.values(), strict=True):
+        if len(classes := [title for title, mark in zip(columns, marks, strict=True) if mark[0] == "1"]) > 1:
+            raise several_classes(f"{path}, line {number},", classes)
+        labels.append("".join(classes))
+    return labels
+
+
+def _refuse_several_classes(path: Path, numbers: list[int], labels: list[str], title: str) -> None:
+    """Spaces and commas are also part of names, such as hot dog, so there the other labels decide."""
+    known = dict.fromkeys(labels)
+    for label in known:
+        parts = re.findall(r"""[^\s,;|\[\]'"]+""", label)
+        listed = re.search(r"[;|]|^\[.*,", label) or title.lower() == "tags"
+        if len(parts) > 1 and (listed or all(part in known or part.isdecimal() for part in parts)):
+            raise several_classes(f"{path}, line {numbers[labels.index(label)]},", [label])
+
+
+def several_classes(where: str, classes: list[str]) -> InputError:
+    return InputError(
+        f"{where} gives one image several classes: {some(classes)}. Multi-label classification is not supported. "
+        "Keep one, choose a column with data.label_column, or join them with + into a class of their own."
+    )
