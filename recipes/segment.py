@@ -80,7 +80,7 @@ class Config(EpochConfig):
     images: PerCommand[toolkit.OneOrMore[AbsolutePath]] = ()
     """The files or folders that predict reads; or one folder that evaluate scores in place of a split."""
     masks: PerCommand[AbsolutePath | None] = None
-    """The folder of masks for evaluate's images. They must encode the classes as the training masks did."""
+    """For evaluate's images: a folder of masks, encoded as the training masks were, or their annotations."""
     weights: PerCommand[Literal["best", "last"]] = "best"
     """Checkpoint that evaluate and predict load: best (by validation mIoU) or last."""
     run: RunSettings = RunSettings(keep_best=1)

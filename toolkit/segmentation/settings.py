@@ -35,15 +35,15 @@ MaskValue = Annotated[int | str, BeforeValidator(_as_mask_value)]
 
 class DataSettings(Settings):
     path: Adjustable[AbsolutePath | None] = None
-    """A folder of images and masks in one of the usual layouts; by default generated shapes."""
+    """A folder of images with masks or annotations, or an annotation file; by default generated shapes."""
     images: Adjustable[AbsolutePath | None] = None
     """The folder of training images, in place of data.path."""
     masks: Adjustable[AbsolutePath | None] = None
-    """The folder of masks for data.images."""
+    """The folder of masks, or the file or folder of annotations, for data.images."""
     val_images: Adjustable[AbsolutePath | None] = None
     """The folder of validation images."""
     val_masks: Adjustable[AbsolutePath | None] = None
-    """The folder of masks for data.val_images."""
+    """The folder of masks, or the file or folder of annotations, for data.val_images."""
     val_names: OneOrMore[str] = ()
     """Where the data has no validation split: patterns of the names to hold out, such as '[patient7_*]'."""
     val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.15
@@ -62,6 +62,14 @@ class DataSettings(Settings):
     """Each class's name, in the order of data.class_values, or else as inspect lists the classes."""
     ignore_stray: Adjustable[bool] = False
     """Treat mask values that belong to no class as unlabelled, in place of refusing them."""
+    overlap: Literal["auto", "smaller", "later", "ignore"] = "auto"
+    """Which of overlapping annotations wins, or ignore for none. auto: smaller in COCO and YOLO, and else later."""
+    uncovered: Literal["background", "ignore"] = "background"
+    """Whether the pixels that no annotation covers are the class background, or unlabelled."""
+    boxes: Literal["auto", "fill", "ignore", "skip"] = "auto"
+    """Annotated boxes are filled, unlabelled (ignore) or left out. auto: ignore in COCO and YOLO, and else fill."""
+    ignore_labels: OneOrMore[str] = ()
+    """Labels in annotations that mark unlabelled pixels, such as '[void, unsure]'."""
     size: InputSize | None = None
     """Input size, as [height, width] or one side, rounded up to multiples of 32; by default the images', up to 512."""
     fit: Literal["letterbox", "crop"] = "letterbox"

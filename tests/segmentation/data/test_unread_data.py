@@ -7,21 +7,15 @@ import tifffile
 from tests.segmentation.files import TINTS, blocks, grey, load, noted, save, write, write_pairs
 from toolkit import InputError
 
-COCO = json.dumps({"info": {}, "images": [{"id": 1, "file_name": "0.png"}], "annotations": []})
-LABELME = json.dumps({"version": "5.4.1", "flags": {}, "shapes": [], "imagePath": "0.png"}, indent=2)
-YOLO = "0 0.1 0.2 0.5 0.2 1 9.5e-05\n"
+LABEL_STUDIO = json.dumps([{"id": 1, "annotations": [{"result": [{"from_name": "label", "to_name": "image"}]}]}])
 
 
 @pytest.mark.parametrize(
     ("image", "file", "text", "name"),
     [
-        ("train2017/0.png", "annotations/instances_train2017.json", COCO, "COCO JSON"),
-        ("images/0.png", "annotations/instances_default.json", COCO, "COCO JSON"),
-        ("train/0.png", "train/_annotations.coco.json", COCO, "COCO JSON"),
-        ("images/train/0.png", "labels/train/0.txt", YOLO, "YOLO"),
-        ("train/images/0.png", "train/labels/0.txt", YOLO, "YOLO"),
-        ("0.png", "0.json", LABELME, "LabelMe JSON"),
-        ("images/0.png", "annotations.xml", '<?xml version="1.0"?>\n<annotations>', "CVAT's XML"),
+        ("images/0.png", "project-1.json", LABEL_STUDIO, "Label Studio"),
+        ("0.png", "via.json", '{"0.png1": {"regions": [{"shape_attributes": {}}]}}', "VIA"),
+        ("0.png", "0.xml", "<annotation>\n<object><polygon>", "older XML"),
         (None, "labelsTr/liver_0.nii.gz", "", "NIfTI"),
     ],
 )
@@ -30,7 +24,7 @@ def test_other_formats_are_named(image, file, text, name):
         save(f"data/{image}", TINTS[blocks(0)])
     write(f"data/{file}", text)
     for settings in ({}, {"path": f"data/{file}"}, {"path": None, "images": "data", "masks": f"data/{file}"}):
-        with pytest.raises(InputError, match=rf"{file} is .*{name}.*not read yet.*PNG masks"):
+        with pytest.raises(InputError, match=rf"{file} is .*{name}.*not read yet.*To train on it"):
             load(**settings)
 
 

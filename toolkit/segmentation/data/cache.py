@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
+from toolkit.common.errors import InputError
 from toolkit.images.generated import user_cache
 from toolkit.segmentation.settings import DataSettings
 
@@ -36,14 +37,30 @@ def fingerprint(*parts: object) -> str:
 def store(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     """Write a file whole or not at all, though other processes may write it too. A failure only costs time."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
-            with (partial := Path(folder, path.name)).open("wb") as file:
-                write(file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
+        _write_whole(path, write)
     except OSError as error:
         warnings.warn(
             f"Cannot write to the cache in {path.parent}: {error.strerror}. Set data.cache_dir.", stacklevel=1
         )
+
+
+def store_by_content(folder: Path, key: bytes, suffix: str, write: Callable[[IO[bytes]], object]) -> Path:
+    """The file that `key` stands for, written unless it exists. The caller cannot do without it."""
+    digest = hashlib.blake2b(b"%d" % _VERSION + key, digest_size=16).hexdigest()
+    path = folder / digest[:2] / f"{digest}{suffix}"
+    try:
+        if not path.exists():
+            _write_whole(path, write)
+    except OSError as error:
+        raise InputError(f"Cannot write to the cache in {folder}: {error.strerror}. Set data.cache_dir.") from None
+    return path
+
+
+def _write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
+        with (partial := Path(folder, path.name)).open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)

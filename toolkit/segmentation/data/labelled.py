@@ -14,6 +14,7 @@ from toolkit.common.errors import InputError
 from toolkit.common.fingerprints import fingerprint_files
 from toolkit.common.randomness import derive_seed
 from toolkit.common.sharing import on_main_process
+from toolkit.segmentation.data.annotations.layout import refuse_idle_settings
 from toolkit.segmentation.data.built_in import CLASS_NAMES, built_in_shapes
 from toolkit.segmentation.data.cache import cache_folder
 from toolkit.segmentation.data.labels.classes import Classes, show_value
@@ -53,6 +54,8 @@ class LabelledImages:
     """The network's input."""
     notes: list[str]
     built_in: bool = False  # another machine's libraries may encode the same pictures otherwise
+    annotations: str | None = None
+    """The format from which the masks were drawn."""
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -66,6 +69,8 @@ class LabelledImages:
         def of(name: str) -> str:
             split = self.splits.get(name)
             files = [file for pair in split.pairs for file in (pair.image, pair.mask)] if split else []
+            if self.annotations:  # a drawn mask's name stands for its shapes, and its bytes depend on the libraries
+                return fingerprint_files(files[::2], *(mask.name.encode() for mask in files[1::2]))
             # The scan has counted every mask's classes, also where the fingerprint reads only some.
             return fingerprint_files(files, split.pixels.astype("<i8").tobytes() if split else b"")
 
@@ -90,8 +95,9 @@ class LabelledImages:
             ignored = some((show_value(value, classes.by_color) for value in classes.ignored), 1)
             rows.append(("(ignored)", ignored, (1 - shares.sum(0)).clip(0)))
         first, second = (max(len(row[column]) for row in [*rows, ("class", "value")]) for column in (0, 1))  # type: ignore[arg-type]
+        labels = f"{self.annotations} annotations" if self.annotations else f"{classes.storage} masks"
         lines = [
-            f"Images: {counts}, of {extremes} pixels, with {classes.storage} masks",
+            f"Images: {counts}, of {extremes} pixels, with {labels}",
             f"{'class':{first}}  {'value':>{second}}" + "".join(f"{name:>9}" for name in self.splits),
             *(f"{name:{first}}  {value:>{second}}" + "".join(f"{s:9.2%}" for s in row) for name, value, row in rows),
         ]
@@ -116,11 +122,11 @@ def load_split(
     root, classes = _root(settings) if isinstance(wanted, str) else None, Classes.from_json(facts["classes"])
 
     def load() -> tuple[Split, list[str]]:
-        notes: list[str] = []
         if not isinstance(wanted, str):
-            pairs = pair_folders(*wanted, notes)
+            layout = pair_folders(*wanted, settings, classes)
+            pairs, notes = layout.splits["test"], layout.notes
         else:
-            layout = find_layout(settings, root)
+            layout = find_layout(settings, root, classes)
             if wanted != "test":
                 settle_validation(
                     layout, settings, lambda pairs: _unlabelled(pairs, scan(pairs, settings, []), classes)
@@ -135,10 +141,11 @@ def load_split(
                 )
         masks = scan(pairs, settings, notes)
         advice = "set data.ignore_stray=true if those pixels are unlabelled"
-        check_strays(masks, classes, settings.ignore_stray, advice, notes)
+        if not layout.annotations:  # their labels were checked by name
+            check_strays(masks, classes, settings.ignore_stray, advice, notes)
         split = _count(pairs, [masks[pair.mask] for pair in pairs], classes)
         if not split.pixels.any():
-            raise InputError(f"There is nothing to score: {pairs[0].mask} and the others have no labelled pixel.")
+            raise InputError(f"There is nothing to score: {pairs[0].origin} and the others have no labelled pixel.")
         return split, notes
 
     return on_main_process(accelerator, load)
@@ -166,8 +173,9 @@ def _check_split_exists(name: str, splits: Collection[str]) -> None:
 
 def _load(layout: Layout, settings: DataSettings) -> LabelledImages:
     notes = layout.notes
+    refuse_idle_settings(settings, layout.annotations)
     masks = scan([pair for pairs in layout.splits.values() for pair in pairs], settings, notes)
-    classes = discover_classes(masks, layout, settings)
+    classes = layout.classes or discover_classes(masks, layout, settings)
     advice = "extend data.class_values, or mark unlabelled pixels with data.ignore_index or data.ignore_stray=true"
     check_strays(masks, classes, settings.ignore_stray, advice, notes)
     settle_validation(layout, settings, lambda pairs: _unlabelled(pairs, masks, classes))
@@ -177,7 +185,9 @@ def _load(layout: Layout, settings: DataSettings) -> LabelledImages:
     if "train" in splits:
         _note_odd_classes(splits, classes, notes)
     size = settings.size or _typical_size(next(iter(splits.values())).sizes, settings)
-    return LabelledImages(splits, classes, round_up(size), notes, not (settings.path or settings.images))
+    return LabelledImages(
+        splits, classes, round_up(size), notes, not (settings.path or settings.images), layout.annotations
+    )
 
 
 def _unlabelled(pairs: list[Pair], masks: Masks, classes: Classes) -> set[Pair]:
@@ -194,7 +204,7 @@ def _count(pairs: list[Pair], masks: list[Runs], classes: Classes) -> Split:
 
 def _note_odd_classes(splits: dict[str, Split], classes: Classes, notes: list[str]) -> None:
     pixels = np.concatenate([split.pixels for split in splits.values()])
-    masks = [pair.mask for split in splits.values() for pair in split.pairs]
+    pairs = [pair for split in splits.values() for pair in split.pairs]
     totals, trained = pixels.sum(0), splits["train"].pixels.sum(0)
     if absent := [name for name, count in zip(classes.names, trained, strict=True) if not count]:
         notes.append(f"No training mask holds the class {some(absent, 6)}, so it cannot be learnt.")
@@ -204,11 +214,11 @@ def _note_odd_classes(splits: dict[str, Split], classes: Classes, notes: list[st
         elif len(held) == 1:
             notes.append(f"The {name} masks hold only the class {classes.names[held[0]]}, so their scores say little.")
     if rare := np.flatnonzero((totals > 0) & (totals < _STRAY_SHARE * totals.sum())).tolist():
-        where = some(masks[index] for index in np.flatnonzero(pixels[:, rare].any(1)))
+        where = some(pairs[index].origin for index in np.flatnonzero(pixels[:, rare].any(1)))
+        setting = "data.class_names" if pairs[0].annotations else "data.class_values"
         notes.append(
             f"Under {_STRAY_SHARE:.2%} of the pixels have the class {some((classes.names[i] for i in rare), 6)}: "
-            f"{where}. If that is a stray label, list the true ones in data.class_values and set "
-            "data.ignore_stray=true."
+            f"{where}. If that is a stray label, list the true ones in {setting} and set data.ignore_stray=true."
         )
 
 

@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from toolkit.common.errors import InputError
 from toolkit.images.files import image_suffixes, walk_images
+from toolkit.segmentation.data.annotations.layout import annotated_layout, read_places
+from toolkit.segmentation.data.annotations.model import Place
 from toolkit.segmentation.data.folders import IMAGE_FOLDERS, MASK_FOLDERS, SPLITS, child, subfolders
+from toolkit.segmentation.data.labels.classes import Classes
 from toolkit.segmentation.data.labels.label_maps import find_label_maps
-from toolkit.segmentation.data.other_formats import refuse_other_formats
-from toolkit.segmentation.data.pairs import MASK_NAME_ENDING, Layout, Pair, pair_up, some
+from toolkit.segmentation.data.other_formats import NoMasksError, refuse_other_formats
+from toolkit.segmentation.data.pairs import MASK_NAME_ENDING, Layout, pair_up, some
 from toolkit.segmentation.data.split_lists import apply_lists, find_lists
-from toolkit.segmentation.data.validation import hold_out
+from toolkit.segmentation.data.validation import complete_splits
 from toolkit.segmentation.settings import DataSettings
 
 _MASK_FOLDER_ENDINGS = ("annot", "_labels", "_masks")  # beside a split's own folder, as in CamVid's trainannot
@@ -18,8 +20,21 @@ _FURTHER_MASKS = ("segmentationclassaug", "gtcoarse")
 _SPLIT_NAMES = {name for names in SPLITS.values() for name in names}
 
 
-def find_layout(settings: DataSettings, root: Path | None) -> Layout:
-    """The pairs of each split that the data has, or is given here. `root` stands in for data.path."""
+def find_layout(settings: DataSettings, root: Path | None, classes: Classes | None = None) -> Layout:
+    """The pairs of each split that the data has, or is given here. `root` stands in for data.path.
+
+    Data without masks may have annotations, which are drawn for a trained run's `classes` if those are given.
+    """
+    try:
+        return _layout_of_masks(settings, root)
+    except NoMasksError as error:
+        refusal = error
+    if not (layout := annotated_layout(settings, root, classes)):
+        raise refusal
+    return layout
+
+
+def _layout_of_masks(settings: DataSettings, root: Path | None) -> Layout:
     layout = Layout(image_suffixes(settings.reader_version))
     folders = _detect_folders(root, layout) if root else {}
     if settings.images and settings.masks:
@@ -29,6 +44,8 @@ def find_layout(settings: DataSettings, root: Path | None) -> Layout:
     for split, (images, masks) in folders.items():
         if pairs := pair_up(images, masks, layout, required=split != "test"):
             layout.splits[split] = pairs
+    if not layout.splits:
+        raise NoMasksError(f"No image in {root} has a mask of the same name. Check data.path.")
     if root and "train" in layout.splits:
         apply_lists(root, layout, settings)
     if settings.reader_version > 1:
@@ -38,16 +55,21 @@ def find_layout(settings: DataSettings, root: Path | None) -> Layout:
         layout.splits = {split: layout.splits[split] for split in SPLITS if split in layout.splits}
         homes = [home for _, masks in folders.values() for home in _side_file_folders(masks, root)]
         layout.label_maps = find_label_maps(homes)
-    if "train" in layout.splits and "val" not in layout.splits:
-        hold_out(layout, settings)
-    trained = {pair.image for pair in layout.splits.get("train", [])}
-    if both := [pair.name for pair in layout.splits.get("val", []) if pair.image in trained]:
-        layout.notes.append(f"{len(both):,} validation images are training images too: {some(both)}")
+    complete_splits(layout, settings)
     return layout
 
 
-def pair_folders(images: Path, masks: Path, notes: list[str]) -> list[Pair]:
-    return pair_up(images, masks, Layout(image_suffixes(), notes=notes), required=True)
+def pair_folders(images: Path, masks: Path, settings: DataSettings, classes: Classes) -> Layout:
+    """All pairs, as the split test."""
+    layout = Layout(image_suffixes())
+    try:
+        layout.splits["test"] = pair_up(images, masks, layout, required=True)
+        return layout
+    except NoMasksError as error:
+        refusal = error
+    if not (annotated := read_places([Place(images, masks, "test")], settings, classes)):
+        raise refusal
+    return annotated
 
 
 def _side_file_folders(masks: Path, root: Path | None) -> list[Path]:
@@ -60,6 +82,7 @@ def _side_file_folders(masks: Path, root: Path | None) -> list[Path]:
 def _detect_folders(root: Path, layout: Layout) -> dict[str, tuple[Path, Path]]:
     if root.is_file():
         refuse_other_formats(root)
+        raise NoMasksError(f"data.path: {root} is no annotation file of COCO, YOLO, LabelMe or CVAT. Name a folder.")
 
     def holds_images(folder: Path) -> bool:
         return any(walk_images(folder, layout.suffixes))
@@ -112,9 +135,10 @@ def _detect_folders(root: Path, layout: Layout) -> dict[str, tuple[Path, Path]]:
     if not found:
         refuse_other_formats(root)
         held = some((f"{path.name}/" for path in subfolders(root).values()), 6) or "no folders"
-        raise InputError(
+        raise NoMasksError(
             f"data.path: {root} holds {held}, which is no known layout. It needs images/ and masks/, with or without "
-            "train/ and val/, or the folders of CamVid, VOC or Cityscapes. Or set data.images and data.masks."
+            "train/ and val/, or the folders of CamVid, VOC or Cityscapes, or annotations of COCO, YOLO, LabelMe or "
+            "CVAT. Or set data.images and data.masks."
         )
     if further := child(root, _FURTHER_MASKS):
         layout.notes.append(f"The masks in {further} are not used. To train on them, set data.images and data.masks.")

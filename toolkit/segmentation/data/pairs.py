@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from toolkit.common.errors import InputError
 from toolkit.images.files import images_below
-from toolkit.segmentation.data.other_formats import refuse_other_formats
+from toolkit.segmentation.data.labels.classes import Classes
+from toolkit.segmentation.data.other_formats import NoMasksError, refuse_other_formats
 
 MASK_NAME_ENDING = re.compile(r"[_-](mask|labels?|gt|seg|segmentation|l)$", re.IGNORECASE)
 _CITYSCAPES_IMAGE = re.compile(r"_leftImg8bit$")
@@ -20,6 +21,13 @@ class Pair(NamedTuple):
     name: str
     image: Path
     mask: Path
+    annotations: Path | None = None
+    """The file from which the mask was drawn into the cache."""
+
+    @property
+    def origin(self) -> str:
+        """Where the user finds the labels."""
+        return f"{self.name} in {self.annotations}" if self.annotations else str(self.mask)
 
 
 @dataclass
@@ -38,6 +46,10 @@ class Layout:
     """The splits that have a folder of their own beside that of train, but no masks."""
     label_maps: list[Path] = field(default_factory=list)
     """The side files that name classes."""
+    annotations: str | None = None
+    """The format from which the masks were drawn."""
+    classes: Classes | None = None
+    """Those for which they were drawn."""
 
 
 def some(names: Iterable[object], max_names: int = 3) -> str:
@@ -55,10 +67,11 @@ def _by_name(folder: Path, paths: Iterable[Path], ending: re.Pattern[str] | None
 
 
 def pair_up(image_folder: Path, mask_folder: Path, layout: Layout, required: bool) -> list[Pair]:
+    refusal = InputError if layout.splits else NoMasksError  # data with some masks is never read as annotations
     for folder in (image_folder, mask_folder):
         if not folder.is_dir():
             refuse_other_formats(folder)
-            raise InputError(f"{folder} is not a folder. Check the data settings.")
+            raise refusal(f"{folder} is not a folder. Check the data settings.")
     mask_files, image_files = images_below(mask_folder, layout.suffixes), images_below(image_folder, layout.suffixes)
     if image_folder == mask_folder:
         mask_files = [path for path in mask_files if MASK_NAME_ENDING.search(path.stem)]
@@ -85,7 +98,7 @@ def pair_up(image_folder: Path, mask_folder: Path, layout: Layout, required: boo
     if required and not pairs:
         if not masks:
             refuse_other_formats(mask_folder, image_folder)
-        raise InputError(
+        raise refusal(
             f"No image in {image_folder} ({some(images) or 'it has none'}) has a mask of the same name in "
             f"{mask_folder} ({some(masks) or 'it has none'}). Name each mask like its image, as in a.jpg and a.png."
         )

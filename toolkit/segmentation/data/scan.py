@@ -31,7 +31,7 @@ class _Finding(NamedTuple):
 
 def scan(pairs: Sequence[Pair], settings: DataSettings, notes: list[str]) -> dict[Path, Runs]:
     """Each mask's values with their pixel counts. Unreadable files and mismatched sizes are refused together."""
-    files = (path for pair in pairs for path in pair[1:])
+    files = (path for pair in pairs for path in (pair.image, pair.mask))
     saved = cache_folder(settings) / "scans" / f"{fingerprint(settings.reader_version, *files)}.json"
     try:
         findings = [_from_json(*entry) for entry in json.loads(saved.read_bytes())]

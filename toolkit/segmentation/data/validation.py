@@ -9,6 +9,15 @@ from toolkit.segmentation.data.pairs import Layout, Pair, some
 from toolkit.segmentation.settings import DataSettings
 
 
+def complete_splits(layout: Layout, settings: DataSettings) -> None:
+    """Hold out a validation split if there is none, and report one that repeats training images."""
+    if "train" in layout.splits and "val" not in layout.splits:
+        hold_out(layout, settings)
+    trained = {pair.image for pair in layout.splits.get("train", [])}
+    if both := [pair.name for pair in layout.splits.get("val", []) if pair.image in trained]:
+        layout.notes.append(f"{len(both):,} validation images are training images too: {some(both)}")
+
+
 def hold_out(layout: Layout, settings: DataSettings, unlabelled: Collection[Pair] = ()) -> None:
     """Move a validation split out of train. The `unlabelled` pairs are never drawn."""
     pairs, layout.held_out_here = layout.splits["train"], True
@@ -38,7 +47,7 @@ def settle_validation(
     """Replace a validation split without a labelled pixel, whose scores would all be NaN."""
     val = layout.splits.get("val", [])
     if settings.reader_version > 1 and val and "train" in layout.splits and len(find_unlabelled(val)) == len(val):
-        finding = f"The validation masks have no labelled pixel ({some(pair.mask for pair in val)})"
+        finding = f"The validation masks have no labelled pixel ({some(pair.origin for pair in val)})"
         if layout.held_out_here and settings.val_names:
             raise InputError(f"{finding}. Choose other images with data.val_names.")
         layout.notes.append(f"{finding}, so validation images are taken from the labelled ones of train.")

@@ -38,6 +38,8 @@ class Classes:
     storage: Storage
     """How the masks are stored. With `colour`, values are colours."""
     threshold: int | None = None
+    annotated_as: tuple[str, ...] | None = None
+    """Each class's label in the annotations, if the masks were drawn from such."""
 
     def __len__(self) -> int:
         return len(self.names)
@@ -47,7 +49,8 @@ class Classes:
         return self.storage == "colour"
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """A run on masks saves the keys that it always has, since resuming compares them."""
+        return {key: value for key, value in asdict(self).items() if key != "annotated_as" or value}
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "Classes":

@@ -77,7 +77,7 @@ def discover_classes(masks: Masks, layout: Layout, settings: DataSettings) -> Cl
             "each, or correct the classes with data.class_values or data.ignore_index."
         )
     colors = values if by_color else _palette_colors(masks, values) if storage == "palette" else colors
-    return Classes(names, values, colors or _distinct_colors(len(values)), ignored, storage, settings.mask_threshold)
+    return Classes(names, values, colors or distinct_colors(len(values)), ignored, storage, settings.mask_threshold)
 
 
 def check_strays(masks: Masks, classes: Classes, tolerated: bool, advice: str, notes: list[str]) -> None:
@@ -199,11 +199,11 @@ def _palette_colors(masks: Masks, values: tuple[int, ...]) -> tuple[int, ...] | 
     for runs in masks.values():
         if runs.storage == "palette":
             colors.update(zip(runs.values.tolist(), runs.colors.tolist(), strict=True))
-    chosen = tuple(colors.get(value, spare) for value, spare in zip(values, _distinct_colors(len(values)), strict=True))
+    chosen = tuple(colors.get(value, spare) for value, spare in zip(values, distinct_colors(len(values)), strict=True))
     return chosen if len(set(chosen)) == len(chosen) else None
 
 
-def _distinct_colors(count: int) -> tuple[int, ...]:
+def distinct_colors(count: int) -> tuple[int, ...]:
     from matplotlib import colormaps  # slow to load, and --help needs none of it
 
     pairs = colormaps["tab20"](np.arange(20))[:, :3]  # each strong colour is followed by its pale twin
