@@ -18,6 +18,11 @@ from toolkit.images import ViewSettings, random_view
 from toolkit.pretraining import ClassScores, Encoder, ImageSamples
 
 
+class ExportSettings(toolkit.Settings):
+    format: Literal["encoder", "timm", "onnx"] = "encoder"
+    """What export writes: encoder (alone, for timm), timm (with its head) or onnx (raw pixels to probabilities)."""
+
+
 class Config(EpochConfig):
     default_steps: ClassVar[int] = 300
     mode: Literal["full", "linear", "prompts"] = "full"
@@ -38,6 +43,7 @@ class Config(EpochConfig):
     """The file or folder that predict and embed read; or labelled images that evaluate scores in place of a split."""
     weights: PerCommand[Literal["best", "last"]] = "best"
     """Checkpoint that the verbs other than train load: best (by accuracy on val, if there is that split) or last."""
+    export: PerCommand[ExportSettings] = ExportSettings()
     run: RunSettings = RunSettings(keep_best=1)
 
 
@@ -203,14 +209,27 @@ def predict(cfg: Config) -> None:
 
 
 def export(cfg: Config) -> None:
-    """Write the encoder of run.dir for timm, or its prompts, into out: by default export/ in the run folder."""
-    pretraining.export_encoder(cfg.run.dir, cfg.out, toolkit.make_accelerator(cfg.run), cfg.weights == "best")
+    """Write run.dir in export.format into out: by default export/, export-timm/ or export-onnx/ in the run folder."""
+    accelerator, best = toolkit.make_accelerator(cfg.run), cfg.weights == "best"
+    if cfg.export.format == "encoder":
+        pretraining.export_encoder(cfg.run.dir, cfg.out, accelerator, best)
+    elif accelerator.is_main_process:
+        model = load_model(cfg, accelerator)[0]
+        if cfg.export.format == "timm":
+            pretraining.export_timm(model.encoder, model.head, cfg.in_run(), cfg.out, best)
+        else:
+            pretraining.export_onnx(model, model.encoder, cfg.in_run(), cfg.out, best)
 
 
 def embed(cfg: Config) -> None:
     """Write the features of images into out: by default features.npz in the run folder."""
     accelerator = toolkit.make_accelerator(cfg.run)
     pretraining.embed_images(cfg.run.dir, cfg.images, cfg.out, accelerator, cfg.weights == "best", cfg.data)
+
+
+def make_predictor(cfg: Config, model: Classifier, facts: dict[str, Any]) -> pretraining.Predictor:
+    """What a run from `toolkit.load_run` predicts and embeds with."""
+    return pretraining.Predictor(model, model.encoder, facts)
 
 
 if __name__ == "__main__":

@@ -130,5 +130,13 @@ def train(cfg: Config) -> Autoencoder:
     return network
 
 
+def export(cfg: Config) -> None:
+    """Write run.dir for AutoencoderKL.from_pretrained into out: by default export/ in the run folder."""
+    toolkit.trained_facts(cfg, "vae")  # refuses another recipe's run by name
+    if toolkit.make_accelerator(cfg.run).is_main_process:
+        toolkit.load_trained(model := build_model(cfg), cfg)
+        video.export_autoencoder(model.vae, cfg.in_run(), cfg.out)
+
+
 if __name__ == "__main__":
-    toolkit.main(train)
+    toolkit.main(train, export)

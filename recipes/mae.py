@@ -175,5 +175,10 @@ def embed(cfg: Config) -> None:
     pretraining.embed_images(cfg.run.dir, cfg.images, cfg.out, toolkit.make_accelerator(cfg.run), settings=cfg.data)
 
 
+def make_predictor(cfg: Config, model: MaskedAutoencoder, facts: dict[str, Any]) -> pretraining.Embedder:
+    """What a run from `toolkit.load_run` embeds with."""
+    return pretraining.Embedder(model.encoder, facts)
+
+
 if __name__ == "__main__":
     toolkit.main(train, evaluate, export, embed)

@@ -56,6 +56,11 @@ class LossSettings(Settings):
         return self
 
 
+class ExportSettings(Settings):
+    format: Literal["onnx"] = "onnx"
+    """What export writes: onnx, a graph from raw pixels to each pixel's class scores."""
+
+
 class Config(EpochConfig):
     default_steps: ClassVar[int] = 300
     batch_size: PositiveInt = 8
@@ -82,7 +87,8 @@ class Config(EpochConfig):
     masks: PerCommand[AbsolutePath | None] = None
     """The folder of masks for evaluate's images. They must encode the classes as the training masks did."""
     weights: PerCommand[Literal["best", "last"]] = "best"
-    """Checkpoint that evaluate and predict load: best (by validation mIoU) or last."""
+    """Checkpoint that evaluate, predict and export load: best (by validation mIoU) or last."""
+    export: PerCommand[ExportSettings] = ExportSettings()
     run: RunSettings = RunSettings(keep_best=1)
 
 
@@ -260,6 +266,18 @@ def predict(cfg: Config) -> None:
     accelerator.print(f"{len(images):,} masks are in {out / 'masks'}")
 
 
+def export(cfg: Config) -> None:
+    """Write the run in run.dir as an ONNX model into out: by default export-onnx/ in the run folder."""
+    accelerator = toolkit.make_accelerator(cfg.run)
+    if accelerator.is_main_process:
+        segmentation.export_onnx(load_model(cfg, accelerator)[0], cfg.in_run(), cfg.out, cfg.weights == "best")
+
+
+def make_predictor(cfg: Config, model: nn.Module, facts: Facts) -> segmentation.Predictor:
+    """What a run from `toolkit.load_run` predicts with."""
+    return segmentation.Predictor(Segmenter(model, tuple(facts["size"]), cfg.data, cfg.augment, cfg.predict), facts)
+
+
 def inspect(cfg: Config) -> None:
     """Say what data.path holds and what looks wrong, and draw some samples into out, by default samples.png."""
     accelerator = toolkit.make_accelerator(cfg.run)
@@ -271,4 +289,4 @@ def inspect(cfg: Config) -> None:
 
 
 if __name__ == "__main__":
-    toolkit.main(train, inspect, evaluate, predict)
+    toolkit.main(train, inspect, evaluate, predict, export)

@@ -206,5 +206,12 @@ def evaluate(cfg: Config) -> dict[str, dict[str, float]]:
     return scores
 
 
+def make_predictor(cfg: Config, model: VideoGenerator, facts: dict[str, Any]) -> "video.Predictor":
+    """What a run from `toolkit.load_run` generates with."""
+    prompter = Prompter(Conditions.of_run(cfg.condition, model.spec.condition), model.decoder)
+    sampling = cfg.sampling, cfg.decoding
+    return video.Predictor(model, prompter, facts["example prompts"], sampling, cfg.output, cfg.run.precision)
+
+
 if __name__ == "__main__":
     toolkit.main(train, generate, evaluate)

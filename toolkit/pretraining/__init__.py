@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from toolkit.pretraining.models.patches import patch_statistics, patchify, share_of, split_by_draws, unpatchify
     from toolkit.pretraining.models.sources import magnitude
     from toolkit.pretraining.monitor import Monitor
+    from toolkit.pretraining.onnx_export import export_onnx
     from toolkit.pretraining.optimizer import Schedule, make_optimizer
+    from toolkit.pretraining.predictor import Embedder, Prediction, Predictor
     from toolkit.pretraining.products import embed_images, export_encoder, images_to_use
     from toolkit.pretraining.restoration import Restoration, held_out_loss
     from toolkit.pretraining.settings import (
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
         MonitorSettings,
         OptimizerSettings,
     )
+    from toolkit.pretraining.timm_export import export_timm
 else:
     __getattr__, __dir__ = lazy_names(__name__)
 
@@ -34,6 +37,7 @@ __all__ = [
     "DataSettings",
     "Decoder",
     "DecoderSettings",
+    "Embedder",
     "Encoder",
     "EncoderSettings",
     "ImageData",
@@ -41,6 +45,8 @@ __all__ = [
     "Monitor",
     "MonitorSettings",
     "OptimizerSettings",
+    "Prediction",
+    "Predictor",
     "Restoration",
     "Samples",
     "Schedule",
@@ -50,6 +56,8 @@ __all__ = [
     "embed_images",
     "evaluating",
     "export_encoder",
+    "export_onnx",
+    "export_timm",
     "extract",
     "held_out_loss",
     "images_to_use",

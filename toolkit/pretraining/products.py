@@ -11,6 +11,7 @@ from torch import Tensor
 
 from toolkit.common.errors import InputError
 from toolkit.common.results import Results, check_out, writing_result
+from toolkit.images.intensity import Intensity
 from toolkit.pretraining.data.listing import list_files
 from toolkit.pretraining.data.samples import Images, unreadable_remark
 from toolkit.pretraining.features import extract
@@ -21,6 +22,7 @@ from toolkit.pretraining.settings import DataSettings
 from toolkit.training.checkpoints.state_files import save_tensors
 from toolkit.training.checkpoints.store import WHOLE_WEIGHTS_VERSION, best_checkpoint
 from toolkit.training.checkpoints.weights import read_weights
+from toolkit.training.report.model_card import CARD, ModelCard
 
 _WEIGHTS_FILE, _DECODER_FILE = "model.safetensors", "decoder.safetensors"
 
@@ -38,7 +40,7 @@ def export_encoder(run: Path | None, out: Path | None, accelerator: Accelerator,
 
     head = {f"head.{name}": tensor for name, tensor in part("head.").items()}
     files = {
-        _WEIGHTS_FILE: {} if spec.base else _timm_weights(encoder),
+        _WEIGHTS_FILE: {} if spec.base else timm_weights(encoder),
         PROMPTS_FILE: {} if encoder.prompts is None else {"prompts": encoder.prompts, **head},
         _DECODER_FILE: part("decoder.network."),
     }
@@ -48,7 +50,7 @@ def export_encoder(run: Path | None, out: Path | None, accelerator: Accelerator,
         "magnitude": magnitude(encoder.state_dict()),
     }
     config: dict[str, Any] = {"plainloop": own}
-    config = config if spec.base else _timm_config(encoder) | config
+    config = config if spec.base else timm_config(encoder) | config
     # Another encoder's export elsewhere may be the base of somebody's prompts.
     ours = out.resolve() == run.resolve() / "export" or _holds(out / "config.json", config)
     if out.is_file() or (out.is_dir() and any(out.iterdir()) and not ours):
@@ -61,6 +63,13 @@ def export_encoder(run: Path | None, out: Path | None, accelerator: Accelerator,
     for name in filter(files.get, files):
         with results.writing(out / name) as partial:
             save_tensors(partial, files[name], {"format": "pt"})
+    card = ModelCard.of_weights(run, about)
+    if spec.base:
+        usage = 'from toolkit.recipes import classify\n\nclassify.train(classify.Config(encoder={"name": "FOLDER"}))'
+        notes = ["These are prompts alone. `config.json` names the weights that they need, by their path if local."]
+    else:
+        usage, notes = timm_usage(encoder), timm_notes(encoder, Intensity.of_run(card.facts))
+    card.write(results, out / CARD, "plainloop" if spec.base else "timm", "image-feature-extraction", usage, notes)
     if spec.base:
         print(f"The prompts of step {about['step']} for {spec.base} are in {out}. Use them with encoder.name={out}")
     else:
@@ -78,14 +87,14 @@ def _chosen(run: Path | None, best: bool) -> Path | None:
     return (best_checkpoint(run) if best and run else None) or run
 
 
-def _timm_weights(encoder: Encoder) -> dict[str, Tensor]:
+def timm_weights(encoder: Encoder) -> dict[str, Tensor]:
     weights = encoder.network.state_dict()
     if encoder.spec.stem_stride != 4:  # as the middle of the 7x7 kernel that timm builds
         weights["conv1.weight"] = F.pad(weights["conv1.weight"], (2, 2, 2, 2))
     return weights
 
 
-def _timm_config(encoder: Encoder) -> dict[str, Any]:
+def timm_config(encoder: Encoder) -> dict[str, Any]:
     spec, own = encoder.spec, encoder.network.pretrained_cfg
     about = {key: own[key] for key in ("first_conv", "classifier", "fixed_input_size") if key in own}
     about |= {"input_size": [3, *spec.size], "mean": spec.mean, "std": spec.std, "num_classes": 0}
@@ -94,6 +103,36 @@ def _timm_config(encoder: Encoder) -> dict[str, Any]:
     if spec.pool == "mean":
         arguments |= {"global_pool": "avg", "fc_norm": any(True for _ in encoder.network.fc_norm.parameters())}
     return {"architecture": spec.architecture, "num_classes": 0, "model_args": arguments, "pretrained_cfg": about}
+
+
+def timm_corrections(encoder: Encoder) -> str:
+    """The lines that give a `model` from timm what its config.json cannot describe."""
+    spec, lines = encoder.spec, []
+    if spec.stem_stride != 4:
+        lines.append(f"model.maxpool, model.conv1.stride = torch.nn.Identity(), {(spec.stem_stride,) * 2}")
+    if spec.norm_eps and spec.norm_eps != 1e-6:
+        lines += ["for norm in model.modules():", "    if isinstance(norm, torch.nn.LayerNorm):"]
+        lines.append(f"        norm.eps = {spec.norm_eps}")
+    return "\n".join(lines)
+
+
+def timm_usage(encoder: Encoder) -> str:
+    loading = 'import timm\nimport torch\n\nmodel = timm.create_model("local-dir:FOLDER", pretrained=True).eval()'
+    return f"{loading}\n{timm_corrections(encoder)}".strip()
+
+
+def timm_notes(encoder: Encoder, intensity: Intensity | None) -> list[str]:
+    height, width = encoder.spec.size
+    unit = intensity and f"clip((x − low) / (high − low), 0, 1) with low = {intensity.low}, high = {intensity.high}"
+    notes = [
+        f"The input is an image's largest centre crop, resized bicubically to {height} rows and {width} columns.",
+        f"Values x become {unit or 'x / 255'}, and are then standardised by `mean` and `std` in `pretrained_cfg`.",
+    ]
+    if timm_corrections(encoder):
+        notes.append("timm cannot describe this network, and gives other answers without all of the lines above.")
+    if encoder.prompts is not None:
+        notes.append("It was trained with the prompts in `prompts.safetensors`, which timm does not apply.")
+    return notes
 
 
 def images_to_use(run: Path | None, path: Path | None, settings: DataSettings | None = None) -> Images:

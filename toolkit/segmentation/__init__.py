@@ -27,8 +27,10 @@ if TYPE_CHECKING:
     from toolkit.segmentation.models.cost import describe_model
     from toolkit.segmentation.models.u2net import U2Net
     from toolkit.segmentation.models.upernet import UPerNet
+    from toolkit.segmentation.onnx_export import export_onnx
     from toolkit.segmentation.optimizer import Schedule, make_optimizer
     from toolkit.segmentation.prediction import find_images, find_previews, save_predictions, save_previews
+    from toolkit.segmentation.predictor import Predictor
     from toolkit.segmentation.settings import (
         AugmentSettings,
         DataSettings,
@@ -46,6 +48,7 @@ __all__ = [
     "LabelledImages",
     "OptimizerSettings",
     "PredictSettings",
+    "Predictor",
     "Schedule",
     "Scores",
     "Segmenter",
@@ -61,6 +64,7 @@ __all__ = [
     "data_files",
     "describe_balance",
     "describe_model",
+    "export_onnx",
     "find_images",
     "find_previews",
     "input_size_at",

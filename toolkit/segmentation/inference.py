@@ -1,7 +1,9 @@
 """From one image of any size to its labels. C classes; scores are logits, or probabilities under TTA."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,6 +17,16 @@ from toolkit.segmentation.settings import AugmentSettings, DataSettings, Predict
 
 _SCORES_AT_ONCE = 2**24
 _WINDOW_PIXELS_AT_ONCE = {"cpu": 2**18, "gpu": 2**21}
+
+
+class Plan(NamedTuple):
+    """How a `Segmenter` treats an image. Without a `window` it is letterboxed into `size`, and else scaled."""
+
+    model: nn.Module
+    size: Size
+    window: Size | None
+    scale: float
+    tta: bool
 
 
 class Segmenter:
@@ -83,6 +95,17 @@ class Segmenter:
             finished = next_top - top
             yield band[:, :finished]
             band = F.pad(band[:, finished:], (0, 0, 0, finished))
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(self._model, self._size, self._window, self._scale, bool(self._extra_views))
+
+    def in_one_pass_on_cpu(self) -> Self:
+        """A copy whose window, if it has one, holds any image. The model is shared, so this one moves too."""
+        self._model, self.device = self._model.cpu(), torch.device("cpu")
+        other = copy.copy(self)
+        other._window = self._window and (2**30, 2**30)
+        return other
 
 
 def _windows_along(length: int, window: int, overlap: float, device: torch.device) -> tuple[list[int], Tensor]:

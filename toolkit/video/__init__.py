@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         preview_reconstructions,
         reconstruction_scores,
     )
+    from toolkit.video.exporting import export_autoencoder
     from toolkit.video.generation import Prompter, draw_clips, example_prompts, save_generations, save_reconstructions
     from toolkit.video.measures import psnr
     from toolkit.video.models.blocks import enable_checkpointing, norm_groups
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from toolkit.video.models.generator import GeneratorSpec, VideoGenerator
     from toolkit.video.models.published import check_prediction, diffusers_class, own_config
     from toolkit.video.optimizer import lr_factor, make_optimizer
+    from toolkit.video.predictor import Predictor
     from toolkit.video.settings import (
         AugmentSettings,
         ClipSettings,
@@ -73,6 +75,7 @@ __all__ = [
     "OptimizerSettings",
     "OutputSettings",
     "PairDiscriminator",
+    "Predictor",
     "Prompter",
     "Samples",
     "TransformerSettings",
@@ -88,6 +91,7 @@ __all__ = [
     "draw_clips",
     "enable_checkpointing",
     "example_prompts",
+    "export_autoencoder",
     "fingerprint",
     "gather_columns",
     "generation_scores",

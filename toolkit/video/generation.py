@@ -1,6 +1,7 @@
 """Sampling clips: from prompts through both stages, or from real key frames through the decoder."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
@@ -67,7 +68,6 @@ def example_prompts(data: ClipData, prompter: Prompter) -> list[str]:
     return texts[:: -(-len(texts) // _MAX_EXAMPLES)]
 
 
-@torch.no_grad()
 def draw_clips(
     generator: VideoGenerator,
     prompter: Prompter,
@@ -78,9 +78,25 @@ def draw_clips(
     accelerator: Accelerator,
 ) -> Tensor:
     """(B, F, C, h, w) latents for the codec. Each clip depends only on its text, its number and the seed."""
-    noise = numbered_noise(seed, numbers, accelerator.device)
-    for_generator, for_decoder = prompter.encode(texts, accelerator.device)
-    with accelerator.autocast():
+    device = accelerator.device
+    return sample_latents(generator, prompter, texts, numbers, seed, sampling, device, accelerator.autocast())
+
+
+@torch.no_grad()
+def sample_latents(
+    generator: VideoGenerator,
+    prompter: Prompter,
+    texts: Sequence[str],
+    numbers: Sequence[int],
+    seed: int,
+    sampling: tuple[CodeSampling, FrameSampling],
+    device: torch.device,
+    autocast: AbstractContextManager,
+) -> Tensor:
+    """`draw_clips` without an Accelerator."""
+    noise = numbered_noise(seed, numbers, device)
+    for_generator, for_decoder = prompter.encode(texts, device)
+    with autocast:
         codes = generator.sample(for_generator, noise, sampling[0])
         return generator.decoder.draw(codes, for_decoder, noise, sampling[1])
 

@@ -1,8 +1,10 @@
 """A run folder, opened from Python."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +27,13 @@ from toolkit.training.settings import RecipeConfig, flatten, leaf_fields
 class TrainedRun:
     """What `load_run` returns. A notebook displays its status, results, previews and curves."""
 
-    def __init__(self, record: RunRecord, loaded: tuple[nn.Module, RecipeConfig, int] | None) -> None:
-        self._record, self._loaded = record, loaded
+    def __init__(
+        self,
+        record: RunRecord,
+        loaded: tuple[nn.Module, RecipeConfig, int] | None,
+        predictor: Callable[[], Any] | None = None,
+    ) -> None:
+        self._record, self._loaded, self._predictor = record, loaded, predictor
 
     @property
     def folder(self) -> Path:
@@ -54,6 +61,35 @@ class TrainedRun:
     def step(self) -> int:
         """How many steps `model` was trained for."""
         return self._built()[2]
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The class names, in the order of `predict`'s indices and probabilities."""
+        return self._offered("classes")
+
+    def predict(self, images: Any) -> Any:
+        """The predict verb's answer for a path, an (H, W, C) array of raw pixels or a Pillow image; or for a list."""
+        return self._offered("predict")(images)
+
+    def embed(self, images: Any) -> Any:
+        """The embed verb's features, of the same inputs as `predict` takes."""
+        return self._offered("embed")(images)
+
+    def generate(self, prompt: str | None = None, **options: Any) -> Any:
+        """The generate verb's clips. The shipped recipe's `options` are `repeats` and `seed`."""
+        return self._offered("generate")(prompt, **options)
+
+    def _offered(self, name: str) -> Any:
+        self._built()
+        if self._predictor is None:
+            raise InputError(
+                f"{name} needs a make_predictor(cfg, model, facts) beside the recipe's build_model, and there is none. "
+                "If the recipe is an older copy, take that function from the shipped one."
+            )
+        if not hasattr(predictor := self._predictor(), name):
+            offered = [each for each in ("predict", "embed", "generate") if hasattr(predictor, each)]
+            raise InputError(f"The recipe of {self.folder} has no {name}. Use {' or '.join(offered) or 'its model'}.")
+        return getattr(predictor, name)
 
     def show_mesh(self, path: str | Path | None = None) -> MeshView:
         """For a notebook to display in 3-D: the run's mesh, or another file in its coordinates."""
@@ -87,6 +123,10 @@ def load_run(
     `build_model` gets the saved settings, changed by any `key=value` words, as the config class that its first
     argument is annotated with. If it has arguments named `facts` or `step`, it gets the run's. The model goes to
     `device`, by default to a GPU if there is one.
+
+    `predict`, `embed`, `generate` and `classes` are those of what `make_predictor(cfg, model, facts)` returns, which
+    the recipe defines beside `build_model`. As the verbs do, they take the best weights if its setting `weights` says
+    so. No code in the run's folder is executed.
     """
     (record,) = read_runs([Path(folder)])
     if build_model is None:
@@ -95,7 +135,27 @@ def load_run(
     source = best_checkpoint(record.folder) if best and record.settings.get("run.keep_best") else None
     if best and source is None:
         raise InputError(f"{folder} kept no best checkpoint. Leave best out, or train with run.keep_best=1.")
-    tensors, about = read_trained(source or record.folder)
+    model, about = _load_model(source or record.folder, record.folder, build_model, cfg, device)
+    # A build_model of the caller's own may wrap the recipe's, whose config it then takes.
+    places = getattr(build_model, "__globals__", {}), getattr(sys.modules.get(type(cfg).__module__), "__dict__", {})
+    make_predictor = next((names["make_predictor"] for names in places if "make_predictor" in names), None)
+
+    @cache
+    def predictor() -> Any:
+        assert make_predictor and build_model
+        preferred = best_checkpoint(record.folder) if not best and getattr(cfg, "weights", None) == "best" else None
+        chosen = model
+        if preferred and read_trained(preferred)[1]["step"] != about["step"]:
+            chosen = _load_model(preferred, record.folder, build_model, cfg, device)[0]
+        return make_predictor(cfg, chosen, about["facts"])
+
+    return TrainedRun(record, (model, cfg, about["step"]), predictor if make_predictor else None)
+
+
+def _load_model(
+    source: Path, run: Path, build_model: Callable[..., nn.Module], cfg: RecipeConfig, device: str | torch.device | None
+) -> tuple[nn.Module, dict[str, Any]]:
+    tensors, about = read_trained(source)
     # A run's config may have extended the one that build_model names.
     known = {key for key, _, _ in leaf_fields(type(cfg))}
     refuse_changes(changed_settings({key: v for key, v in flatten(about["config"]).items() if key in known}, cfg), cfg)
@@ -103,9 +163,8 @@ def load_run(
     with _seeded_as_in_training(cfg.run.seed) if about.get("left_out") else nullcontext():
         model = build_model(cfg, **{name: about[name] for name in ("facts", "step") if name in wanted})
     advice = "Use the build_model that the run was trained with."
-    load_matching(model, tensors, record.folder, advice, left_out=about.get("left_out"))
-    model = model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
-    return TrainedRun(record, (model, cfg, about["step"]))
+    load_matching(model, tensors, run, advice, left_out=about.get("left_out"))
+    return model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval(), about
 
 
 @contextmanager
