@@ -63,7 +63,7 @@ def write_images(source: Path, folder: Path) -> list[Path]:
 
 
 def main(name: str, run: str, images: str, new_folder: str, *words: str) -> None:
-    recipe, folder = importlib.import_module(f"recipes.{name}"), Path(new_folder)
+    recipe, folder = importlib.import_module(f"toolkit.recipes.{name}"), Path(new_folder)
     arrays = write_images(Path(images), folder / "images")
     predictions = folder / ("predictions" if name == "segment" else "predictions.csv")
     for verb, own in (

@@ -9,6 +9,7 @@ MEMBRANE holds image/ and label/. Both sides of a comparison have the same setti
 import argparse
 import json
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from statistics import mean
 
@@ -16,7 +17,7 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from recipes import segment
+from toolkit.recipes import segment
 from toolkit.training.config.layers import load_config
 
 ROOT = Path(__file__).parents[1]
@@ -69,6 +70,6 @@ if __name__ == "__main__":
     parser.add_argument("folders", nargs="+", type=lambda text: Path(text).resolve())
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
-    task = {"twelve_bit": twelve_bit, "fifth_band": fifth_band}[arguments.task]
-    for name, scores in task(*arguments.folders, seeds=arguments.seeds).items():
+    tasks: dict[str, Callable[..., dict[str, list[float]]]] = {"twelve_bit": twelve_bit, "fifth_band": fifth_band}
+    for name, scores in tasks[arguments.task](*arguments.folders, seeds=arguments.seeds).items():
         print(f"{name}: IoU {mean(scores):.3f} ({', '.join(f'{score:.3f}' for score in scores)})")

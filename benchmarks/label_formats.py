@@ -144,7 +144,7 @@ WRITERS: dict[str, Callable[[Path, Frames], None]] = {
 
 
 def read_back(out: Path, frames: Frames) -> str:
-    settings = DataSettings(path=out, cache_dir=out.parent / "cache", uncovered="ignore", ignore_labels="void")
+    settings = DataSettings(path=out, cache_dir=out.parent / "cache", uncovered="ignore", ignore_labels=("void",))
     accelerator, seconds = make_accelerator(RunSettings()), []
     for _ in range(2):
         started = time.process_time()

@@ -240,7 +240,7 @@ def embed(cfg: Config) -> None:
 
 def make_predictor(cfg: Config, model: Classifier, facts: dict[str, Any]) -> pretraining.Predictor:
     """What a run from `toolkit.load_run` predicts and embeds with."""
-    return pretraining.Predictor(model, model.encoder, facts)
+    return pretraining.Predictor(model, model.encoder, facts, cfg.data)
 
 
 if __name__ == "__main__":

@@ -360,7 +360,7 @@ def embed(cfg: Config) -> None:
 
 def make_predictor(cfg: Config, model: ShuffledAutoencoder, facts: dict[str, Any]) -> pretraining.Embedder:
     """What a run from `toolkit.load_run` embeds with."""
-    return pretraining.Embedder(model.encoder, facts)
+    return pretraining.Embedder(model.encoder, facts, cfg.data)
 
 
 if __name__ == "__main__":

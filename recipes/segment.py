@@ -278,7 +278,8 @@ def export(cfg: Config) -> None:
 
 def make_predictor(cfg: Config, model: nn.Module, facts: Facts) -> segmentation.Predictor:
     """What a run from `toolkit.load_run` predicts with."""
-    return segmentation.Predictor(Segmenter(model, tuple(facts["size"]), cfg.data, cfg.augment, cfg.predict), facts)
+    segmenter = Segmenter(model, tuple(facts["size"]), cfg.data, cfg.augment, cfg.predict, facts)
+    return segmentation.Predictor(segmenter, facts)
 
 
 def inspect(cfg: Config) -> None:

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import tifffile
 import timm
@@ -16,7 +17,7 @@ from recipes import byol, classify, mae, puzzle
 from tests.helpers import assert_identical, weights
 from tests.pretraining.folders import train, verb, write_images
 from tests.pretraining.shards import write_tar
-from toolkit import InputError, Noise, pretraining
+from toolkit import InputError, Noise, load_run, pretraining
 from toolkit.images import ViewSettings, random_view
 from toolkit.pretraining.models.resizing import adapt_stem
 from toolkit.training.checkpoints.weights import read_weights
@@ -56,6 +57,40 @@ def test_classify_learns_a_fifth_band_and_predicts_with_its_own_window():
     assert verb(classify, "evaluate", "run.dir=a images=data/val").accuracy == 1
     verb(classify, "predict", "run.dir=a images=data/val/lit")  # a scan of these alone would hide their offset
     assert [row["class"] for row in csv.DictReader(Path("a/predictions.csv").read_text().splitlines())] == ["lit"] * 8
+
+
+def test_a_classifier_of_bands_answers_alike_everywhere():
+    write_bands()
+    train(classify, "steps=10 run.dir=a")
+    image = tifffile.imread("data/val/lit/0.tif")
+    write_tiff("other.tif", other := image.repeat(3, 0)[:41, 2:])
+    run = load_run("a", classify.build_model)
+    verb(classify, "embed", "run.dir=a images=other.tif")
+    np.testing.assert_allclose(
+        run.embed(["other.tif", other]), np.load("a/features.npz")["features"][[0, 0]], atol=1e-5
+    )
+    for kind in ("onnx", "timm"):
+        verb(classify, "export", f"run.dir=a export.format={kind}")
+    session = onnxruntime.InferenceSession("a/export-onnx/model.onnx")
+    scores = session.run(None, {"images": other[None].astype(np.float32)})[0][0]
+    np.testing.assert_allclose(scores, run.predict(other).probabilities, atol=1e-3)
+
+    model, window = timm.create_model("local-dir:a/export-timm", pretrained=True).eval(), facts("a")["intensity"]
+    card = Path("a/export-timm/README.md").read_text()
+    exec(card.partition(".eval()\n")[2].partition("```")[0], {"model": model, "torch": torch})
+    assert str(window["high"][4]) in card
+    unit = ((image - np.array(window["low"])) / np.subtract(window["high"], window["low"])).clip(0, 1)
+    standard = torch.tensor((unit - model.pretrained_cfg["mean"]) / model.pretrained_cfg["std"]).float()
+    theirs = model(standard.permute(2, 0, 1)[None])[0].softmax(0).detach()
+    np.testing.assert_allclose(theirs, run.predict(image).probabilities, atol=1e-3)
+
+
+def test_the_mark_of_missing_data_does_not_set_the_window():
+    Path("data").mkdir()
+    heights = np.linspace(200, 300, 256, dtype=np.float32).reshape(16, 16)
+    heights[:, :4] = -9999
+    tifffile.imwrite("data/a.tif", heights, extratags=[(42113, "s", 0, "-9999", True)])
+    assert 200 < load().intensity.low[0] < 205
 
 
 def test_more_than_eight_bits_are_kept():

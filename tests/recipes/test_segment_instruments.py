@@ -2,6 +2,7 @@ from pathlib import Path
 
 import nibabel
 import numpy as np
+import onnxruntime
 import pytest
 import tifffile
 import timm
@@ -12,7 +13,7 @@ from recipes import segment
 from tests.recipes.test_segment import no_pictures, train, verb  # noqa: F401
 from tests.segmentation.data.test_instruments import BANDS, write_nifti
 from tests.segmentation.files import blocks, grey, save
-from toolkit import InputError
+from toolkit import InputError, load_run
 from toolkit.common.randomness import Noise
 from toolkit.images import Intensity
 from toolkit.segmentation import AugmentSettings, Backbone, augment
@@ -39,6 +40,10 @@ def test_a_fifth_band_is_learnt_and_its_mask_keeps_its_place(no_pictures):  # no
         assert mask.geotiff_metadata == image.geotiff_metadata and mask.geotiff_metadata["ProjectedCSTypeGeoKey"]
         assert (mask.asarray() == 5 * blocks(405)).mean() > 0.8
     assert Path("p/masks/6.png").exists() and np.ptp(Image.open("p/overlays/5.jpg")) > 150
+
+    run = load_run("a", segment.build_model)
+    for given in ("data/images/5.tif", tifffile.imread("data/images/5.tif")):
+        assert np.array_equal(5 * run.predict(given), tifffile.imread("p/masks/5.tif"))
 
     tifffile.imwrite("four.tif", bands[..., :4], **BANDS)
     with pytest.raises(InputError, match=r"four.tif has 4 channels .* have 5 channels"):
@@ -78,6 +83,35 @@ def test_volumes_come_back_with_their_headers(no_pictures):  # noqa: F811
         assert (stack.asarray() == labels.transpose(2, 0, 1)).mean() > 0.7
         assert stack.imagej_metadata["spacing"] == 2.5 and stack.pages.first.resolution == (4, 4)
     assert 'PhysicalSizeZ="2.5"' in tifffile.tiffcomment("p/masks/b.ome.tif")
+    voxels, stack = load_run("a", segment.build_model).predict(["new/scan_0000.nii", "new/fiji.tif"])
+    assert np.array_equal(voxels, mask.dataobj) and np.array_equal(stack, tifffile.imread("p/masks/fiji.tif"))
+
+
+def test_one_channel_file_stands_for_its_case_in_python(no_pictures):  # noqa: F811
+    for case in range(7):
+        labels = np.dstack([blocks(case + 9 * k) for k in range(2)]).astype(np.int16)
+        write_nifti(f"data/imagesTr/{case}_0000.nii.gz", 500 * labels)
+        write_nifti(f"data/imagesTr/{case}_0001.nii.gz", 7 * labels[::-1])
+        write_nifti(f"data/labelsTr/{case}.nii.gz", labels)
+    train("steps=2 run.dir=a")
+    verb(segment.predict, "run.dir=a images=data/imagesTr out=p")
+    labels = load_run("a", segment.build_model).predict("data/imagesTr/3_0001.nii.gz")
+    assert np.array_equal(labels, nibabel.load("p/masks/3.nii.gz").dataobj)
+
+
+@pytest.mark.slow
+def test_an_onnx_segmenter_takes_raw_bands_with_gaps(no_pictures):  # noqa: F811
+    Path("data/images").mkdir(parents=True)
+    for index in range(7):
+        bands = np.dstack([0.25 * blocks(100 * band + index) for band in range(4)]).astype(np.float32)
+        bands[:5, :9] = np.nan
+        tifffile.imwrite(f"data/images/{index}.tif", bands, **BANDS)
+        save(f"data/masks/{index}.png", grey(blocks(index)))
+    train(f"{LEARN} ema_decay=0")
+    verb(segment.export, "run.dir=a")
+    verb(segment.predict, "run.dir=a images=data/images/6.tif out=p")
+    labels = onnxruntime.InferenceSession("a/export-onnx/model.onnx").run(None, {"images": bands[None]})[0][0].argmax(0)
+    assert len(np.unique(labels)) == 3 and (labels == Image.open("p/masks/6.png")).mean() >= 0.999
 
 
 @pytest.mark.parametrize(("own", "channels"), [(3, 1), (3, 6), (5, 5)])

@@ -1,5 +1,6 @@
 """The tags with which a TIFF says where on Earth it lies, and which value marks missing data."""
 
+import io
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,10 @@ _POSITION_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
 _GDAL_NODATA = 42113
 
 
-def _tags(path: Path, codes: tuple[int, ...]) -> list[tuple[Any, ...]]:
+def _tags(path: Path, codes: tuple[int, ...], content: bytes | None = None) -> list[tuple[Any, ...]]:
     """In the form of tifffile's `extratags`. A broken file has none: its reader will say what is wrong."""
-    if is_tiff(path):
-        with suppress(*TIFF_ERRORS), tifffile.TiffFile(path) as file:
+    if is_tiff(path, content):
+        with suppress(*TIFF_ERRORS), tifffile.TiffFile(path if content is None else io.BytesIO(content)) as file:
             found = (tag for tag in file.pages.first.tags if tag.code in codes)
             return [
                 (tag.code, tag.dtype, tag.count, tag.value.encode() if isinstance(tag.value, str) else tag.value, True)
@@ -30,10 +31,20 @@ def is_geotiff(path: Path) -> bool:
     return bool(_tags(path, _POSITION_TAGS))
 
 
-def read_nodata(path: Path) -> float | None:
+def read_nodata(path: Path, content: bytes | None = None) -> float | None:
     with suppress(IndexError, ValueError):
-        return float(_tags(path, (_GDAL_NODATA,))[0][3])
+        return float(_tags(path, (_GDAL_NODATA,), content)[0][3])
     return None
+
+
+def nodata_as_nan(pixels: np.ndarray, path: Path, content: bytes | None = None) -> np.ndarray:
+    """The file's `pixels`. If it has a value for missing data they become float32, in place if they are already."""
+    if (nodata := read_nodata(path, content)) is None:
+        return pixels
+    with np.errstate(over="ignore"):  # the lowest double is a usual mark
+        pixels = pixels.astype(np.float32, copy=False)
+        pixels[pixels == np.float32(nodata)] = np.nan
+    return pixels
 
 
 def write_geotiff_like(path: Path, values: np.ndarray, source: Path, palette: np.ndarray | None = None) -> None:

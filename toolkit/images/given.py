@@ -10,24 +10,30 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from toolkit.common.errors import InputError
-from toolkit.images.files import as_rgb, read_rgb, warn_of_bands
+from toolkit.images.files import as_rgb
 from toolkit.images.intensity import Intensity
-from toolkit.images.raw import read_raw
 
 T = TypeVar("T")
 
 
-def for_each_image(function: Callable[[np.ndarray], T], images: Any, intensity: Intensity | None) -> T | list[T]:
-    """`function` of an image's (H, W, C) raw pixels; or a list of those, for a list or a (B, H, W, C) array."""
-    if isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4:
-        return [function(_pixels(image, intensity)) for image in images]
-    return function(_pixels(images, intensity))
+def for_each_image(
+    images: Any, of_pixels: Callable[[np.ndarray], T], of_file: Callable[[Path], T], intensity: Intensity | None
+) -> T | list[T]:
+    """The answer for an image's (H, W, C) raw pixels or its file; or a list, for a list or a (B, H, W, C) array."""
+
+    def answer(image: Any) -> T:
+        if not isinstance(image, str | os.PathLike):
+            return of_pixels(_pixels(image, intensity))
+        if (path := Path(image).expanduser()).is_dir():
+            raise InputError(f"{path} is a folder. Pass a list of its files, such as toolkit.images.list_images gives.")
+        return of_file(path)
+
+    several = isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4
+    return list(map(answer, images)) if several else answer(images)
 
 
 def _pixels(image: Any, intensity: Intensity | None) -> np.ndarray:
-    if isinstance(image, str | os.PathLike):
-        pixels = _read(Path(image).expanduser(), intensity)
-    elif isinstance(image, Image.Image):
+    if isinstance(image, Image.Image):
         image = ImageOps.exif_transpose(image)
         pixels = np.array(image) if intensity and image.mode[0] in "IF" else as_rgb(image, Path("given"))
     else:
@@ -42,13 +48,4 @@ def _pixels(image: Any, intensity: Intensity | None) -> np.ndarray:
             f"The image is {pixels.dtype} of shape {shape}, but this run takes (height, width, {channels}) "
             f"{'raw values' if intensity else 'uint8 RGB'}. Pass such an array, or the path of an image like the run's."
         )
-    return np.require(pixels, requirements="CW")
-
-
-def _read(path: Path, intensity: Intensity | None) -> np.ndarray:
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Pass a list of its files, such as toolkit.images.list_images gives.")
-    if intensity:
-        return read_raw(path)
-    warn_of_bands(path)
-    return read_rgb(path)
+    return np.require(pixels, requirements=["C", "W"])

@@ -1,6 +1,7 @@
 """A classifier as one ONNX graph, from (B, H, W, channels) raw pixels to (B, classes) probabilities."""
 
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from toolkit.images.onnx_files import OnnxFile, convert, disagreement
 from toolkit.images.onnx_graph import Graph, raw_input, resize_like_pillow
 from toolkit.images.views import centre_view
 from toolkit.pretraining.models.encoder import Encoder
-from toolkit.pretraining.predictor import Predictor
+from toolkit.pretraining.predictor import Prediction, Predictor
 from toolkit.training.report.model_card import ModelCard
 
 _MAX_DIFFERENCE = 0.005
@@ -44,7 +45,8 @@ def export_onnx(model: nn.Module, encoder: Encoder, run: Path, out: Path | None,
     differences = []
     for count, trial_size in ((1, (height, width)), (3, (2 * height + 1, width // 2 + 3))):
         pixels, scores = file.trial(count, trial_size)
-        differences.append(abs(scores - [reference.classify(image).probabilities for image in pixels]))
+        predictions = cast(list[Prediction], reference.predict(pixels))
+        differences.append(abs(scores - [prediction.probabilities for prediction in predictions]))
     if not (difference := np.concatenate(differences).max()) <= _MAX_DIFFERENCE:
         raise disagreement(f"on trial images, their probabilities differ by up to {difference:.2g}")
     check = f"On trial images, onnxruntime gave PyTorch's probabilities to within {difference:.0e}."

@@ -25,7 +25,8 @@ def export_timm(encoder: Encoder, head: nn.Module, run: Path, out: Path | None, 
     results, classes = Results(out, "timm classifier"), card.facts["classes"]
     results.check_replaceable(out / "config.json", out / "model.safetensors")
 
-    config = timm_config(encoder) | {"num_classes": len(classes), "label_names": classes}
+    config = timm_config(encoder)
+    config.update(num_classes=len(classes), label_names=classes)
     config["pretrained_cfg"]["num_classes"] = len(classes)
     theirs = timm.create_model(config["architecture"], num_classes=len(classes), **config["model_args"])
     tensors = _with_head(theirs, timm_weights(encoder), *_affine_map(head, encoder))

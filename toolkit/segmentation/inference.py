@@ -68,6 +68,10 @@ class Segmenter:
         working_size = scaled(size, self._scale)
         return best_classes(self._slide(resize_image(image, working_size), self._window), working_size, size)
 
+    def of_slices(self, slices: np.ndarray) -> np.ndarray:
+        """(N, H, W) for (N, H, W, C), which may be a strided or read-only view of a volume."""
+        return np.stack([self(np.require(image, requirements=["C", "W"])) for image in slices])
+
     def _scores(self, pixels: np.ndarray) -> Tensor:
         """(B, C, H, W) for uint8 (B, H, W, 3), or for floats in [0, 1]."""
         images = torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2) / (1 if self.reader.intensity else 255)

@@ -108,7 +108,7 @@ def save_predictions(
             continue
         for note in volume.notes:
             warnings.warn(f"Volumes in {cases[name].files[0].parent} {note}.", stacklevel=1)
-        labels = np.stack([segmenter(np.require(image, requirements="CW")) for image in volume.slices])
+        labels = segmenter.of_slices(volume.slices)
         mask_path, *overlay_paths = paths_of(name)
         try:
             with results.writing(mask_path) as partial:

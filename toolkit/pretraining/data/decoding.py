@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from toolkit.common.errors import InputError
-from toolkit.images.files import as_rgb, decode_image
+from toolkit.images.files import as_rgb, decode_image, warn_of_bands
 from toolkit.images.intensity import Intensity
 from toolkit.images.raw import is_ordinary, read_raw
 from toolkit.images.views import INT16_WHITE
@@ -31,7 +31,25 @@ def count_channels(channels: int) -> str:
     return f"{channels} channel{'s' * (channels > 1)}"
 
 
-def read_as_rgb(path: Path, content: bytes | None) -> np.ndarray:
+def read_pixels(
+    path: Path, content: bytes | None, intensity: Intensity | None, strict: bool, warn: bool = True
+) -> np.ndarray:
+    """(H, W, C) for `stored_pixels`. Unless it is `strict`, an 8-bit RGB run converts whatever Pillow opens."""
+    if intensity:
+        return read_raw(path, content)
+    if strict:
+        return _read_as_rgb(path, content)
+    if warn:
+        warn_of_bands(path, content)
+    return as_rgb(decode_image(path, content=content), path)
+
+
+def stored_pixels(image: np.ndarray, size: tuple[int, int], intensity: Intensity | None, path: Path) -> Tensor:
+    """(C, h, w). `path` is for messages."""
+    return _stored_in_window(image, size, intensity, path) if intensity else _stored_rgb(image, size)
+
+
+def _read_as_rgb(path: Path, content: bytes | None) -> np.ndarray:
     """For a run on 8-bit RGB. Another image is converted only if that loses no band, and does not turn it black."""
     if is_ordinary(raw := read_raw(path, content)):
         return raw
@@ -44,14 +62,14 @@ def read_as_rgb(path: Path, content: bytes | None) -> np.ndarray:
     return (raw >> 8).astype(np.uint8).repeat(3 // raw.shape[-1], axis=-1)
 
 
-def stored_rgb(rgb: np.ndarray, size: tuple[int, int]) -> Tensor:
+def _stored_rgb(rgb: np.ndarray, size: tuple[int, int]) -> Tensor:
     """(3, h, w) uint8."""
     pixels = np.array(Image.fromarray(rgb).resize(size[::-1], Image.Resampling.BICUBIC))
     return torch.from_numpy(pixels).permute(2, 0, 1)
 
 
-def stored_in_window(raw: np.ndarray, size: tuple[int, int], intensity: Intensity, path: Path) -> Tensor:
-    """(C, h, w) int16, which resolves the window into 15 bits in half the memory of floats. `path` is for messages."""
+def _stored_in_window(raw: np.ndarray, size: tuple[int, int], intensity: Intensity, path: Path) -> Tensor:
+    """(C, h, w) int16, which resolves the window into 15 bits in half the memory of floats."""
     too_narrow = raw.dtype == np.uint8 and max(intensity.high) > 256
     if raw.shape[-1] != intensity.channels or is_ordinary(raw) or too_narrow:
         raise _other_kind(path, kind_of(raw), describe_window(intensity))

@@ -16,12 +16,12 @@ from torch.utils.data import Dataset, TensorDataset, default_collate
 from toolkit.common.errors import InputError
 from toolkit.common.progress_bars import progress_bar
 from toolkit.common.randomness import Noise, derive_seed
-from toolkit.images.files import as_rgb, decode_image, read_header, warn_of_bands
+from toolkit.images.files import read_header
 from toolkit.images.generated import generated_folder, user_cache
 from toolkit.images.intensity import Intensity
 from toolkit.images.raw import read_raw
 from toolkit.images.threads import read_ahead
-from toolkit.pretraining.data.decoding import describe_window, read_as_rgb, stored_in_window, stored_rgb
+from toolkit.pretraining.data.decoding import describe_window, read_pixels, stored_pixels
 from toolkit.pretraining.data.files import NO_LABEL, Files
 from toolkit.pretraining.data.listing import list_data, list_files
 from toolkit.pretraining.data.scan import scan_images
@@ -129,25 +129,14 @@ class Images(Dataset):
         # A shard that cannot be read is no fault of one image, and ends the run.
         path, content = self.files.root / self.files.name(index), self.files.content(index)
         try:
-            if self.intensity:
-                image = read_raw(path, content)
-                pixels = stored_in_window(image, self.stored_size, self.intensity, path)
-            else:
-                image = self._read_rgb(path, content)
-                pixels = stored_rgb(image, self.stored_size)
+            image = read_pixels(path, content, self.intensity, self._strict, warn=self._reader_version > 1)
+            pixels = stored_pixels(image, self.stored_size, self.intensity, path)
         except InputError as error:
             self.faults[index] = str(error)
             if len(self.faults) <= _MAX_NAMED or not self._fits:
                 print(f"warning: {error}", file=sys.stderr)
             return None
         return pixels, torch.tensor(image.shape[1] / image.shape[0])
-
-    def _read_rgb(self, path: Path, content: bytes | None) -> np.ndarray:
-        if self._strict:
-            return read_as_rgb(path, content)
-        if self._reader_version > 1:
-            warn_of_bands(path, content)
-        return as_rgb(decode_image(path, content=content), path)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import numpy as np
 
 from toolkit.common.errors import InputError
 from toolkit.common.progress_bars import if_slow
+from toolkit.images.geotiff import nodata_as_nan
 from toolkit.images.intensity import Intensity, sample_pixels
 from toolkit.images.raw import is_ordinary, read_raw
 from toolkit.images.threads import read_ahead
@@ -72,7 +73,7 @@ def _draw(files: Files) -> list[_Sample]:
             return None
         if is_ordinary(raw):
             return _Sample(name, kind_of(raw), None, raw.size)
-        pixels = sample_pixels(raw, index)
+        pixels = nodata_as_nan(sample_pixels(raw, index), files.root / name, content)
         kept = np.random.default_rng(index).permutation(len(pixels))[: _MAX_VALUES_KEPT // len(chosen) // raw.shape[-1]]
         return _Sample(name, kind_of(raw), pixels[kept], raw.size)
 

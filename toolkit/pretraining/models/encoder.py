@@ -57,7 +57,8 @@ class EncoderSpec:
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "EncoderSpec":
         fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in saved.items()}
-        return EncoderSpec(**fields | {"intensity": Intensity.of_run(saved)})
+        fields["intensity"] = Intensity.of_run(saved)
+        return EncoderSpec(**fields)
 
 
 class Encoder(nn.Module):

@@ -10,7 +10,7 @@ import numpy as np
 
 from toolkit.common.errors import InputError
 from toolkit.images.files import read_rgb
-from toolkit.images.geotiff import read_nodata
+from toolkit.images.geotiff import nodata_as_nan
 from toolkit.images.intensity import Intensity
 from toolkit.images.raw import MAX_CHANNELS, is_ordinary, read_raw
 from toolkit.images.stacks import is_stack, read_stack
@@ -77,11 +77,7 @@ class Reader:
         """(H, W, C) raw pixels of the run's kind, with NaN where the file says that data is missing."""
         pixels = self.read_stored(path)
         self.check_kind(pixels, path)
-        if self.kind != ORDINARY and (nodata := read_nodata(path)) is not None:
-            pixels = pixels.astype(np.float32, copy=False)
-            with np.errstate(over="ignore"):  # the lowest double is a usual mark
-                pixels[pixels == np.float32(nodata)] = np.nan
-        return pixels
+        return pixels if self.kind == ORDINARY else nodata_as_nan(pixels, path)
 
     def check_kind(self, pixels: np.ndarray, path: Path) -> None:
         if (kind := image_kind(pixels)) != self.kind:
@@ -89,7 +85,7 @@ class Reader:
                 f"{path} has {kind} pixels, but the run's training images have {self.kind}. Export it as they were."
             )
 
-    def warn_if_flat(self, pixels: np.ndarray, path: Path) -> None:
+    def warn_if_flat(self, pixels: np.ndarray, path: Path | str) -> None:
         """For an image or a volume in other units than the training data, which the window would blank."""
         if self.intensity:
             axes = tuple(range(pixels.ndim - 1))

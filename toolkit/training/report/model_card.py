@@ -18,7 +18,7 @@ from toolkit.training.settings import flatten
 CARD = "README.md"
 _MAX_CLASSES_NAMED = 200
 _RUN_SETTINGS = ("run.seed", "run.precision", "run.init_from")  # the others say nothing about the weights
-_COMMAND_SETTINGS = ("out", "images", "masks", "split", "weights", "preview_images", "export")
+_COMMAND_SETTINGS = ("out", "images", "masks", "labels", "split", "weights", "preview_images", "export")
 _SECRET = re.compile(r"token|secret|passw|credential|auth|(^|[._])key$", re.IGNORECASE)
 
 

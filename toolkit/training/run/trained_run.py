@@ -142,7 +142,7 @@ def load_run(
 
     @cache
     def predictor() -> Any:
-        assert make_predictor and build_model
+        assert make_predictor is not None
         preferred = best_checkpoint(record.folder) if not best and getattr(cfg, "weights", None) == "best" else None
         chosen = model
         if preferred and read_trained(preferred)[1]["step"] != about["step"]:

@@ -31,7 +31,8 @@ class Converted(NamedTuple):
 def convert(places: Sequence[Place], settings: DataSettings, classes: Classes | None) -> Converted | None:
     """None if the first place has no annotations. With a trained run's `classes`, the masks are encoded for it."""
     reading = Reading(cache_folder(settings) / "annotations")
-    formats, named = [], []
+    formats: list[Format] = []
+    named: list[tuple[str, Annotated]] = []
     for place in places:
         if not (found := sort_by_format(candidate_files(place.labels))):
             if not formats:
@@ -48,8 +49,8 @@ def convert(places: Sequence[Place], settings: DataSettings, classes: Classes | 
         named = [entry for index, entry in enumerate(named) if index >= own or entry[1].split != "val"]
 
     notes = reading.notes
-    if unused := [f"{count:,} {what}" for what, count in reading.unused.items() if count]:
-        notes.append(f"The annotations also hold {', '.join(unused)}, which are not used.")
+    if extras := [f"{count:,} {what}" for what, count in reading.unused.items() if count]:
+        notes.append(f"The annotations also hold {', '.join(extras)}, which are not used.")
     used = list(dict.fromkeys(shape.label for _, annotated in named for shape in annotated.shapes))
     for label in used:
         reading.declare(label)

@@ -27,7 +27,7 @@ _LEAST_POINTS = {"polygon": 3, "oriented_rectangle": 4, "point": 1} | dict.fromk
 
 def read_labelme(files: list[Path], place: Place, finder: ImageFinder, reading: Reading) -> None:
     top = place.labels if place.labels.is_dir() else place.labels.parent
-    found = set()
+    found: set[str] = set()
     for path in files:
         content, split = read_json(path), folder_split(path, top)
         with malformed_refused(path):

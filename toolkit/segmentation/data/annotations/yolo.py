@@ -39,10 +39,11 @@ def read_yolo(files: list[Path], place: Place, finder: ImageFinder, reading: Rea
     if described:
         reading.notes.append(f"{described[0]} describes the data.")
 
-    groups: dict[str | None, list[Path]] = {**splits}
+    groups: dict[str | None, list[Path]] = dict(splits.items())
     for image in [] if splits else finder.images:
         groups.setdefault(folder_split(image, place.images), []).append(image)
-    read, numbers = set(), set()
+    read: set[Path] = set()
+    numbers: set[int] = set()
     for split, images in groups.items():
         label_files = {image: _label_file(image, place, top) for image in images}
         present = {image: path for image, path in label_files.items() if path.is_file()}
@@ -97,8 +98,8 @@ def _stated_splits(path: Path, description: dict[str, Any], reading: Reading) ->
     if Path(description.get("path", ".")).is_absolute():
         stated_top = Path(description["path"])
     for split, keys in SPLITS.items():
-        entries = next((description[key] for key in description if key.lower() in keys), [])
-        images = []
+        entries: str | list[str] = next((description[key] for key in description if key.lower() in keys), [])
+        images: list[Path] = []
         for entry in [entries] if isinstance(entries, str) else entries:
             # Beside the description first: a data set that was moved still states its old path.
             if not (found := _resolve(entry, [path.parent, stated_top])):
