@@ -24,8 +24,6 @@ import toolkit
 from toolkit.images.files import images_below, read_rgb
 from toolkit.segmentation import Classes
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
 MOST_IMAGES, TIMED_IMAGES, TURNS = 200, 8, 3
 ALONE = """
 import importlib.util, json, sys, time

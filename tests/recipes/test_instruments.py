@@ -85,6 +85,16 @@ def test_a_classifier_of_bands_answers_alike_everywhere():
     np.testing.assert_allclose(theirs, run.predict(image).probabilities, atol=1e-3)
 
 
+def test_a_band_marked_as_alpha_is_named_or_kept():
+    Path("data").mkdir()
+    bands = np.random.default_rng(0).integers(0, 256, (16, 16, 4), np.uint8)
+    tifffile.imwrite("data/a.tif", bands)
+    assert "set data.alpha=true" in load().describe() and len(load().train[0].pixels) == 3
+    kept = load(alpha=True)
+    assert "alpha" not in kept.describe()
+    assert np.corrcoef(kept.train[0].pixels[3].ravel(), bands[..., 3].ravel())[0, 1] > 0.999
+
+
 def test_the_mark_of_missing_data_does_not_set_the_window():
     Path("data").mkdir()
     heights = np.linspace(200, 300, 256, dtype=np.float32).reshape(16, 16)

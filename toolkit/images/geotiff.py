@@ -1,6 +1,5 @@
 """The tags with which a TIFF says where on Earth it lies, and which value marks missing data."""
 
-import io
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 import tifffile
 
-from toolkit.images.raw import TIFF_ERRORS, is_tiff
+from toolkit.images.raw import TIFF_ERRORS, is_tiff, open_tiff
 
 # ModelPixelScale, ModelTiepoint, ModelTransformation, the three that hold the GeoKeys, and RPCCoefficient
 _POSITION_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
@@ -18,7 +17,7 @@ _GDAL_NODATA = 42113
 def _tags(path: Path, codes: tuple[int, ...], content: bytes | None = None) -> list[tuple[Any, ...]]:
     """In the form of tifffile's `extratags`. A broken file has none: its reader will say what is wrong."""
     if is_tiff(path, content):
-        with suppress(*TIFF_ERRORS), tifffile.TiffFile(path if content is None else io.BytesIO(content)) as file:
+        with suppress(*TIFF_ERRORS), open_tiff(path, content) as file:
             found = (tag for tag in file.pages.first.tags if tag.code in codes)
             return [
                 (tag.code, tag.dtype, tag.count, tag.value.encode() if isinstance(tag.value, str) else tag.value, True)

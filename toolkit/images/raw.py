@@ -23,6 +23,10 @@ def is_tiff(path: Path, content: bytes | None = None) -> bool:
     return path.suffix.lower() in (".tif", ".tiff") if content is None else content.startswith((b"II", b"MM"))
 
 
+def open_tiff(path: Path, content: bytes | None = None) -> tifffile.TiffFile:
+    return tifffile.TiffFile(path if content is None else io.BytesIO(content))
+
+
 def is_ordinary(pixels: np.ndarray) -> bool:
     """Whether `read_raw` gave what `read_rgb` does."""
     return pixels.dtype == np.uint8 and pixels.shape[-1] == 3
@@ -44,10 +48,10 @@ def equal_series(file: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
     return [series for series in file.series if (series.shape, series.dtype) == (first.shape, first.dtype)]
 
 
-def has_graded_alpha(path: Path) -> bool:
+def has_graded_alpha(path: Path, content: bytes | None = None) -> bool:
     """Whether a TIFF's alpha looks like a measurement. GDAL and tifffile mark any fourth band as alpha by default."""
-    if is_tiff(path):
-        with suppress(*TIFF_ERRORS), tifffile.TiffFile(path) as file:
+    if is_tiff(path, content):
+        with suppress(*TIFF_ERRORS), open_tiff(path, content) as file:
             if has_alpha(page := file.pages.first):
                 band = page.asarray().take(-1, page.axes.index("S"))
                 return bool(((band > band.min()) & (band < band.max())).any())
@@ -68,7 +72,7 @@ def read_raw(path: Path, content: bytes | None = None, alpha: bool = False) -> n
 def _read_bands(path: Path, content: bytes | None, keep_alpha: bool) -> np.ndarray | None:
     """None for an ordinary picture."""
     try:
-        with tifffile.TiffFile(path if content is None else io.BytesIO(content)) as file:
+        with open_tiff(path, content) as file:
             series, page = file.series[0], file.series[0].keyframe
             sizes = dict(zip(series.axes, series.shape, strict=True))
             others = [axis for axis in series.axes if axis not in "YX"]

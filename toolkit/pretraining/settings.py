@@ -39,10 +39,18 @@ class DataSettings(Settings):
     """Size to which images are resized before augmentation; by default their own, up to twice the encoder's input."""
     intensity: Annotated[Literal["auto", "fixed"], Formerly("fixed")] = "auto"
     """Images that are not 8-bit RGB: auto keeps all channels, in a scanned window; fixed converts them to 8-bit RGB."""
+    alpha: bool = False
+    """Keep a TIFF band that is marked as alpha as a channel. Near infrared is often marked so."""
     memory_gb: Adjustable[NonNegativeFloat] = 2
     """A split of up to this many GB is decoded once and kept in memory. A larger one is read from disk at each use."""
     reader_version: ReaderVersion = 2
     """Version of the data reader. 1 is the first release's, which its stored runs keep (docs/formats.md)."""
+
+    @model_validator(mode="after")
+    def _check_alpha(self) -> Self:
+        if self.alpha and self.intensity == "fixed":
+            raise ValueError("data.alpha needs data.intensity=auto")
+        return self
 
 
 class EncoderSettings(Settings):

@@ -35,8 +35,9 @@ def read_pixels(
     path: Path, content: bytes | None, intensity: Intensity | None, strict: bool, warn: bool = True
 ) -> np.ndarray:
     """(H, W, C) for `stored_pixels`. Unless it is `strict`, an 8-bit RGB run converts whatever Pillow opens."""
-    if intensity:
-        return read_raw(path, content)
+    if intensity:  # its number of channels tells whether the run keeps a band that is marked as alpha
+        raw = read_raw(path, content, alpha=True)
+        return raw if raw.shape[-1] == intensity.channels else read_raw(path, content)
     if strict:
         return _read_as_rgb(path, content)
     if warn:

@@ -233,7 +233,7 @@ def load_data(
     if not (auto := settings.intensity == "auto"):
         intensity = None
     elif scan:
-        intensity = scan_images(splits["train"], intensity, listing.notes)
+        intensity = scan_images(splits["train"], intensity, listing.notes, settings.alpha)
     stored_size = settings.stored_size or _choose_stored_size(splits["train"], size, raw=intensity is not None)
     images = {
         name: Images(

@@ -9,7 +9,7 @@ from toolkit.common.errors import InputError
 from toolkit.common.progress_bars import if_slow
 from toolkit.images.geotiff import nodata_as_nan
 from toolkit.images.intensity import Intensity, sample_pixels
-from toolkit.images.raw import is_ordinary, read_raw
+from toolkit.images.raw import has_graded_alpha, is_ordinary, read_raw
 from toolkit.images.threads import read_ahead
 from toolkit.pretraining.data.decoding import describe_window, kind_of
 from toolkit.pretraining.data.files import Files
@@ -25,13 +25,19 @@ class _Sample(NamedTuple):
     kind: str
     pixels: np.ndarray | None  # (N, C); None for 8-bit RGB
     values_read: int
+    lost_band: bool = False
 
 
-def scan_images(files: Files, inherited: Intensity | None, notes: list[str]) -> Intensity | None:
+def scan_images(files: Files, inherited: Intensity | None, notes: list[str], alpha: bool = False) -> Intensity | None:
     """None for 8-bit RGB. The `inherited` window of a pre-trained encoder is kept if it has the images' channels."""
     by_kind: dict[str, list[_Sample]] = defaultdict(list)
-    for sample in _draw(files):
+    for sample in (samples := _draw(files, alpha)):
         by_kind[sample.kind].append(sample)
+    if cut := [sample.name for sample in samples if sample.lost_band]:
+        notes.append(
+            f"The last band of TIFF images such as {cut[0]} is marked as alpha and dropped, but has many values. If it "
+            "is a measurement, as near infrared is, set data.alpha=true."
+        )
     if not by_kind:  # decoding will say why
         return None
     usual, *others = kinds = sorted(by_kind.values(), key=len, reverse=True)
@@ -60,7 +66,7 @@ def scan_images(files: Files, inherited: Intensity | None, notes: list[str]) -> 
     return inherited
 
 
-def _draw(files: Files) -> list[_Sample]:
+def _draw(files: Files, alpha: bool) -> list[_Sample]:
     """Stops early if the first images are all 8-bit RGB, or if the images are large."""
 
     def read(index: int) -> _Sample | None:
@@ -68,14 +74,15 @@ def _draw(files: Files) -> list[_Sample]:
         if name.lower().endswith((".jpg", ".jpeg")):  # known without decoding
             return _Sample(name, kind_of(np.zeros((1, 1, 3), np.uint8)), None, 0)
         try:
-            raw = read_raw(files.root / name, content)
+            raw = read_raw(files.root / name, content, alpha)
         except InputError:
             return None
+        lost_band = not alpha and has_graded_alpha(files.root / name, content)
         if is_ordinary(raw):
-            return _Sample(name, kind_of(raw), None, raw.size)
+            return _Sample(name, kind_of(raw), None, raw.size, lost_band)
         pixels = nodata_as_nan(sample_pixels(raw, index), files.root / name, content)
         kept = np.random.default_rng(index).permutation(len(pixels))[: _MAX_VALUES_KEPT // len(chosen) // raw.shape[-1]]
-        return _Sample(name, kind_of(raw), pixels[kept], raw.size)
+        return _Sample(name, kind_of(raw), pixels[kept], raw.size, lost_band)
 
     chosen = np.random.default_rng(0).choice(len(files), min(len(files), _MAX_IMAGES), replace=False).tolist()
     samples: list[_Sample] = []
