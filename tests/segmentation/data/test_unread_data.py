@@ -16,15 +16,29 @@ LABEL_STUDIO = json.dumps([{"id": 1, "annotations": [{"result": [{"from_name": "
         ("images/0.png", "project-1.json", LABEL_STUDIO, "Label Studio"),
         ("0.png", "via.json", '{"0.png1": {"regions": [{"shape_attributes": {}}]}}', "VIA"),
         ("0.png", "0.xml", "<annotation>\n<object><polygon>", "older XML"),
-        (None, "labelsTr/liver_0.nii.gz", "", "NIfTI"),
     ],
 )
 def test_other_formats_are_named(image, file, text, name):
-    if image:
-        save(f"data/{image}", TINTS[blocks(0)])
+    save(f"data/{image}", TINTS[blocks(0)])
     write(f"data/{file}", text)
     for settings in ({}, {"path": f"data/{file}"}, {"path": None, "images": "data", "masks": f"data/{file}"}):
         with pytest.raises(InputError, match=rf"{file} is .*{name}.*not read yet.*To train on it"):
+            load(**settings)
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("case1/case1_seg.nii.gz", "is a NIfTI volume, but no pair.*masks/"),
+        ("annotations.json", "is empty"),
+        ("annotations.xml", "is empty"),
+    ],
+)
+def test_labels_that_are_misplaced_or_empty_are_named(file, message):
+    save("data/images/0.png", TINTS[blocks(0)])
+    write(f"data/{file}", "")
+    for settings in ({}, {"path": f"data/{file}"}):
+        with pytest.raises(InputError, match=f"{file} {message}"):
             load(**settings)
 
 

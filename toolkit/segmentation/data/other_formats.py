@@ -14,12 +14,6 @@ _FORMATS = (
     (".json", rb'"from_name"\s*:', "Label Studio's own JSON", "export the project as COCO or YOLO, with its images"),
     (".json", rb'"shape_attributes"\s*:', "a project of VIA", "export its annotations as COCO"),
     (".xml", rb"(?s)<annotation>.*<polygon>", "LabelMe's older XML", "import it into CVAT, and export CVAT for images"),
-    (
-        (".nii", ".nii.gz"),
-        rb"",
-        "a NIfTI volume",
-        "save each slice of the scans into images/ and of their labels into masks/, for example with nibabel",
-    ),
 )
 
 
@@ -29,13 +23,26 @@ class NoMasksError(InputError):
 
 def refuse_other_formats(*places: Path) -> None:
     """For files or folders in which no masks were found. Returns if they hold no known format either."""
-    for path in (path for place in places for path in _candidates(place)):
+    paths = [path for place in places for path in _candidates(place)]
+    for path in paths:
         for suffix, pattern, name, advice in _FORMATS:
             if path.name.lower().endswith(suffix) and re.search(pattern, _head(path)):
                 raise NoMasksError(
                     f"{path} is {name}, which is not read yet. To train on it, {advice}. "
                     "If the data has masks too, set data.images and data.masks to their folders."
                 )
+    if volume := next((path for path in paths if path.name.lower().endswith((".nii", ".nii.gz"))), None):
+        raise NoMasksError(
+            f"{volume} is a NIfTI volume, but no pair of a scan and its labels was found. Put the scans into images/ "
+            "and their labels, under the same names, into masks/, and name the folder that holds both. Several scans "
+            "of a case are case_0000.nii.gz, case_0001.nii.gz and so on. Volumes need data.pixels=raw."
+        )
+    if empty := next((path for path in paths if path.suffix in (".json", ".xml") and _is_empty(path)), None):
+        raise NoMasksError(f"There are no masks, and {empty} is empty. If it should hold the labels, export it again.")
+
+
+def _is_empty(path: Path) -> bool:
+    return path.is_file() and not path.stat().st_size
 
 
 def _candidates(place: Path) -> Iterator[Path]:

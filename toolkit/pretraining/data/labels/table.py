@@ -176,7 +176,7 @@ def _label_column(path: Path, titles: list[str], others: list[int], columns: lis
     if len(candidates := titled or repeating or others) == 1:
         return candidates[0]
     if not candidates:
-        raise InputError(f"{path} has no column of classes, only {some(titles)}. Add one.")
+        raise InputError(f"{path} has no column that holds classes among {some(titles)}. Add one, or fill it in.")
     raise InputError(
         f"{path}: the labels could be {some(titles[index] for index in candidates)}. Set data.label_column to the "
         "title or the number of one, as each image has one class."
