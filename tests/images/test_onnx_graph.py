@@ -6,8 +6,9 @@ from PIL import Image
 
 from toolkit.images.intensity import Intensity
 from toolkit.images.onnx_graph import INPUT, Graph, raw_input, resize_like_pillow
+from toolkit.images.resizing import resize_rows_first
 
-SIZES = [(1, 1), (3, 200), (24, 40), (48, 80), (37, 23), (301, 517)]
+SIZES = [(1, 1), (3, 200), (24, 40), (48, 80), (37, 23), (301, 517), (86, 13), (80, 41)]
 
 
 def resizer(kernel, intensity=None):
@@ -26,7 +27,7 @@ def test_eight_bit_images_are_resized_as_pillow_does(kernel):
     resize = resizer(kernel)
     for size in SIZES:
         image = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
-        error = abs(resize(image) - np.array(Image.fromarray(image).resize((40, 24), Image.Resampling[kernel.upper()])))
+        error = abs(resize(image) - resize_rows_first(image, (24, 40), Image.Resampling[kernel.upper()]))
         assert error.max() <= 1 and error.mean() < 0.002, size
 
 

@@ -67,7 +67,7 @@ def raw_input(graph: Graph, intensity: Intensity | None) -> tuple[str, str]:
 def resize_like_pillow(
     graph: Graph, images: str, size: str | Sequence[int], kernel: Literal["bicubic", "lanczos"], eight_bit: bool
 ) -> str:
-    """Antialiased resampling, along x and then along y. Pillow rounds and clips an 8-bit image after each pass."""
+    """Antialiased resampling, as `resize_rows_first`, which rounds and clips an 8-bit image after each pass."""
     for axis in (1, 0):
         old, new = graph("Gather", graph("Shape", images), 2 + axis), graph("Gather", size, axis)
         weights = _resampling_matrix(graph, old, new, kernel)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from toolkit.images.resizing import resize_rows_first
 from toolkit.segmentation.losses import IGNORE
 
 Size = tuple[int, int]
@@ -42,11 +43,9 @@ def resize_image(image: np.ndarray, size: Size) -> np.ndarray:
     if image.shape[:2] == size:
         return image
     if image.dtype == np.float32:
-        planes = (Image.fromarray(plane) for plane in np.moveaxis(image, 2, 0))
-        return np.dstack([np.asarray(plane.resize(size[::-1], Image.Resampling.LANCZOS)) for plane in planes]).clip(
-            0, 1
-        )
-    return np.array(Image.fromarray(image).resize(size[::-1], Image.Resampling.LANCZOS))
+        planes = np.moveaxis(image, 2, 0)
+        return np.dstack([resize_rows_first(plane, size, Image.Resampling.LANCZOS) for plane in planes]).clip(0, 1)
+    return resize_rows_first(image, size, Image.Resampling.LANCZOS)
 
 
 def resize_labels(labels: np.ndarray, size: Size) -> np.ndarray:

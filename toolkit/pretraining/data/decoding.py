@@ -13,6 +13,7 @@ from toolkit.common.errors import InputError
 from toolkit.images.files import as_rgb, decode_image, warn_of_bands
 from toolkit.images.intensity import Intensity
 from toolkit.images.raw import is_ordinary, read_raw
+from toolkit.images.resizing import resize_rows_first
 from toolkit.images.views import INT16_WHITE
 
 _TWELVE_BITS = 4096
@@ -65,8 +66,7 @@ def _read_as_rgb(path: Path, content: bytes | None) -> np.ndarray:
 
 def _stored_rgb(rgb: np.ndarray, size: tuple[int, int]) -> Tensor:
     """(3, h, w) uint8."""
-    pixels = np.array(Image.fromarray(rgb).resize(size[::-1], Image.Resampling.BICUBIC))
-    return torch.from_numpy(pixels).permute(2, 0, 1)
+    return torch.from_numpy(resize_rows_first(rgb, size, Image.Resampling.BICUBIC)).permute(2, 0, 1)
 
 
 def _stored_in_window(raw: np.ndarray, size: tuple[int, int], intensity: Intensity, path: Path) -> Tensor:
