@@ -2,6 +2,7 @@ import functools
 import json
 import multiprocessing.forkserver
 import os
+import re
 import runpy
 import socket
 import subprocess
@@ -136,3 +137,8 @@ def weights(folder, name="model.safetensors"):
 
 def assert_identical(a, b):
     torch.testing.assert_close(a, b, rtol=0, atol=0)
+
+
+def documented(page, index, **names):
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[index], names)
+    return names

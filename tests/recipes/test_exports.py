@@ -11,14 +11,13 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-import timm
 import torch
 from PIL import Image
 from torch import nn
 
 import toolkit
 from tests import tiny
-from tests.helpers import ROOT
+from tests.helpers import ROOT, documented
 from toolkit import InputError, segmentation
 from toolkit.common.results import Results
 from toolkit.images import read_rgb
@@ -43,11 +42,6 @@ def photos():
 
 def onnx_scores(path, image):
     return onnxruntime.InferenceSession(path).run(None, {"images": np.stack([image[::-1], image])})[0][1]
-
-
-def documented(page, index, **names):
-    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[index], names)
-    return names
 
 
 def assert_private(folder):
@@ -156,7 +150,7 @@ def test_a_classifier_answers_alike_everywhere(words):
     usage = re.findall(r"```python\n(.*?)```", Path("RUN/export-timm/README.md").read_text(), re.DOTALL)[0]
     exec(usage.replace("FOLDER", "RUN/export-timm"), names := {})
     assert tuple(names["classes"]) == run.classes
-    transform = documented("deploying.md", 1, timm=timm, image=image)["transform"]
+    transform = documented("deploying.md", 1)["transform"]
     theirs = names["model"](transform(image)[None])[0].softmax(0)
     np.testing.assert_allclose(theirs.detach(), expected.probabilities, atol=1e-4)
     assert_private("RUN/export-timm")
@@ -204,6 +198,12 @@ def test_a_card_has_data_settings_and_scores_and_an_edited_one_stays(capsys):
     assert card.read_text() == "Mine" and "is kept" in capsys.readouterr().out
     tiny.call("byol", "embed", "run.dir=RUN images=data/val/red/0.png")
     np.testing.assert_allclose(run.embed(["data/val/red/0.png"]), np.load("RUN/features.npz")["features"], atol=1e-5)
+
+
+def test_a_card_names_images_that_are_kept_apart_from_their_masks():
+    card = ModelCard(1, {"data.path": None, "data.images": "/lab/photos"}, {}, {})
+    card.write(Results(Path(), "card"), Path("README.md"), "onnx", "task", "")
+    assert "Source: `…/photos`" in Path("README.md").read_text()
 
 
 def test_a_card_holds_no_secret_and_names_stay_text():

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 from recipes import byol, classify, mae, puzzle
-from tests.helpers import assert_identical, weights
+from tests.helpers import assert_identical, documented, weights
 from tests.pretraining.folders import train, verb, write_images
 from tests.pretraining.shards import write_tar
 from toolkit import InputError, Noise, load_run, pretraining
@@ -59,6 +59,7 @@ def test_classify_learns_a_fifth_band_and_predicts_with_its_own_window():
     assert [row["class"] for row in csv.DictReader(Path("a/predictions.csv").read_text().splitlines())] == ["lit"] * 8
 
 
+@pytest.mark.filterwarnings("ignore:Images in")
 def test_a_classifier_of_bands_answers_alike_everywhere():
     write_bands()
     train(classify, "steps=10 run.dir=a")
@@ -79,10 +80,13 @@ def test_a_classifier_of_bands_answers_alike_everywhere():
     card = Path("a/export-timm/README.md").read_text()
     exec(card.partition(".eval()\n")[2].partition("```")[0], {"model": model, "torch": torch})
     assert str(window["high"][4]) in card
-    unit = ((image - np.array(window["low"])) / np.subtract(window["high"], window["low"])).clip(0, 1)
-    standard = torch.tensor((unit - model.pretrained_cfg["mean"]) / model.pretrained_cfg["std"]).float()
-    theirs = model(standard.permute(2, 0, 1)[None])[0].softmax(0).detach()
+    assert not model.pretrained_cfg.get("first_conv")  # or older releases of timm start the stem anew
+    Path("RUN").symlink_to("a")
+    theirs = documented("deploying.md", 2, model=model, image=image)["logits"][0].softmax(0).detach()
     np.testing.assert_allclose(theirs, run.predict(image).probabilities, atol=1e-3)
+    write_bands("brighter", scale=3)
+    train(classify, "data.path=brighter encoder.name=a/export-timm run.dir=b", FROM_A_RUN)
+    assert facts("b")["intensity"] == window
 
 
 def test_a_band_marked_as_alpha_is_named_or_kept():

@@ -2,11 +2,13 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from recipes import segment
 from tests.segmentation.annotated import NAMES, coco, save_images, scene, truth, write_json, write_yolo
-from tests.segmentation.files import write
+from tests.segmentation.files import load, noted, write
+from toolkit import InputError
 from toolkit.training.config.layers import load_config
 
 TINY = "model.kind=upernet model.backbone=test_resnet model.pretrained=false model.width=0.05 batch_size=4"
@@ -34,3 +36,10 @@ def test_from_annotations_to_scores_and_named_masks():
     legend = json.loads(Path("a/predictions/predicted_classes.json").read_text())
     assert [(entry["value"], entry["name"]) for entry in legend] == list(enumerate(NAMES))
     assert (np.array(Image.open("a/predictions/masks/2.png")) == truth(scene(2))).mean() > 0.8
+
+    with pytest.raises(InputError, match=r"holds images with annotations, such as .*result\.json"):
+        verb(segment.predict, "run.dir=a images=data/images out=data")
+    assert not Path("data/masks").exists()
+    save_images("new/images", range(3))
+    verb(segment.predict, "run.dir=a images=new/images out=new")
+    assert noted(load(path="new"), "come from predict")

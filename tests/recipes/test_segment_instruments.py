@@ -44,6 +44,10 @@ def test_a_fifth_band_is_learnt_and_its_mask_keeps_its_place(no_pictures):  # no
     run = load_run("a", segment.build_model)
     for given in ("data/images/5.tif", tifffile.imread("data/images/5.tif")):
         assert np.array_equal(5 * run.predict(given), tifffile.imread("p/masks/5.tif"))
+    gaps = np.where(np.indices(bands.shape)[0] < 20, 65535, bands).astype(np.uint16)
+    tifffile.imwrite("gaps.tif", gaps, **BANDS, extratags=[(42113, "s", 0, "65535", True)])
+    assert np.array_equal(run.predict(np.ma.masked_equal(gaps, 65535)), run.predict("gaps.tif"))
+    assert not np.array_equal(run.predict(gaps), run.predict("gaps.tif"))
 
     tifffile.imwrite("four.tif", bands[..., :4], **BANDS)
     with pytest.raises(InputError, match=r"four.tif has 4 channels .* have 5 channels"):
@@ -112,6 +116,27 @@ def test_an_onnx_segmenter_takes_raw_bands_with_gaps(no_pictures):  # noqa: F811
     verb(segment.predict, "run.dir=a images=data/images/6.tif out=p")
     labels = onnxruntime.InferenceSession("a/export-onnx/model.onnx").run(None, {"images": bands[None]})[0][0].argmax(0)
     assert len(np.unique(labels)) == 3 and (labels == Image.open("p/masks/6.png")).mean() >= 0.999
+
+
+@pytest.mark.slow
+def test_an_onnx_segmenter_says_how_to_turn_a_volume(no_pictures):  # noqa: F811
+    for case in range(7):
+        labels = np.stack([blocks(case + 9 * k) for k in range(4)], 1).astype(np.int16)
+        write_nifti(f"data/images/{case}.nii.gz", 500 * labels)
+        write_nifti(f"data/masks/{case}.nii.gz", labels)
+    train(f"{LEARN} ema_decay=0 data.plane=coronal")
+    verb(segment.export, "run.dir=a")
+    nibabel.load("data/images/6.nii.gz").as_reoriented([[2, -1], [0, 1], [1, -1]]).to_filename("scan.nii")
+    verb(segment.predict, "run.dir=a images=scan.nii out=p")
+    session = onnxruntime.InferenceSession("a/export-onnx/model.onnx")
+    preparation = session.get_modelmeta().custom_metadata_map["preparation"]
+    assert preparation in Path("a/export-onnx/README.md").read_text() and preparation.endswith("axis 1.")
+    voxels, expected = (
+        eval(preparation.split("`")[1], {"nibabel": nibabel, "volume": nibabel.load(path)}).swapaxes(0, 1)
+        for path in ("scan.nii", "p/masks/scan.nii.gz")
+    )
+    labels = session.run(None, {"images": voxels[..., None].astype(np.float32)})[0].argmax(1)
+    assert len(np.unique(labels)) == 3 and (labels == expected).mean() >= 0.999
 
 
 @pytest.mark.parametrize(("own", "channels"), [(3, 1), (3, 6), (5, 5)])

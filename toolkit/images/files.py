@@ -55,8 +55,9 @@ def _opened(path: Path, content: bytes | None = None) -> Iterator[Image.Image]:
 
 def _unread_bands(path: Path, bands: Bands) -> InputError:
     return InputError(
-        f"The image {path} is a TIFF with {bands}, which is not read yet. "
-        "Export three bands as 8-bit RGB, or one as grey, for example with gdal_translate or ImageJ."
+        f"The image {path} is a TIFF with {bands}, but is read as 8-bit RGB here. To keep its bands, start a run with "
+        "data.pixels=raw in segmentation, or data.intensity=auto in pre-training and classification. "
+        "Export three bands as 8-bit RGB, or one as grey, to go on without them."
     )
 
 

@@ -36,6 +36,8 @@ def _pixels(image: Any, intensity: Intensity | None) -> np.ndarray:
     if isinstance(image, Image.Image):
         image = ImageOps.exif_transpose(image)
         pixels = np.array(image) if intensity and image.mode[0] in "IF" else as_rgb(image, Path("given"))
+    elif intensity and isinstance(image, np.ma.MaskedArray):
+        pixels = np.ma.filled(image.astype(np.float32), np.nan)
     else:
         pixels = image.numpy(force=True) if isinstance(image, Tensor) else np.asarray(image)
     shape, channels = pixels.shape, intensity.channels if intensity else 3

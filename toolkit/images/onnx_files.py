@@ -83,14 +83,17 @@ def _strip_origins(graph: Any) -> None:
 
 
 class OnnxFile:
-    """`out` is a folder for model.onnx and its card, or a NAME.onnx, whose card is NAME.md."""
+    """`out` is a folder for model.onnx and its card, or a NAME.onnx, whose card is NAME.md.
 
-    def __init__(self, out: Path, classes: Sequence[str], intensity: Intensity | None) -> None:
+    `preparation` says what a caller must do to an image that the graph cannot. It goes into the metadata and the card.
+    """
+
+    def __init__(self, out: Path, classes: Sequence[str], intensity: Intensity | None, preparation: str = "") -> None:
         named = out.suffix.lower() == ".onnx"
         if not named and out.is_file():
             raise InputError(f"out={out} is a file. Name a folder, or a file that ends in .onnx.")
         self.path, self._card_path = (out, out.with_suffix(".md")) if named else (out / "model.onnx", out / CARD)
-        self._classes, self._intensity = list(classes), intensity
+        self._classes, self._intensity, self._preparation = list(classes), intensity, preparation
         self.channels, self._dtype = (intensity.channels, "float32") if intensity else (3, "uint8")
         self._results = Results(self.path.parent, "ONNX model")
         self._results.check_replaceable(self.path)
@@ -116,7 +119,8 @@ class OnnxFile:
         values = "the instrument's raw values" if self._intensity else "RGB"
         given, returned = (f"({', '.join(map(str, shape))})" for shape in shapes)
         self._ends = {INPUT: f"{self._dtype} {given}, {values}", OUTPUT: f"float32 {returned}, {meaning}"}
-        helper.set_model_props(model, {"classes": json.dumps(self._classes), **self._ends})
+        preparation = {"preparation": self._preparation} if self._preparation else {}
+        helper.set_model_props(model, {"classes": json.dumps(self._classes), **self._ends, **preparation})
         self._content = model.SerializeToString()
         options = runtime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
@@ -137,7 +141,12 @@ class OnnxFile:
         with self._results.writing(self.path) as partial:
             partial.write_bytes(self._content)
         ends = [f"`{name}` is {meaning}." for name, meaning in self._ends.items()]
-        notes = [*ends, "Resizing and standardising are part of the graph.", *remarks, check]
+        notes = [
+            *ends,
+            f"Resizing and standardising are part of the graph. {self._preparation}".strip(),
+            *remarks,
+            check,
+        ]
         usage = _USAGE.format(dtype=self._dtype).replace('"model.onnx"', json.dumps(self.path.name))
         card.write(self._results, self._card_path, "onnx", task, usage, notes, self._classes)
         print("\n".join([f"The model of step {card.step} is in {self.path}", check, *remarks]))

@@ -97,6 +97,8 @@ def timm_weights(encoder: Encoder) -> dict[str, Tensor]:
 def timm_config(encoder: Encoder) -> dict[str, Any]:
     spec, own = encoder.spec, encoder.network.pretrained_cfg
     about = {key: own[key] for key in ("first_conv", "classifier", "fixed_input_size") if key in own}
+    if spec.channels != 3:  # timm 1.0.22 takes a named stem for RGB, fails to adapt it, and starts it anew
+        about.pop("first_conv", None)
     about |= {"input_size": [spec.channels, *spec.size], "mean": spec.mean, "std": spec.std, "num_classes": 0}
     about |= {"interpolation": "bicubic", "crop_pct": 1.0}
     arguments = dict(spec.arguments)

@@ -28,6 +28,8 @@ def export_timm(encoder: Encoder, head: nn.Module, run: Path, out: Path | None, 
     config = timm_config(encoder)
     config.update(num_classes=len(classes), label_names=classes)
     config["pretrained_cfg"]["num_classes"] = len(classes)
+    if encoder.spec.intensity:
+        config["intensity"] = encoder.spec.intensity.to_json()
     theirs = timm.create_model(config["architecture"], num_classes=len(classes), **config["model_args"])
     tensors = _with_head(theirs, timm_weights(encoder), *_affine_map(head, encoder))
     with results.writing(out / "model.safetensors") as partial:

@@ -12,6 +12,7 @@ from toolkit.images.intensity import Intensity
 from toolkit.images.onnx_files import ConversionError, OnnxFile, convert, disagreement
 from toolkit.images.onnx_graph import Graph, raw_input, resize_like_pillow
 from toolkit.segmentation.data.labels.classes import Classes
+from toolkit.segmentation.data.volumes import PLANES
 from toolkit.segmentation.geometry import FILL, MULTIPLE, Size, scaled
 from toolkit.segmentation.inference import Segmenter
 from toolkit.training.report.model_card import ModelCard
@@ -20,6 +21,10 @@ from toolkit.training.report.model_card import ModelCard
 # multiples, so that a backbone of stride 64 is traced with its padding.
 _TRACED_SIZE = 7 * MULTIPLE, 9 * MULTIPLE
 _MIN_AGREEMENT, _TIE = 0.999, 1e-3
+_PREPARATION = (
+    "Give missing data, such as a GeoTIFF's nodata value, as NaN. Turn a NIfTI volume as in training, with "
+    "`nibabel.as_closest_canonical(volume).get_fdata().T[::-1, ::-1, ::-1]`, and take slices along axis {axis}."
+)
 
 
 class _MainOutput(nn.Module):
@@ -35,7 +40,10 @@ def export_onnx(segmenter: Segmenter, run: Path, out: Path | None, best: bool = 
     """Write the `run`'s segmenter into `out`, by default export-onnx/ in the run. Its model moves to the CPU."""
     card = ModelCard.of_run(run, best)
     intensity = Intensity.of_run(card.facts)
-    file = OnnxFile(out or run / "export-onnx", Classes.from_json(card.facts["classes"]).names, intensity)
+    names, preparation = Classes.from_json(card.facts["classes"]).names, ""
+    if intensity:
+        preparation = _PREPARATION.format(axis=PLANES.index(card.settings.get("data.plane", "axial")))
+    file = OnnxFile(out or run / "export-onnx", names, intensity, preparation)
     plan, remarks = segmenter.plan, []
     if plan.tta:
         raise InputError("An ONNX export has no test-time augmentation. Set predict.tta=false.")

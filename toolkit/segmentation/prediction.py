@@ -18,6 +18,8 @@ from toolkit.images.files import IMAGE_SUFFIXES, image_suffixes, images_below, w
 from toolkit.images.nifti import without_suffix
 from toolkit.images.threads import read_ahead
 from toolkit.segmentation.cases import Case, find_cases
+from toolkit.segmentation.data.annotations.formats import candidate_files, sort_by_format
+from toolkit.segmentation.data.folders import IMAGE_FOLDERS, LEGEND, child
 from toolkit.segmentation.data.labels.classes import Classes, show_value
 from toolkit.segmentation.data.layouts import volume_suffixes
 from toolkit.segmentation.data.reader import Reader
@@ -26,7 +28,6 @@ from toolkit.segmentation.figures import overlay
 from toolkit.segmentation.inference import Segmenter
 from toolkit.segmentation.settings import DataSettings
 
-_LEGEND = "predicted_classes.json"  # also marks a folder of results
 _PRODUCTS = ("masks", "overlays")
 
 
@@ -43,7 +44,7 @@ def find_images(paths: Sequence[Path], setting: str, data: DataSettings | None =
         if not path.exists():
             raise InputError(f"{setting}: {path} does not exist. Name an image or a folder of images.")
         if path.is_dir():
-            results = [legend.parent / product for legend in path.glob(f"**/{_LEGEND}") for product in _PRODUCTS]
+            results = [legend.parent / product for legend in path.glob(f"**/{LEGEND}") for product in _PRODUCTS]
             files = [file for file in images_below(path, suffixes) if not any(map(file.is_relative_to, results))]
         else:
             files = [path]
@@ -91,7 +92,7 @@ def save_predictions(
     The mask of a GeoTIFF, a TIFF stack or a NIfTI volume has that format.
     `inputs` are further files that must stay, such as earlier predictions that have become training masks.
     """
-    results = Results(out, "masks", itertools.chain(images.values(), inputs) if (out / _LEGEND).exists() else ())
+    results = Results(out, "masks", itertools.chain(images.values(), inputs) if (out / LEGEND).exists() else ())
 
     cases = find_cases(images, segmenter.reader)
 
@@ -145,8 +146,14 @@ def _claim(results: Results, classes: Classes, paths: Sequence[Path]) -> None:
     if out.suffix.lower() in IMAGE_SUFFIXES:
         raise InputError(f"out={out} is the name of a picture, but predict writes a folder. Name a folder.")
     for folder in (out / product for product in _PRODUCTS):
-        if folder.is_dir() and any(folder.iterdir()) and not (out / _LEGEND).exists():
+        if folder.is_dir() and any(folder.iterdir()) and not (out / LEGEND).exists():
             raise InputError(f"{folder} holds files that predict did not write, and might overwrite. Set another out.")
+    becomes_layout = out.is_dir() and not (out / LEGEND).exists() and child(out, IMAGE_FOLDERS)
+    if becomes_layout and (found := sort_by_format(candidate_files(out))):
+        raise InputError(
+            f"{out} holds images with annotations, such as {found[0][1][0]}. Training and evaluate would take "
+            "predicted masks beside them for the truth. Set another out."
+        )
     legend = [
         {
             "name": name,
@@ -155,8 +162,8 @@ def _claim(results: Results, classes: Classes, paths: Sequence[Path]) -> None:
         }
         for name, value, color in zip(classes.names, classes.values, classes.colors, strict=True)
     ]
-    if not (out / _LEGEND).exists():
-        results.write_json(out / _LEGEND, legend)
-    elif read_text(out / _LEGEND).split() != json.dumps(legend, indent=2).split():
+    if not (out / LEGEND).exists():
+        results.write_json(out / LEGEND, legend)
+    elif read_text(out / LEGEND).split() != json.dumps(legend, indent=2).split():
         raise InputError(f"{out} holds masks of other classes. Set another out.")
     results.check(*paths)

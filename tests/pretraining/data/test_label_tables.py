@@ -81,6 +81,14 @@ def test_refusals(text, message):
         read(text)
 
 
+def test_blanks_and_measurements_as_classes_are_noted():
+    assert "NA counts as a class" in read("001.png,cat\n002.png,NA")[1]
+    images = [f"{index}.png" for index in range(12)]
+    for classes, noted in ((12, True), (3, False)):
+        text = "".join(f"{name},{index % classes}.5\n" for index, name in enumerate(images))
+        assert ("measurements" in read(text, images)[1]) == noted
+
+
 def test_a_name_that_fits_two_images_is_refused():
     with pytest.raises(InputError, match=r"could be a/1\.png, b/1\.png"):
         read("1.png,cat", ["a/1.png", "b/1.png"])

@@ -65,6 +65,29 @@ def test_missing_data_and_validation_images_do_not_set_the_window():
     assert np.isfinite(samples[0][0]).all()
 
 
+@pytest.mark.parametrize("as_stack", [False, True])
+def test_missing_data_in_channel_files_and_stacks_does_not_set_the_window(as_stack):
+    band = np.linspace(800, 2400, 32 * 32).astype(np.int16).reshape(SIZE)
+    band[10:14] = -9999
+    labels, tags = grey(blocks(0, size=SIZE)), [(42113, "s", 0, "-9999", True)]
+    for folder in ("imagesTr", "labelsTr"):
+        Path("data", folder).mkdir(parents=True)
+    for name in ["a"] if as_stack else ["a_0000", "a_0001"]:
+        tifffile.imwrite(f"data/imagesTr/{name}.tif", np.stack([band] * 2) if as_stack else band, extratags=tags)
+    tifffile.imwrite("data/labelsTr/a.tif", np.stack([labels] * 2) if as_stack else labels)
+    data, samples = load_raw()
+    np.testing.assert_allclose(data.reader.intensity.low, 800, atol=10)
+    assert np.isfinite(samples[0][0]).all()
+
+
+def test_a_negative_mark_in_a_mask_gets_its_own_advice():
+    save("data/images/a.png", grey(blocks(0, size=SIZE)))
+    Path("data/masks").mkdir()
+    tifffile.imwrite("data/masks/a.tif", np.where(blocks(0, size=SIZE), 1, -9999).astype(np.int16))
+    with pytest.raises(InputError, match=r"holds -9999.*marks missing data"):
+        load_raw()
+
+
 def test_pictures_and_earlier_runs_keep_their_facts_and_scaling():
     write_pairs()
     assert load_raw()[0].facts == load(val_fraction=0).facts

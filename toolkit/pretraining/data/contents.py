@@ -46,7 +46,7 @@ def find_contents(path: Path, setting: str, suffixes: tuple[str, ...], preferred
     if not (found := {kind: names for kind, names in found.items() if names}):
         raise InputError(
             f"{setting}: {path} holds no images. They end in {', '.join(suffixes)}, "
-            f"or lie in shards that end in {', '.join(SHARD_SUFFIXES)}."
+            f"or lie in shards that end in {', '.join(SHARD_SUFFIXES)}. Only segment.py reads NIfTI volumes."
         )
     chosen = preferred if preferred in found else next(iter(found))
     if chosen != "images":

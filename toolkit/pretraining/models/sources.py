@@ -13,6 +13,7 @@ from torch import Tensor
 
 from toolkit.common.errors import InputError, did_you_mean
 from toolkit.common.text import read_json
+from toolkit.images.intensity import Intensity
 from toolkit.pretraining.models.encoder import EncoderSpec
 from toolkit.pretraining.models.published import published_spec, published_weights
 from toolkit.pretraining.models.resizing import resize_weights
@@ -143,6 +144,7 @@ def _from_files(place: str, pretrained: bool) -> Source:
             size = about["input_size"][1], about["input_size"][2]
             arguments |= {"img_size": list(size)} if about.get("fixed_input_size") else {}
             spec = EncoderSpec(config["architecture"], arguments, size, tuple(about["mean"]), tuple(about["std"]))
+            spec = replace(spec, intensity=Intensity.of_run(config))
             heads = about.get("classifier") or ()
             unused = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
             tensors = _read_tensors(place) if pretrained else {}

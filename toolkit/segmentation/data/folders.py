@@ -5,6 +5,7 @@ from pathlib import Path
 
 from toolkit.common.errors import InputError
 
+LEGEND = "predicted_classes.json"  # marks a folder of predict's results
 SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "img_dir", "leftimg8bit", "jpegimages")
 MASK_FOLDERS = ("masks", "mask", "labels", "label", "annotations", "ann_dir", "gt", "gtfine", "segmentationclass")

@@ -7,7 +7,7 @@ from toolkit.images.files import image_suffixes, walk_images
 from toolkit.images.nifti import NIFTI_SUFFIXES, without_suffix
 from toolkit.segmentation.data.annotations.layout import annotated_layout, read_places
 from toolkit.segmentation.data.annotations.model import Place
-from toolkit.segmentation.data.folders import IMAGE_FOLDERS, MASK_FOLDERS, SPLITS, child, subfolders
+from toolkit.segmentation.data.folders import IMAGE_FOLDERS, LEGEND, MASK_FOLDERS, SPLITS, child, subfolders
 from toolkit.segmentation.data.labels.classes import Classes
 from toolkit.segmentation.data.labels.label_maps import find_label_maps
 from toolkit.segmentation.data.other_formats import NoMasksError, refuse_other_formats
@@ -54,6 +54,11 @@ def _layout_of_masks(settings: DataSettings, root: Path | None) -> Layout:
     if settings.reader_version > 1:
         if settings.masks and not settings.val_masks and (lists := find_lists(settings.masks.parent)):
             layout.notes.append(f"The splits in {some(lists)} are not used. To use them, set data.path alone.")
+        if predicted := [masks for _, masks in folders.values() if (masks.parent / LEGEND).exists()]:
+            layout.notes.append(
+                f"The masks in {some(predicted)} come from predict. Unless they were corrected since, scores measure "
+                "the agreement with that model, and not with the truth."
+            )
         # The first split gives the default input size.
         layout.splits = {split: layout.splits[split] for split in SPLITS if split in layout.splits}
         homes = [home for _, masks in folders.values() for home in _side_file_folders(masks, root)]

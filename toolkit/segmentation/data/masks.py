@@ -54,10 +54,12 @@ def read_runs(path: Path) -> Runs:
     starts = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1])
     stored = flat[starts]
     if storage == "16-bit" and not (valid := (stored >= 0) & (stored < 2**16) & (stored == stored.round())).all():
-        raise InputError(
-            f"{path} holds {stored[~valid][0]}, but labels are whole numbers from 0 to 65535. Convert it to one such "
-            "number for each class, not for each instance."
+        advice = (
+            "Convert it to one such number for each class, not for each instance."
+            if (odd := stored[~valid][0]) > 0
+            else "If that marks missing data, write it as 255, as gdalwarp -dstnodata 255 does: see data.ignore_index."
         )
+        raise InputError(f"{path} holds {odd}, but labels are whole numbers from 0 to 65535. {advice}")
 
     values = colors = stored.astype(np.int64)
     if storage == "palette":

@@ -82,7 +82,7 @@ class Reader:
     def check_kind(self, pixels: np.ndarray, path: Path) -> None:
         if (kind := image_kind(pixels)) != self.kind:
             raise InputError(
-                f"{path} has {kind} pixels, but the run's training images have {self.kind}. Export it as they were."
+                f"{path} has {kind}, but the run's training images have {self.kind}. Export it as they were."
             )
 
     def warn_if_flat(self, pixels: np.ndarray, path: Path | str) -> None:

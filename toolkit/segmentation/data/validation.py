@@ -64,7 +64,9 @@ def settle_validation(
         )
     if layout.held_out_here and "val" in layout.splits and not settings.val_names:
         unit = "volumes" if is_volume(layout.splits["val"][0].image, Reader.of(settings)) else "images"
+        count = len(layout.splits["val"])
+        held = f"{count:,} random {unit} are" if count > 1 else f"1 random {unit[:-1]} is"
         layout.notes.append(
-            f"{len(layout.splits['val']):,} random {unit} are held out for validation. If neighbouring {unit} look "
-            "alike, that flatters the scores: hold out whole groups with data.val_names."
+            f"{held} held out for validation. If neighbouring {unit} look alike, that flatters the scores: "
+            "hold out whole groups with data.val_names."
         )

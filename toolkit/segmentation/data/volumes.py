@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from toolkit.common.errors import InputError
+from toolkit.images.geotiff import nodata_as_nan
 from toolkit.images.nifti import Grid, is_nifti, read_nifti
 from toolkit.images.stacks import is_stack, read_stack
 from toolkit.segmentation.data.reader import Reader
@@ -42,7 +43,9 @@ def read_volume(files: Sequence[Path], reader: Reader) -> Volume:
         _check_match(files[0], voxels, path, part)
     if len(parts) > 1:
         greys = [part[..., :1] if part.dtype == np.uint8 and (part == part[..., :1]).all() else part for part in parts]
-        voxels = np.concatenate(greys, axis=3)
+        voxels = np.concatenate(list(map(nodata_as_nan, greys, files)), axis=3)
+    elif voxels.dtype != np.uint8:
+        voxels = nodata_as_nan(voxels, files[0])
     if voxels.dtype == np.uint8 and (grid or len(parts) > 1):
         voxels = voxels.astype(np.int16)  # measurements, however narrow their type, and not colours
     elif voxels.dtype == np.uint8 and voxels.shape[3] == 1:
@@ -59,8 +62,8 @@ def read_labels(path: Path, volume: Volume, image: Path, reader: Reader) -> np.n
     """The slices of the mask of `volume`: (N, H, W) unsigned numbers, or (N, H, W, 3) colours."""
     if not (is_nifti(path) or is_stack(path)):
         raise InputError(
-            f"{image} has {len(volume.slices)} slices, but its mask {path} is one picture. Give it a mask with as "
-            "many, or set data.pages=channels if a TIFF's pages are the channels of one image."
+            f"{image} has {len(volume.slices)} slices, but its labels are for one picture. If a TIFF's pages are the "
+            "channels of one image, set data.pages=channels. Otherwise give it a mask with as many slices."
         )
     values, _ = _read(path, reader, volume.grid, volume.notes)
     _check_match(image, volume.voxels, path, values)

@@ -104,8 +104,8 @@ def _stem_options(name: str, about: dict[str, Any], intensity: Intensity | None,
         return {"in_chans": wanted} if intensity or own != 3 else {}
     if own != wanted:
         raise InputError(
-            f"model.backbone: {name} was trained on {own} channels, but the images have {wanted}. Only an RGB stem "
-            "can be adapted, so choose another backbone."
+            f"model.backbone: {name} was trained on {own} channel{'s' * (own > 1)}, but the images have {wanted}. Only "
+            "an RGB stem can be adapted, so choose another backbone."
         )
     # timm would take these weights for RGB, fail to adapt them, and start the stem anew.
     return {"in_chans": own, "pretrained_cfg_overlay": {"first_conv": None}}
@@ -115,6 +115,8 @@ def _source(name: str) -> str:
     if ":" in name or timm.is_model(name):
         return name
     if (folder := Path(name).expanduser()).is_dir():
+        if (folder / "checkpoints").is_dir() and not (folder / "config.json").exists():
+            raise InputError(f"model.backbone: {name} is a run. Run its recipe's export, and name {folder / 'export'}.")
         return f"local-dir:{folder}"
     raise InputError(
         f"model.backbone: {name} is neither a timm model nor a folder.{did_you_mean(name, timm.list_models())} "

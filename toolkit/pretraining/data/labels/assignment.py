@@ -59,7 +59,7 @@ def assign_labels(
         names = " or ".join(path.name for path in tables)
         notes.append(f"{len(unlisted):,} images are not in {names}, so they have no label: {some(unlisted)}")
     values = {label: _value(label) for label in {row.label for _, row in listed.values()}}
-    notes += _near_duplicates(sorted(values))
+    notes += _near_duplicates(sorted(values)) + _doubtful_classes(sorted(values), len(listed))
     labels: list[Label] = [None] * len(images)
     splits = list(own_splits)
     for index, (_, row) in listed.items():
@@ -92,3 +92,15 @@ def _near_duplicates(labels: list[str]) -> list[str]:
         alike[label.casefold()].append(label)
     groups = [" and ".join(group) for group in alike.values() if len(group) > 1]
     return [f"These count as different classes: {some(groups)}"] if groups else []
+
+
+def _doubtful_classes(labels: list[str], images: int) -> list[str]:
+    notes = []
+    if blanks := [label for label in labels if label.casefold() in ("na", "n/a", "#n/a", "nan", "null")]:
+        notes.append(f"{some(blanks)} counts as a class. For an image without one, leave the cell empty.")
+    if len(labels) > max(images / 2, 10):
+        notes.append(
+            f"{images:,} images have {len(labels):,} classes, such as {some(labels)}. If those are measurements or "
+            "ids, choose another column with data.label_column."
+        )
+    return notes
