@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -10,11 +11,14 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from recipes import template
 from tests.helpers import forked, has_logged, summary, wait_until
 from toolkit import InputError
+from toolkit.commands.ranks import Ranks
 from toolkit.common import locks
+from toolkit.training.step.loading.workers import loader_options
 
 
 def train():
@@ -85,3 +89,23 @@ def test_a_run_that_was_succeeded_ends_without_writing():
         Path("a/.owner").write_text(json.dumps(json.loads(Path("a/.owner").read_text()) | {"host": "node17"}))
         assert ranks.wait(60) == [2] and "on node17 has taken over" in log.read_text()
     assert summary("a")["status"] == "running" and not Path("a/checkpoints").exists()
+
+
+def die_before_the_worker_starts():
+    def work():
+        wait_until(lambda: os.getppid() != rank)
+        loader_options(1, torch.device("cpu"))["worker_init_fn"](0)
+        time.sleep(10)
+
+    rank, _lock = os.getpid(), locks.FolderLock(Path("a"))
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.Process(target=work).start()
+    Path("started").touch()
+    os._exit(0)
+
+
+def test_a_worker_that_starts_as_an_orphan_frees_the_lock():
+    Path("a").mkdir()
+    with Ranks(die_before_the_worker_starts, 1, Path("log"), "forkserver"):
+        wait_until(Path("started").exists)
+    locks.FolderLock(Path("a")).release()

@@ -185,7 +185,9 @@ def _outlive_launcher_signals() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
         return
-    parent = os.getppid()
+    # The rank may have been killed since it forked, and getppid would then name the process that adopted this one.
+    rank = multiprocessing.parent_process()
+    parent = rank.pid if rank and multiprocessing.get_start_method() != "forkserver" else os.getppid()
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 
     def exit_with_the_parent_or_when_it_asks() -> None:
