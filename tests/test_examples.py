@@ -78,7 +78,7 @@ def test_the_shards_are_learnt_on_two_processes_with_workers(start):
 def test_they_pass_the_check(name, cause):
     rows = check(ROOT / f"examples/{name}.py", *INPUTS[name]().split(), "steps=4")
     assert rows.pop(MICROBATCHES)[1].count(cause) == 1
-    assert [verdict for verdict, _ in rows.values()] == ["ok"] * 8, rows
+    assert [verdict for verdict, _ in rows.values()] == ["ok"] * (7 + (name == "lora")), rows  # and its adapter
 
 
 @pytest.mark.parametrize("name", INPUTS)

@@ -53,7 +53,7 @@ def test_the_new_recipe_notebook_and_the_file_that_it_ends_with(monkeypatch):
     assert summary("runs/painter")["metrics"]["val_psnr"] > 18 and "data:image/" in pages[0]
     Path("painter.py").write_text("\n\n".join(cell.source for cell in cells[:3]))
     monkeypatch.setenv("PYTHONHASHSEED", "0")
-    assert fork("toolkit/__main__.py", "check", "painter.py").endswith("7 ok\n")
+    assert fork("toolkit/__main__.py", "check", "painter.py").endswith("8 ok\n")
 
 
 class Kernel:

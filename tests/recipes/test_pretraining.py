@@ -222,7 +222,7 @@ def test_prompt_tuning_leaves_the_encoder_alone_and_exports_prompts_only(recipe)
     moved = {name for name in tuned if not tuned[name].equal(earlier[name])}
     assert moved == {name for name in tuned if name.startswith("decoder.")} | {"encoder.prompts"}
     verb(recipe, "export", "run.dir=a out=prompts")
-    assert sorted(path.name for path in Path("prompts").glob("[!.]*")) == ["config.json", "prompts.safetensors"]
+    assert {path.name for path in Path("prompts").glob("[!.]*")} == {"README.md", "config.json", "prompts.safetensors"}
 
     for mode, changing in {"linear": (), "prompts": ("encoder.prompts",), "full": ("encoder.",)}.items():
         trained = train(classify, f"steps=2 encoder.name=prompts mode={mode}", FROM_A_RUN).state_dict()

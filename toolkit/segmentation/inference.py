@@ -117,9 +117,11 @@ class Segmenter:
     def in_one_pass_on_cpu(self) -> Self:
         """A copy whose window, if it has one, holds any image. The model is shared, so this one moves too."""
         self._model, self.device = self._model.cpu(), torch.device("cpu")
-        other = copy.copy(self)
-        other._window = self._window and (2**30, 2**30)
-        return other
+        return copy.copy(self)._widen_window()
+
+    def _widen_window(self) -> Self:
+        self._window = self._window and (2**30, 2**30)
+        return self
 
 
 def _windows_along(length: int, window: int, overlap: float, device: torch.device) -> tuple[list[int], Tensor]:

@@ -51,7 +51,7 @@ def scan(pairs: Sequence[Pair], settings: DataSettings, notes: list[str]) -> dic
             + (
                 " from a colour PNG, so save those as TIFF. "
                 if reader.settings
-                else ", so stretch images to the full range. "
+                else ", so stretch images from a 10- or 12-bit sensor to the full range, or set data.pixels=raw. "
             )
             + "Or are images and masks swapped?"
         )
