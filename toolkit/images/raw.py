@@ -19,10 +19,6 @@ _ALPHAS = tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA
 _DIRECT = tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB
 
 
-class _UnmarkedPagesError(ValueError):
-    pass
-
-
 def is_tiff(path: Path, content: bytes | None = None) -> bool:
     return path.suffix.lower() in (".tif", ".tiff") if content is None else content.startswith((b"II", b"MM"))
 
@@ -36,13 +32,13 @@ def is_ordinary(pixels: np.ndarray) -> bool:
     return pixels.dtype == np.uint8 and pixels.shape[-1] == 3
 
 
+def count_channels(channels: int) -> str:
+    return f"{channels} channel{'s' * (channels > 1)}"
+
+
 def unreadable_tiff(path: Path, error: Exception) -> InputError:
     lacks_codec = isinstance(error, ImportError) or "'imagecodecs' package" in str(error)
     advice = "Run: pip install imagecodecs" if lacks_codec else "Replace it, or remove it from the data."
-    if isinstance(error, _UnmarkedPagesError):
-        advice = (
-            'Save (C, H, W) channels with tifffile.imwrite(..., photometric="minisblack", planarconfig="separate").'
-        )
     return InputError(f"Cannot read the image {path}: {error}. {advice}")
 
 
@@ -85,7 +81,10 @@ def _read_bands(path: Path, content: bytes | None, keep_alpha: bool) -> np.ndarr
             sizes = dict(zip(series.axes, series.shape, strict=True))
             others = [axis for axis in series.axes if axis not in "YX"]
             if (pages := len(equal_series(file)) * math.prod(sizes[axis] for axis in others if axis not in "CS")) > 1:
-                raise _UnmarkedPagesError(f"it is a stack of {pages} pages that are not marked as channels")
+                raise InputError(
+                    f"Cannot read the image {path}: it is a stack of {pages} pages that are not marked as channels. "
+                    'Save (C, H, W) with tifffile.imwrite(..., photometric="minisblack", planarconfig="separate").'
+                )
             channels = math.prod(sizes[axis] for axis in others)
             alpha = not keep_alpha and len(others) == 1 and has_alpha(page)
             usual = page.bitspersample <= 8 and channels - alpha in (1, 3) and "C" not in others
@@ -101,6 +100,8 @@ def _read_bands(path: Path, content: bytes | None, keep_alpha: bool) -> np.ndarr
                 raise ValueError("it holds complex numbers")
     except FileNotFoundError:
         return None
+    except InputError:
+        raise
     except TIFF_ERRORS as error:
         if str(error).startswith("not a TIFF file"):  # Pillow goes by the content, whatever the name
             return None

@@ -12,7 +12,7 @@ from torch import Tensor
 from toolkit.common.errors import InputError
 from toolkit.images.files import as_rgb, decode_image, warn_of_bands
 from toolkit.images.intensity import Intensity
-from toolkit.images.raw import is_ordinary, read_raw
+from toolkit.images.raw import count_channels, is_ordinary, read_raw
 from toolkit.images.resizing import resize_rows_first
 from toolkit.images.views import INT16_WHITE
 
@@ -26,10 +26,6 @@ def kind_of(raw: np.ndarray) -> str:
         return "8-bit grey or RGB"
     values = "float" if raw.dtype.kind == "f" else f"{8 * raw.itemsize}-bit"
     return f"{values} with {count_channels(raw.shape[-1])}"
-
-
-def count_channels(channels: int) -> str:
-    return f"{channels} channel{'s' * (channels > 1)}"
 
 
 def read_pixels(

@@ -12,7 +12,7 @@ from toolkit.common.errors import InputError
 from toolkit.images.files import read_rgb
 from toolkit.images.geotiff import nodata_as_nan
 from toolkit.images.intensity import Intensity
-from toolkit.images.raw import MAX_CHANNELS, is_ordinary, read_raw
+from toolkit.images.raw import MAX_CHANNELS, count_channels, is_ordinary, read_raw
 from toolkit.images.stacks import is_stack, read_stack
 from toolkit.segmentation.settings import DataSettings, InstrumentDataSettings
 
@@ -25,8 +25,7 @@ def image_kind(pixels: np.ndarray) -> str:
     """What all of a run's images share. Wider types may mix, as they hold measurements and not shares of white."""
     if is_ordinary(pixels):
         return ORDINARY
-    channels = pixels.shape[-1]
-    return f"{channels} channel{'s' * (channels > 1)} of {'8' if pixels.dtype == np.uint8 else 'over 8'} bits"
+    return f"{count_channels(pixels.shape[-1])} of {'8' if pixels.dtype == np.uint8 else 'over 8'} bits"
 
 
 @dataclass(frozen=True)

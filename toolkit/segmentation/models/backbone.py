@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from toolkit.common.errors import InputError, did_you_mean
 from toolkit.images.intensity import Intensity
+from toolkit.images.raw import count_channels
 from toolkit.segmentation.models.deterministic import DeterministicResizing
 from toolkit.segmentation.models.layers import Standardize, resize
+from toolkit.training.checkpoints.store import list_checkpoints
 
 
 class Backbone(nn.Module):
@@ -104,7 +106,7 @@ def _stem_options(name: str, about: dict[str, Any], intensity: Intensity | None,
         return {"in_chans": wanted} if intensity or own != 3 else {}
     if own != wanted:
         raise InputError(
-            f"model.backbone: {name} was trained on {own} channel{'s' * (own > 1)}, but the images have {wanted}. Only "
+            f"model.backbone: {name} was trained on {count_channels(own)}, but the images have {wanted}. Only "
             "an RGB stem can be adapted, so choose another backbone."
         )
     # timm would take these weights for RGB, fail to adapt them, and start the stem anew.
@@ -115,7 +117,7 @@ def _source(name: str) -> str:
     if ":" in name or timm.is_model(name):
         return name
     if (folder := Path(name).expanduser()).is_dir():
-        if (folder / "checkpoints").is_dir() and not (folder / "config.json").exists():
+        if list_checkpoints(folder) and not (folder / "config.json").exists():
             raise InputError(f"model.backbone: {name} is a run. Run its recipe's export, and name {folder / 'export'}.")
         return f"local-dir:{folder}"
     raise InputError(
