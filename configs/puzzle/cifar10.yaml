@@ -3,7 +3,7 @@ epochs: 20
 batch_size: 32
 encoder: {name: mini_vit}
 decoder: {depth: 1}  # a deeper one fills the gaps from the hints, and needs less of the encoder
-curriculum: {ratio: 0.6}  # only while most tiles are fixed can a small encoder tell which are not
+curriculum: {ratio: 0.6}  # while most tiles are fixed, the encoder can tell which are not
 view: {crop_area: 0.5, flip_vertical: 0}
 optimizer: {lr: 8e-3, warmup_fraction: 0.05}
 eval_every: 2000
