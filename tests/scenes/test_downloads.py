@@ -9,6 +9,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
+from tests.scenes.test_preparing import tiny_depth_model
 from toolkit import InputError
 from toolkit.scenes.preparing.networks import Network
 
@@ -37,7 +38,7 @@ def hub(monkeypatch):
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", "hub")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's retries
+    monkeypatch.setattr(time, "sleep", lambda seconds: pytest.fail("the client retries"))
     yield server
     server.shutdown()
     server.server_close()
@@ -47,6 +48,13 @@ def failure(name):
     with pytest.raises(InputError) as raised:
         Network("depth", name, torch.device("cpu"))
     return str(raised.value)
+
+
+def test_a_downloaded_model_loads_while_the_hub_fails(hub):
+    tiny_depth_model(f"hub/models--owner--503/snapshots/{40 * 'a'}")
+    Path("hub/models--owner--503/refs").mkdir()
+    Path("hub/models--owner--503/refs/main").write_text(40 * "a")
+    assert Network("depth", "owner/503", torch.device("cpu")).gives_disparity
 
 
 def test_each_cause_is_named(hub, monkeypatch):

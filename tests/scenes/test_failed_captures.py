@@ -16,6 +16,7 @@ from toolkit import InputError
 from toolkit.images.video import write_video
 from toolkit.scenes import PrepareSettings, SceneSettings, load_scene, preparing
 from toolkit.scenes.preparing import prepare_scene
+from toolkit.scenes.preparing.names import file_stems
 
 TEXTURE = np.uint8(255 * ndimage.zoom(np.random.default_rng(0).random((16, 64, 3)), (8, 8, 1), order=1))
 
@@ -62,7 +63,33 @@ def test_a_videos_unplaced_frames_are_named_by_their_times_whenever_the_scene_is
     colmap_places(monkeypatch, 14)
     write_video(Path("walk.mp4"), traced(), fps=2)
     prepare("walk.mp4")
-    assert "could not place 0:07.0, 0:07.5." in load_scene("out").warnings[0]
+    assert "could not place 000014 at 0:07.0, 000015 at 0:07.5." in load_scene("out").warnings[0]
+
+
+def test_photos_keep_their_names_and_maps_named_like_them_are_found(monkeypatch):
+    colmap_places(monkeypatch, 15)
+    save(traced()[:8], "trip/day 1")
+    save(traced()[8:], "trip/day 2")
+    scene = prepare("trip")
+    assert [frame.name for frame in scene.frames[7:9]] == ["day 1-IMG_77", "day 2-IMG_70"]
+    assert "could not place day 2/IMG_77.png." in scene.warnings[0]
+    Path("out/labels").mkdir()
+    np.save("out/labels/day 2-IMG_70.npy", np.full(ball.SIZE, 7))
+    frames = load_scene(SceneSettings(path="out", maps="labels")).frames
+    assert [frame.load().extra["labels"].max() for frame in frames[7:10]] == [-1, 7, -1]
+
+
+@pytest.mark.parametrize(
+    ("names", "stems"),
+    [
+        (["a/IMG 1", "b/写真.2"], ["IMG 1", "写真.2"]),
+        (["/x/a/1", "/x/b/1", "/x/2"], ["a-1", "b-1", "2"]),
+        (["x/a", "x/A", "x/a-2", "x/\xe9", "x/e\u0301"], ["a", "A-3", "a-2", "\xe9", "e\u0301-2"]),
+        ([".a", "1:2", "1?2", "\udce9", 150 * "\xe9"], ["_a", "1_2", "1_2-2", "_", 100 * "\xe9"]),
+    ],
+)
+def test_stems_are_distinct_on_any_file_system(names, stems):
+    assert file_stems(names) == stems
 
 
 def test_every_file_beside_the_photos_is_counted(monkeypatch):

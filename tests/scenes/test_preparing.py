@@ -126,6 +126,40 @@ def test_priors_from_a_right_network_are_right(oracle, normal_model, capsys):
         assert ratios.std() < 0.02 * ratios.mean() and np.median((maps.prior_normal * normals).sum(-1)[mask]) > 0.99
 
 
+def test_the_default_network_is_optional_and_its_absence_loses_no_priors(oracle, monkeypatch, capsys):
+    def absent(*_):
+        raise InputError("Cannot load it.")
+
+    def run(network, out="out", mode="room"):
+        monkeypatch.setattr(preparing, "Network", network)
+        return prepare_scene(SceneSettings(path=folder, mode=mode), Path(out).absolute(), PrepareSettings(), CPU)
+
+    folder = ball.write_colmap("scene")
+    assert not run(lambda *_: pytest.fail("an object needs no network"), "object", "object").maps
+    assert not run(absent).maps and "note: Cannot load it." in capsys.readouterr().out
+    with pytest.raises(InputError, match="Cannot load it"):
+        prepare(folder, "named", depth_model="mine")
+    oracle.fail_at = 10
+    with pytest.raises(KeyboardInterrupt):
+        run(oracle)
+    assert not run(absent).maps and len(list(Path("out/priors").iterdir())) == 2 * 3
+    priors = all_rays(run(oracle)).prior_depth
+    torch.testing.assert_close(all_rays(run(absent)).prior_depth, priors)
+    folder = Path("out")  # now a posed scene with priors of its own
+    torch.testing.assert_close(all_rays(run(absent, "copy")).prior_depth, priors)
+    assert "prior_depth" in run(oracle, "copy").maps
+
+
+def test_a_folder_with_numbered_files_continues_with_them(monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(preparing, "file_stems", lambda names: [f"{n:06d}" for n, _ in enumerate(names)])
+        prepare(folder := ball.write_colmap("scene"))
+    record = json.loads(Path("out/prepare.json").read_text())
+    Path("out/prepare.json").write_text(json.dumps({key: record[key] for key in ("inputs", "cameras", "networks")}))
+    Path("out/rgb/000003.png").unlink()
+    assert prepare(folder).frames[3].name == "000003" and len(list(Path("out/rgb").iterdir())) == 16
+
+
 def test_it_continues_where_it_stopped_and_redoes_only_the_priors_for_another_model(oracle):
     folder, oracle.fail_at = ball.write_colmap("scene"), 12
     with pytest.raises(KeyboardInterrupt):
@@ -135,8 +169,8 @@ def test_it_continues_where_it_stopped_and_redoes_only_the_priors_for_another_mo
     resumed = all_rays(prepare(folder, depth_model="oracle"))
     assert oracle.calls == 17 + 2 * 6, "six frames tell depth from disparity, in each command"
     torch.testing.assert_close(resumed, all_rays(prepare(folder, "straight", depth_model="oracle")), rtol=0, atol=0)
-    written = Path("out/rgb/000000.png").stat().st_mtime_ns
-    assert not prepare(folder).maps and Path("out/rgb/000000.png").stat().st_mtime_ns == written
+    written = Path("out/rgb/0.png").stat().st_mtime_ns
+    assert not prepare(folder).maps and Path("out/rgb/0.png").stat().st_mtime_ns == written
 
 
 @pytest.mark.parametrize("write", [ball.write_colmap, ball.write_idr, ball.write_sdfstudio])
@@ -160,7 +194,7 @@ def test_a_folders_photos_keep_their_alpha_and_leave_out_an_earlier_result():
     prepare("scene", folder / "earlier")
     with pytest.raises(InputError, match="could not relate the 16 pictures"):
         prepare(folder)
-    assert Image.open("out/colmap/images/camera-0/000000.png").mode == "RGBA"
+    assert Image.open("out/colmap/images/camera-0/0.png").mode == "RGBA"
 
 
 def test_the_sharp_frames_of_the_moving_part_are_chosen():
@@ -191,7 +225,7 @@ def test_an_iphones_heic_photos_are_read_upright_and_in_srgb():
         picture.save(f"photos/IMG_{index}.HEIC", quality=95, exif=exif.tobytes(), icc_profile=bytes(profile))
     with pytest.raises(InputError, match="could not relate the 3 pictures"):
         prepare("photos")
-    frame = np.array(Image.open("out/colmap/images/camera-0/000000.jpg"), int)
+    frame = np.array(Image.open("out/colmap/images/camera-0/IMG_0.jpg"), int)
     assert frame.shape == (96, 64, 3) and np.abs(frame - [255, 0, 0]).max() < 16
 
 
@@ -203,10 +237,10 @@ def test_photos_that_changed_in_place_and_edited_priors_are_refused():
         with pytest.raises(InputError, match=message):
             prepare("photos", "first")
     prepare(folder := ball.write_colmap("scene"), depth_model=tiny_depth_model("depth"))
-    np.save("out/priors/000003_depth.npy", np.ones((4, 4)))
-    with pytest.raises(InputError, match=r"000003_depth\.npy has been changed"):
+    np.save("out/priors/3_depth.npy", np.ones((4, 4)))
+    with pytest.raises(InputError, match=r"3_depth\.npy has been changed"):
         prepare(folder)
-    assert Path("out/meta_data.json").exists() and np.load("out/priors/000003_depth.npy").shape == (4, 4)
+    assert Path("out/meta_data.json").exists() and np.load("out/priors/3_depth.npy").shape == (4, 4)
 
 
 def test_photos_are_turned_shrunk_and_sorted_by_camera():
@@ -215,25 +249,45 @@ def test_photos_are_turned_shrunk_and_sorted_by_camera():
     for name in "abc":
         Image.new("RGB", (200, 100)).save(f"{name}.jpg", exif=exif if name == "b" else Image.Exif())
     write_frames([Path(f"{name}.jpg") for name in "abc"], Path("images"), 10, 100)
-    turned = Image.open("images/camera-1/000001.jpg")
+    turned = Image.open("images/camera-1/b.jpg")
     assert (
         turned.size == (50, 100) and 0x0112 not in turned.getexif() and turned.getexif().get_ifd(0x8769)[0xA405] == 26
     )
     assert len(list(Path("images/camera-0").iterdir())) == 2
 
 
-def test_a_video_gets_its_true_poses(request, capsys):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+def around_a_textured_ball(count):
     texture = np.random.default_rng(0).random((40, 40, 40))
     in_camera = ball.pixel_rays(np.array([[420.0, 0, 160], [0, 420, 120], [0, 0, 1]]), (240, 320))
     poses, pictures = [], []
-    for turn in np.linspace(0, 1.2, 24):
+    for turn in np.linspace(0, 1.2, count):
         pose = trimesh.transformations.rotation_matrix(turn, [0.3 * np.sin(5 * turn), 1, 0], [0, 0, 2])
         pose[:3, 3] += ball.CENTRE - [0, 0, 2]
         _, depth, normals = ball.trace(pose, in_camera)
         grey = ndimage.map_coordinates(texture, np.moveaxis(20 + 19 * normals @ pose[:3, :3].T, 2, 0), order=1)
         pictures.append(np.uint8(255 * grey * (depth > 0))[..., None].repeat(3, 2))
         poses.append(pose)
+    return np.array(poses), pictures
+
+
+def test_photos_that_the_first_features_leave_out_get_their_true_poses(request, monkeypatch, capsys):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
+    monkeypatch.setitem(preparing.poses._FEATURES, "peak_threshold", 0.02)
+    poses, pictures = around_a_textured_ball(7)
+    Path("photos").mkdir()
+    for index, picture in enumerate(pictures):
+        Image.fromarray(picture // (3 if index == 3 else 1)).save(f"photos/é #{index}.png")
+    scene = prepare("photos")
+    assert "more features are tried" in capsys.readouterr().out
+    assert [frame.name for frame in scene.frames] == [f"é #{index}" for index in range(7)]
+    _, aligned, _ = trimesh.registration.procrustes(scene.camera_centres, poses[:, :3, 3], reflection=False)
+    assert np.linalg.norm(aligned - poses[:, :3, 3], axis=1).max() < 0.03
+
+
+def test_a_video_gets_its_true_poses(request, capsys):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    poses, pictures = around_a_textured_ball(24)
     write_video(Path("clip: 1.mp4"), pictures)
     words = (
         "data.path=clip: 1.mp4",
@@ -330,6 +384,6 @@ def test_prompt_depth_anything_gets_the_sensors_depth():
     model.save_pretrained("prompted")
     transformers.PromptDepthAnythingImageProcessor(size={"height": 56, "width": 56}).save_pretrained("prompted")
     sensor = prepare(write_rgbd("scene"), depth_model="prompted").frames[0].load().sensor_depth
-    np.testing.assert_allclose(np.load("out/priors/000000_depth.npy"), sensor[sensor > 0].min(), rtol=1e-4)
+    np.testing.assert_allclose(np.load("out/priors/frame-00_depth.npy"), sensor[sensor > 0].min(), rtol=1e-4)
     with pytest.raises(InputError, match="refines a sensor's depth"):
         prepare(ball.write_colmap("photos"), "other", depth_model="prompted")

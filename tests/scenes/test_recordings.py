@@ -173,7 +173,9 @@ def test_prepare_keeps_depth_scale_confidence_and_gravity(record, name):
     for old, new in zip((*before.frames, *before.depth_frames), (*after.frames, *after.depth_frames), strict=True):
         np.testing.assert_allclose(new.load().sensor_depth * after.scale, old.load().sensor_depth * before.scale, 1e-5)
         np.testing.assert_array_equal(new.load().depth_confidence, old.load().depth_confidence)
-    assert np.load("out/sensor_depth/000000.npy").shape == {"scanner_app": (48, 64)}.get(name, after.frames[0].size)
+    assert np.load(f"out/sensor_depth/{Path(before.frames[0].name).name}.npy").shape == {"scanner_app": (48, 64)}.get(
+        name, after.frames[0].size
+    )
 
 
 def test_prepare_takes_no_depth_images_for_photos(record, capsys):

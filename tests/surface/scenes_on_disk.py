@@ -10,6 +10,7 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from tests.surface import ball
+from toolkit.images.files import matching_images
 from toolkit.scenes import SceneSettings, preparing
 from toolkit.scenes.normalise import make_scene
 from toolkit.scenes.readers.built_in import built_in_room
@@ -104,10 +105,10 @@ def colmap_places(monkeypatch, count):
         (model := project / "sparse").mkdir()
         (fx, _, cx), (_, fy, cy), _ = ball.INTRINSICS
         (model / "cameras.txt").write_text(f"1 PINHOLE {ball.SIZE[1]} {ball.SIZE[0]} {fx} {fy} {cx} {cy}")
-        rows = []
+        rows, frames = [], matching_images(project / "images", "*/*")
         for index, pose in enumerate(np.linalg.inv(ball.poses()[:count])):
             numbers = [*np.roll(Rotation.from_matrix(pose[:3, :3]).as_quat(), 1), *pose[:3, 3]]
-            rows.append(f"{index + 1} {' '.join(map(str, numbers))} 1 camera-0/{index:06d}.jpg\n\n")
+            rows.append(f"{index + 1} {' '.join(map(str, numbers))} 1 camera-0/{frames[index].name}\n\n")
         (model / "images.txt").write_text("".join(rows))
 
     monkeypatch.setattr(preparing, "estimate_poses", estimate_poses)

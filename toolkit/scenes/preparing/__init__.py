@@ -17,6 +17,7 @@ from toolkit.scenes.frames import Maps
 from toolkit.scenes.loading import load_scene
 from toolkit.scenes.normalise import make_scene
 from toolkit.scenes.preparing.failures import check_pictures, check_placed
+from toolkit.scenes.preparing.names import file_stems
 from toolkit.scenes.preparing.networks import Network
 from toolkit.scenes.preparing.pictures import Pictures, find_pictures
 from toolkit.scenes.preparing.poses import estimate_poses
@@ -59,8 +60,9 @@ def prepare_scene(
     data = data.model_copy(update={"held_out": 0, "frames": (), "downscale": data.downscale or 1})
     replaced = ("prior_depth", "prior_normal") if settings.depth_model else ()
     source = _read_source(data.model_copy(update={"ignore": data.ignore + replaced}))
-    # The networks come first, so that a wrong name does not fail after the poses have taken their minutes.
-    depth = Network("depth", settings.depth_model, device) if settings.depth_model else None
+    # Named networks come first, so that a wrong name does not fail after the poses have taken their minutes.
+    optional = settings.depth_model == PrepareSettings().depth_model and not settings.normal_model
+    depth = Network("depth", settings.depth_model, device) if settings.depth_model and not optional else None
     normal = Network("normal", settings.normal_model, device) if settings.normal_model else None
     if depth and depth.needs_prompt and not (isinstance(source, Scene) and "sensor_depth" in source.maps):
         raise InputError(
@@ -77,16 +79,21 @@ def prepare_scene(
         with lock:
             record = _claim(out, source, data, settings)
             scene = source if isinstance(source, Scene) else _pose(source, out / "colmap", data, settings, seed)
-            record = _clear_outdated(out, record, scene, settings)
+            if optional and scene.mode != "object":
+                depth = _default_network(settings, device)
+            networks, earlier = settings.model_dump(include=_NETWORK_KEYS), record.get("networks", {})
+            keep_priors = optional and not depth and earlier.get("depth_model") and any(out.glob(f"{PRIORS_FOLDER}/*"))
+            if keep_priors:
+                networks = earlier
+            elif optional and not depth:
+                networks["depth_model"] = None
+                scene = load_scene(data) if isinstance(source, Scene) else scene  # with its own priors after all
+            record = _clear_outdated(out, record, scene, networks)
             if isinstance(source, Scene):
                 print(replace(scene, warnings=()).describe())  # the prepared scene keeps the warnings
-            print("Writing the scene", flush=True)
-            guessed = record.get("guessed", ())
-            maker = PriorMaker(scene, depth, settings.depth_output, normal, guessed) if depth else None
-            try:
-                write_scene(scene, out, maker)
-            finally:  # a command that continues does not predict these frames again
-                write_json(out / PREPARE_RECORD, record | {"guessed": sorted(maker.guessed) if maker else []})
+            if not (keep_priors and is_prepared(out)):
+                maker = depth and PriorMaker(scene, depth, settings.depth_output, normal, record.get("guessed", ()))
+                _write(scene, out, record, maker)
     return load_scene(SceneSettings(path=out, held_out=0))
 
 
@@ -99,6 +106,25 @@ def is_prepared_from(folder: Path, pictures: Path) -> bool:
     record = read_json(folder / PREPARE_RECORD) if is_prepared(folder) else None
     inputs = record.get("inputs") if isinstance(record, dict) else None
     return isinstance(inputs, dict) and inputs.get(_PICTURES) == _fingerprint(find_pictures(pictures))
+
+
+def _default_network(settings: PrepareSettings, device: torch.device) -> Network | None:
+    try:
+        return Network("depth", str(settings.depth_model), device)
+    except InputError as error:
+        print(f"note: {str(error).splitlines()[0]}\nnote: going on without it. docs/capture.md says how to supply it.")
+        return None
+
+
+def _write(scene: Scene, out: Path, record: dict[str, Any], maker: PriorMaker | None) -> None:
+    print("Writing the scene", flush=True)
+    # A folder that was begun with numbered files keeps them, as the user's maps may be named after them.
+    stems = file_stems(f.name if record.get("named") else f"{n:06d}" for n, f in enumerate(scene.frames))
+    try:
+        write_scene(scene, out, stems, maker)
+    finally:
+        if maker:  # a command that continues does not predict these frames again
+            write_json(out / PREPARE_RECORD, record | {"guessed": sorted(maker.guessed)})
 
 
 def _fingerprint(pictures: Pictures) -> str:
@@ -133,7 +159,7 @@ def _claim(out: Path, source: Scene | Pictures, data: SceneSettings, settings: P
     else:
         inputs[_PICTURES] = _fingerprint(source)
     is_new = not (out / PREPARE_RECORD).is_file()
-    record = {"inputs": inputs} if is_new else read_json(out / PREPARE_RECORD)
+    record = {"inputs": inputs, "named": True} if is_new else read_json(out / PREPARE_RECORD)
     if not (isinstance(record, dict) and isinstance(record.get("inputs"), dict)):
         raise OtherContentError(f"{out / PREPARE_RECORD} is not as prepare wrote it")
     if changed := [key for key, value in inputs.items() if record["inputs"].get(key, value) != value]:
@@ -142,16 +168,16 @@ def _claim(out: Path, source: Scene | Pictures, data: SceneSettings, settings: P
     return record
 
 
-def _clear_outdated(out: Path, record: dict[str, Any], scene: Scene, settings: PrepareSettings) -> dict[str, Any]:
-    """Files are named by position, so a frame that was deleted or posed anew outdates them all. Returns the record."""
+def _clear_outdated(out: Path, record: dict[str, Any], scene: Scene, networks: dict[str, Any]) -> dict[str, Any]:
+    """A frame that was deleted or posed anew moves the cube, which outdates all files. Returns the record."""
     cameras = [(f.name, f.intrinsics.round(2).tolist(), f.camera_to_world.round(3).tolist()) for f in scene.frames]
-    current = {"cameras": _digest(cameras), "networks": settings.model_dump(include=_NETWORK_KEYS)}
+    current = {"cameras": _digest(cameras), "networks": networks}
     results = scene_files(out)
     results.check(out / "meta_data.json", out / "points.ply")
     for key, folders in (("cameras", [*FRAME_FOLDERS, *scene.maps - {*Maps._fields}]), ("networks", [PRIORS_FOLDER])):
         if record.get(key) != current[key]:
-            numbered = (path for name in folders for path in sorted(out.glob(f"{name}/[0-9]*")))
-            results.remove(out / "meta_data.json", *numbered)
+            files = (path for name in folders for path in sorted(out.glob(f"{name}/[!.]*")))
+            results.remove(out / "meta_data.json", *(path for path in files if path.suffix in (".png", ".npy")))
             record = record | {"guessed": []}
     write_json(out / PREPARE_RECORD, record | current)
     return record | current

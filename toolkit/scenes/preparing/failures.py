@@ -10,6 +10,7 @@ from scipy import ndimage
 from toolkit.common.errors import InputError, import_extra
 from toolkit.images import read_rgb
 from toolkit.scenes.files.unread import some
+from toolkit.scenes.preparing.names import photo_stems
 from toolkit.scenes.preparing.pictures import Pictures
 
 HOW_TO_SHOOT = (
@@ -51,10 +52,11 @@ def check_placed(unplaced: Sequence[Path], count: int, pictures: Pictures, proje
 
 
 def _own_names(frames: Sequence[Path], pictures: Pictures) -> list[str]:
-    """The user's file names, or times in the video."""
-    numbers = sorted(int(frame.stem) for frame in frames if frame.stem.isdecimal())
+    """The user's file names, or the frames' numbers and times in the video."""
     if not isinstance(pictures.source, Path):
-        return [str(pictures.source[number].relative_to(pictures.root)) for number in numbers]
+        photos = dict(zip(photo_stems(pictures.source), pictures.source, strict=True))
+        return [str(photos[f.stem].relative_to(pictures.root)) if f.stem in photos else f.name for f in frames]
+    numbers = sorted(int(frame.stem) for frame in frames if frame.stem.isdecimal())
     with (
         pictures.source.open("rb") as file,
         import_extra("av", "capture").open(file, metadata_errors="ignore") as video,
@@ -67,7 +69,7 @@ def _own_names(frames: Sequence[Path], pictures: Pictures) -> list[str]:
             float((stamps[n] - stamps[0]) * stream.time_base if n < len(stamps) else n / (stream.guessed_rate or 25))
             for n in numbers
         ]
-    return [f"{second // 60:.0f}:{second % 60:04.1f}" for second in seconds]
+    return [f"{n:06d} at {time // 60:.0f}:{time % 60:04.1f}" for n, time in zip(numbers, seconds, strict=True)]
 
 
 def _grey(path: Path) -> np.ndarray:

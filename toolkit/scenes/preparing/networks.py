@@ -9,6 +9,7 @@ from typing import Any, Literal
 import huggingface_hub
 import numpy as np
 import torch
+from huggingface_hub import constants, errors, utils
 from PIL import Image
 
 from toolkit.common.errors import InputError, import_extra
@@ -18,24 +19,29 @@ class Network:
     """Predicts a (H, W) depth or disparity map, or (H, W, 3) normals in axes of its own choosing."""
 
     def __init__(self, task: Literal["depth", "normal"], name: str, device: torch.device) -> None:
+        source = os.path.expanduser(name)  # noqa: PTH111 (Path would tidy a name that is no path)
+
+        def failure(cause: str, advice: str) -> InputError:
+            other = "the depth comes from a sensor or from stereo" if task == "depth" else "they come from the depth"
+            return InputError(
+                f"Cannot load prepare.{task}_model={name}: {cause}.\n{advice}\n"
+                f"prepare.{task}_model=null predicts no {task} priors, and then {other}."
+            )
+
+        # By the folder, as transformers asks the hub for an adapter even with local_files_only.
+        if (not_found := _why_not_found(source, task)) and not (source := _downloaded_folder(source)):
+            raise failure(*not_found)
         transformers = import_extra("transformers", "capture")
         import_extra("torchvision", "capture")
         self._task, self._device = task, device
         loader = getattr(transformers, f"AutoModelFor{task.title()}Estimation", None)
         if loader is None:
             raise InputError(f"transformers {transformers.__version__} has no {task} models. Upgrade it.")
-        source = os.path.expanduser(name)  # noqa: PTH111 (Path would tidy a name that is no path)
         try:
             self._processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
             model, report = loader.from_pretrained(source, trust_remote_code=False, output_loading_info=True)
         except Exception as error:  # the hub's client, the config and the weights' readers share no base class
-            unsuitable = _first_sentence(error), f"Name a transformers {task} model."
-            cause, advice = _why_not_found(source, task) or unsuitable
-            without = "only textured surfaces and sensor depth count" if task == "depth" else "they come from the depth"
-            raise InputError(
-                f"Cannot load prepare.{task}_model={name}: {cause}.\n{advice}\n"
-                f"prepare.{task}_model=null predicts no {task} priors, and then {without}."
-            ) from None
+            raise failure(*not_found or (_first_sentence(error), f"Name a transformers {task} model.")) from None
         if len(report["missing_keys"]) > 0.05 * len(model.state_dict()):
             raise InputError(f"prepare.{task}_model={name} lacks weights for {task} estimation. Name another model.")
         self._model = model.float().to(device).eval()
@@ -74,25 +80,34 @@ class Network:
         return values.float().cpu().numpy()
 
 
+def _downloaded_folder(name: str) -> str:
+    """In the hub's cache, or empty."""
+    try:
+        return str(Path(huggingface_hub.hf_hub_download(name, "config.json", local_files_only=True)).parent)
+    except (OSError, errors.HFValidationError):
+        return ""
+
+
 def _why_not_found(name: str, task: str) -> tuple[str, str] | None:
-    """The cause and the way out. transformers words most of these alike, so the hub is asked once more."""
+    """The cause and the way out. transformers words most of these alike, and only after minutes of retries."""
     if os.path.isdir(name):  # noqa: PTH112 (Path raises for a name that is too long)
         for file in ("config.json", "preprocessor_config.json"):
             if not Path(name, file).is_file():
                 return f"the folder has no {file}", "Name a folder that holds a whole transformers model."
         return None
-    hub = huggingface_hub.constants.ENDPOINT
+    hub = constants.ENDPOINT
     elsewhere = (
         f"run `hf download {name} --local-dir MODEL` elsewhere, copy that folder and set prepare.{task}_model to it."
     )
     try:
-        huggingface_hub.utils.validate_repo_id(name)
-        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"))
-    except huggingface_hub.errors.HFValidationError:
+        utils.validate_repo_id(name)
+        seconds = min(constants.HF_HUB_ETAG_TIMEOUT, 30)
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"), timeout=seconds)
+    except errors.HFValidationError:
         return "there is no such folder", "Check the path. On the hub, a model is named OWNER/NAME."
-    except huggingface_hub.errors.OfflineModeIsEnabled:
+    except errors.OfflineModeIsEnabled:
         return "it is not downloaded, and HF_HUB_OFFLINE is set", f"Unset that, or {elsewhere}"
-    except huggingface_hub.errors.HfHubHTTPError as error:
+    except errors.HfHubHTTPError as error:
         status = error.response.status_code
         if status in (401, 404):  # the hub does not tell a private model from an absent one
             return (

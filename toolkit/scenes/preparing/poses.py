@@ -1,15 +1,26 @@
 """Camera poses and sparse points from photos, by COLMAP."""
 
 import shutil
+from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from toolkit.common.errors import InputError, import_extra
-from toolkit.images.files import matching_images
+from toolkit.images.files import matching_images, read_header
 from toolkit.scenes.preparing.failures import HOW_TO_SHOOT
 
 _MAX_FOR_ALL_PAIRS = 60
+_ENOUGH_OF_A_VIDEO = 0.95  # its other frames show the same
+_LARGE_SIDE = 1000
+_FEATURES = {"max_num_features": 4096}
+# SIFT first doubles a picture's sides, which takes three quarters of its time. A large one has enough without that.
+_FEATURES_IF_LARGE = _FEATURES | {"first_octave": 0, "peak_threshold": 0.003}
+# Fainter ones too, and with affine shapes, which still match after a wide step.
+_MORE_FEATURES = {"max_num_features": 8192, "peak_threshold": 0.003, "estimate_affine_shape": True}
+_RANSAC = {"max_num_trials": 1000}  # only pairs that share nothing use up COLMAP's 10,000
+_MAPPING = {"ba_global_frames_ratio": 1.4, "ba_global_points_ratio": 1.4}  # as in COLMAP's preset for videos
 
 
 def estimate_poses(project: Path, in_sequence: bool, seed: int = 0) -> None:
@@ -20,21 +31,42 @@ def estimate_poses(project: Path, in_sequence: bool, seed: int = 0) -> None:
     colmap = import_extra("pycolmap", "capture")
     colmap.logging.minloglevel = 3  # its progress and its retries would bury our own messages
     colmap.set_random_seed(seed)
-    images, database, threads = project / "images", project / "database.db", torch.get_num_threads()
-    count = len(matching_images(images, "*/*"))
-    extraction = {"num_threads": threads, "sift": {"max_num_features": 4096}}
-    colmap.extract_features(database, images, camera_mode=colmap.CameraMode.PER_FOLDER, extraction_options=extraction)
+    images, database, partial = project / "images", project / "database.db", project / ".sparse.partial"
+    count, threads = len(frames := matching_images(images, "*/*")), {"num_threads": torch.get_num_threads()}
     # Sequential matching also tries neighbours at doubling distances, which closes short loops.
     match = colmap.match_sequential if in_sequence and count > _MAX_FOR_ALL_PAIRS else colmap.match_exhaustive
-    match(database, matching_options={"num_threads": threads}, verification_options={"ransac": {"random_seed": seed}})
 
-    partial = project / ".sparse.partial"
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    options = {"num_threads": threads, "random_seed": seed, "min_model_size": min(count, 10)}
-    models = colmap.incremental_mapping(database, images, partial, options)
-    largest = max(models, key=lambda key: models[key].num_reg_images(), default=None)
-    if largest is None or models[largest].num_reg_images() < 3:
-        raise InputError(f"COLMAP could not relate the {count} pictures in {images} to each other. {HOW_TO_SHOOT}")
-    (partial / str(largest)).rename(project / "sparse")
+    def largest_model(features: dict[str, Any], max_ratio: float) -> Any:
+        colmap.extract_features(database, images, [], "PER_FOLDER", extraction_options=threads | {"sift": features})
+        matching, ransac = threads | {"sift": {"max_ratio": max_ratio}}, _RANSAC | {"random_seed": seed}
+        match(database, matching_options=matching, verification_options={"ransac": ransac})
+        partial.mkdir(exist_ok=True)
+        options = threads | _MAPPING | {"random_seed": seed, "min_model_size": min(count, 10)}
+        models = colmap.incremental_mapping(database, images, partial, options).values()
+        return max(models, key=colmap.Reconstruction.num_reg_images, default=colmap.Reconstruction())
+
+    is_large = all(max(read_header(frame).stored_size) >= _LARGE_SIDE for frame in frames)
+    model = largest_model(_FEATURES_IF_LARGE if is_large else _FEATURES, 0.8)
+    if len(placed := set(model.reg_image_ids())) < count * (_ENOUGH_OF_A_VIDEO if in_sequence else 1):
+        print(f"{count - len(placed)} frames have no pose, so more features are tried", flush=True)
+        with colmap.Database.open(database) as stored:
+            _forget_features(stored, placed)
+        model = max(model, largest_model(_MORE_FEATURES, 0.85), key=colmap.Reconstruction.num_reg_images)
     shutil.rmtree(partial)
+    if model.num_reg_images() < 3:
+        raise InputError(f"COLMAP could not relate the {count} pictures in {images} to each other. {HOW_TO_SHOOT}")
+    partial.mkdir()
+    model.write(partial)
+    partial.rename(project / "sparse")
+
+
+def _forget_features(database: Any, placed: set[int]) -> None:
+    """COLMAP skips the pairs that it has tried. Those of placed pictures that share nothing stay so, and are most."""
+    for pair in combinations([image.image_id for image in database.read_all_images()], 2):
+        if database.exists_matches(*pair) and (
+            not placed.issuperset(pair) or len(database.read_two_view_geometry(*pair).inlier_matches)
+        ):
+            database.delete_two_view_geometry(*pair)
+            database.delete_matches(*pair)
+    database.clear_keypoints()
+    database.clear_descriptors()

@@ -17,6 +17,7 @@ from toolkit.images.figures import to_bytes
 from toolkit.images.video import read_video
 from toolkit.scenes.files.maps import map_file
 from toolkit.scenes.frames import resize_map
+from toolkit.scenes.preparing.names import photo_stems
 
 _MEASURED_SIDE = 480
 # What COLMAP takes its first guess of the focal length from, and what tells cameras apart.
@@ -53,7 +54,7 @@ def write_frames(
 ) -> None:
     """Write the chosen frames of a video, or of these photos, upright and with a subfolder per camera.
 
-    A frame is named by its place in `source`. Masks that outline an object become alpha, and others go into masks/.
+    A frame has its photo's name, or its number. Masks that outline an object become alpha, and others go into masks/.
     """
     if isinstance(source, Path):
         chosen = set(choose_frames(read_video(source, _MEASURED_SIDE), most))
@@ -61,8 +62,8 @@ def write_frames(
         pictures: Iterator = ((f"{index:06d}", pixels, {}, None) for index, pixels in frames if index in chosen)
     else:
         indices = choose_frames(map(read_rgb, source), most) if len(source) > most else range(len(source))
-        chosen = set(indices)
-        photos = {f"{index:06d}": source[index] for index in indices}
+        chosen, stems = set(indices), photo_stems(source)
+        photos = {stems[index]: source[index] for index in indices}
         pictures = ((name, _read_in_srgb(p), _camera_tags(p), (masks or {}).get(p)) for name, p in photos.items())
     if len(chosen) < 3:
         raise InputError(f"Poses need at least 3 pictures, but data.path holds {len(chosen)}.")

@@ -1,5 +1,6 @@
 """A scene as a meta_data.json folder, with priors from networks. Files that exist are not made again."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,24 +31,24 @@ def scene_files(folder: Path) -> Results:
     return Results(folder, "scene")
 
 
-def write_scene(scene: Scene, folder: Path, make_priors: PriorMaker | None) -> None:
-    """meta_data.json comes last, so a folder that has it is whole."""
+def write_scene(scene: Scene, folder: Path, stems: Sequence[str], make_priors: PriorMaker | None) -> None:
+    """`stems` name the frames' files. meta_data.json comes last, so a folder that has it is whole."""
     present = scene.maps - {"prior_normal"} if scene.normals_from_sensor else scene.maps  # loading derives them again
     predicted = ("prior_depth", "prior_normal") if make_priors else ()
     kinds = [kind for kind in MAP_KEYS if kind in present or kind in predicted]
     entries, results, extra = [], scene_files(folder), scene.maps - {*Maps._fields}
-    for index, frame in enumerate(progress_bar(scene.frames, "writing frames", leave=False)):
-        names = {kind: _file_name(kind, index) for kind in ["rgb", *kinds]}
+    for frame, stem in zip(progress_bar(scene.frames, "writing frames", leave=False), stems, strict=True):
+        names = {kind: _file_name(kind, stem) for kind in ["rgb", *kinds]}
         if missing := [kind for kind, name in names.items() if not (folder / name).is_file()]:
             maps = frame.load()
             values = maps._asdict() | _as_measured(frame, maps) | (make_priors(frame, maps) if make_priors else {})
             for kind in missing:
                 with results.writing(folder / names[kind]) as partial:
                     _write_map(partial, kind, values[kind], frame.size)
-        if absent := [name for name in extra if not (folder / name / f"{index:06d}.npy").is_file()]:
+        if absent := [name for name in extra if not (folder / name / f"{stem}.npy").is_file()]:
             for name, values in frame.load().extra.items():
                 if name in absent:
-                    with results.writing(folder / name / f"{index:06d}.npy") as partial:
+                    with results.writing(folder / name / f"{stem}.npy") as partial:
                         np.save(partial, values)
         entry = {"rgb_path": names["rgb"]} | {MAP_KEYS[kind][1]: names[kind] for kind in kinds}
         entries.append(entry | _camera(frame))
@@ -114,13 +115,9 @@ def _write_depth(index: int, frame: Frame, results: Results) -> dict[str, Any]:
     return entry
 
 
-def _file_name(kind: str, index: int) -> str:
+def _file_name(kind: str, stem: str) -> str:
     suffix = "png" if kind == "rgb" or kind.endswith("mask") else "npy"
-    return (
-        f"{PRIORS_FOLDER}/{index:06d}_{kind[6:]}.{suffix}"
-        if kind.startswith("prior")
-        else f"{kind}/{index:06d}.{suffix}"
-    )
+    return f"{PRIORS_FOLDER}/{stem}_{kind[6:]}.{suffix}" if kind.startswith("prior") else f"{kind}/{stem}.{suffix}"
 
 
 def _write_map(path: Path, kind: str, values: np.ndarray | None, size: Size) -> None:
