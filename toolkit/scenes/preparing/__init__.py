@@ -92,7 +92,8 @@ def prepare_scene(
             if isinstance(source, Scene):
                 print(replace(scene, warnings=()).describe())  # the prepared scene keeps the warnings
             if not (keep_priors and is_prepared(out)):
-                maker = depth and PriorMaker(scene, depth, settings.depth_output, normal, record.get("guessed", ()))
+                guessed = record.get("guessed", ())
+                maker = PriorMaker(scene, depth, settings.depth_output, normal, guessed) if depth else None
                 _write(scene, out, record, maker)
     return load_scene(SceneSettings(path=out, held_out=0))
 
