@@ -72,7 +72,7 @@ def test_runs_share_what_prepare_wrote_and_no_resume_or_verb_prepares(monkeypatc
 def test_a_shared_scene_follows_its_files_and_a_lost_one_is_made_again():
     write_rgbd("data")
     ndsdf.prepare(load_config(ndsdf.Config, f"{SMALL} prepare.depth_model=null out=scene".split()))
-    Image.new("RGB", (64, 48), "blue").save("scene/rgb/000000.png")
+    Image.new("RGB", (64, 48), "blue").save("scene/rgb/frame-00.png")
     for words in ("run.dir=a", "run.dir=b run.stop_at_step=1"):
         tiny.call("ndsdf", "train", f"{SMALL} data.path=scene {words}")
     assert scenes.load_scene("a/prepared").frames[0].load().rgb[0, 0].tolist() == [0, 0, 255]
