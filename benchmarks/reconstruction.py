@@ -3,11 +3,13 @@
 python benchmarks/reconstruction.py SCENE TRUTH OUT [FILE.yaml ...] [key=value ...] [--threshold 0.05]
 
 TRUTH holds reference_points.ply, optionally thin_points.ply, and the depth frames that the reference came
-from: camera-intrinsics.txt, NAME.depth.png and NAME.pose.txt. OUT is a new run folder.
+from: camera-intrinsics.txt, NAME.depth.png and NAME.pose.txt. Without those points the frames count as exact, and
+the reference is what three of them see. OUT is a new run folder.
 """
 
 import argparse
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -16,24 +18,40 @@ from scipy.spatial import KDTree
 from timing import timed_training
 
 from toolkit.images.files import read_integer_map
+from toolkit.scenes.depth_maps import back_project
 
 THRESHOLD, FARTHEST_MEASUREMENT, BEHIND_MEASUREMENT = 0.05, 3.5, 0.1  # metres
 SAMPLES_PER_SQUARE_METRE = 10_000
+POINTS = "reference_points.ply"
+
+
+def depth_frames(truth: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    for pose_file in truth.glob("*.pose.txt"):
+        millimetres = read_integer_map(pose_file.with_name(pose_file.name.replace("pose.txt", "depth.png")))
+        yield np.loadtxt(pose_file), millimetres / 1000
+
+
+def exact_points(truth: Path) -> np.ndarray:
+    """One in each cubic centimetre."""
+    intrinsics = np.loadtxt(truth / "camera-intrinsics.txt")[:3, :3] + [[0, 0, 0.5], [0, 0, 0.5], [0, 0, 0]]
+    points = np.vstack([trimesh.transform_points(back_project(z, intrinsics), pose) for pose, z in depth_frames(truth)])
+    points = points[trimesh.grouping.unique_rows(np.floor(100 * points).astype(int))[0]]
+    return points[covered_by_reference(points, truth)]
 
 
 def covered_by_reference(points: np.ndarray, truth: Path) -> np.ndarray:
     """The reference says nothing about space that no depth frame saw, so the mesh is not judged there."""
     intrinsics = np.loadtxt(truth / "camera-intrinsics.txt")[:3, :3]
-    covered = np.zeros(len(points), dtype=bool)
-    for pose_file in truth.glob("*.pose.txt"):
-        metres = read_integer_map(pose_file.with_name(pose_file.name.replace("pose.txt", "depth.png"))) / 1000
-        limit = np.where((metres > 0) & (metres < FARTHEST_MEASUREMENT), metres + BEHIND_MEASUREMENT, 0)
+    farthest, fewest = (FARTHEST_MEASUREMENT, 1) if (truth / POINTS).exists() else (np.inf, 3)
+    views = np.zeros(len(points), dtype=int)
+    for pose, metres in depth_frames(truth):
+        limit = np.where((metres > 0) & (metres < farthest), metres + BEHIND_MEASUREMENT, 0)
         limit = np.pad(limit, 1)  # whatever falls outside the image lands on this border
-        projected = trimesh.transform_points(points, np.linalg.inv(np.loadtxt(pose_file))) @ intrinsics.T
+        projected = trimesh.transform_points(points, np.linalg.inv(pose)) @ intrinsics.T
         depth = projected[:, 2]
         pixels = np.rint(projected[:, 1::-1] / depth[:, None].clip(min=0.1)).clip(-1, metres.shape).astype(int)
-        covered |= (depth > 0.1) & (depth < limit[tuple(pixels.T + 1)])
-    return covered
+        views += (depth > 0.1) & (depth < limit[tuple(pixels.T + 1)])
+    return views >= fewest
 
 
 def score(mesh_file: Path, truth: Path, threshold: float = THRESHOLD) -> dict[str, float]:
@@ -45,7 +63,8 @@ def score(mesh_file: Path, truth: Path, threshold: float = THRESHOLD) -> dict[st
 
     mesh = trimesh.load_mesh(mesh_file)
     samples = trimesh.sample.sample_surface(mesh, int(mesh.area * SAMPLES_PER_SQUARE_METRE), seed=0)[0]
-    samples, reference = samples[covered_by_reference(samples, truth)], read_points("reference_points.ply")
+    samples = samples[covered_by_reference(samples, truth)]
+    reference = read_points(POINTS) if (truth / POINTS).exists() else exact_points(truth)
     precision, recall = share_near(samples, reference), share_near(reference, samples)
     scores = {"fscore": 2 * precision * recall / (precision + recall or 1), "precision": precision, "recall": recall}
     if (truth / "thin_points.ply").exists():
@@ -60,8 +79,8 @@ def main() -> None:
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--threshold", type=float, default=THRESHOLD, help="of the F-score (%(default)s)")
     arguments = parser.parse_args()
-    if not (arguments.truth / "reference_points.ply").is_file():
-        parser.error(f"{arguments.truth} holds no reference_points.ply")
+    if not any(arguments.truth.glob("*.pose.txt")):
+        parser.error(f"{arguments.truth} holds no depth frames")
 
     figures = timed_training(arguments.scene, arguments.out, arguments.settings)
     figures |= score(arguments.out / "mesh.ply", arguments.truth, arguments.threshold)

@@ -19,6 +19,7 @@ from fusion import fuse
 from toolkit.scenes import Scene, SceneSettings, load_scene
 from toolkit.scenes.depth_maps import find_anchors
 from toolkit.scenes.frames import Frame
+from toolkit.scenes.settings import StereoSettings
 
 NEIGHBOURS, BEST_DEGREES, WINDOW, TOLERANCE = 4, 10.0, 5, 0.02
 TO_OPENCV = np.array([[1, 0, -0.5], [0, 1, -0.5], [0, 0, 1]])  # whose pixel centres are whole numbers
@@ -92,6 +93,7 @@ def reconstruct(
     """Write the mesh, and return the seconds taken. Photos shrink to `side`; `depths` is the range to search."""
     wall, cpu = time.monotonic(), time.process_time()
     data = SceneSettings(path=path, held_out=0, ignore=("prior_depth", "prior_normal", "sensor_depth"), downscale=1)
+    data = data.model_copy(update={"stereo": StereoSettings(enabled=False)})  # ours would give it points, and take time
     downscale = max(max(*load_scene(data).frames[0].size) / side, 1)
     scene = load_scene(data.model_copy(update={"downscale": downscale}))
     fuse(scene, stereo_depths(scene, depths), voxel, np.inf, min_views=1).export(mesh)

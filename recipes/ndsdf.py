@@ -468,6 +468,11 @@ def render(cfg: Config) -> None:
     surface.render_verb(renderer, scene, model.backdrop, cfg.render, out, accelerator)
 
 
+def depth(cfg: Config) -> None:
+    """Write the depth maps that the run started from, and a dense coloured point cloud, into out or its depth/."""
+    meshes.depth_verb(scenes.scene_of_run(cfg), cfg.run, cfg.out or cfg.in_run("depth"))
+
+
 def evaluate(cfg: Config) -> None:
     """Score the run's mesh, or evaluate.mesh, against evaluate.reference."""
     meshes.evaluate_verb(cfg.evaluate, cfg.data, cfg.run, cfg.out)
@@ -484,4 +489,4 @@ def prepare(cfg: Config) -> None:
 
 
 if __name__ == "__main__":
-    toolkit.main(train, prepare, inspect, mesh, export, render, evaluate)
+    toolkit.main(train, prepare, inspect, mesh, export, render, depth, evaluate)

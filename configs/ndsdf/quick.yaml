@@ -4,7 +4,9 @@ batch_size: 16
 optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}
 sampler: {min_weight: 0.001}
 eval_every: null
-preview_downscale: 2
+preview_downscale: 3
+data:
+  fusion: {max_cells: 600000}
 mesh:
   cell_size: auto
   resolution: 192  # without depth to fuse

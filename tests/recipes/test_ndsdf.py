@@ -301,6 +301,9 @@ def test_no_method_setting_is_left_out_of_that():
     keys = {key for key, _, marks in leaf_fields(ndsdf.Config) if "adjustable" not in marks}
     changed = {word.partition("=")[0] for words in CHANGES.values() for word in words.split()}
     changed.add("data.drop_outliers")  # these scenes have none; tests/scenes/test_outliers.py has
+    changed |= {
+        f"data.stereo.{name}" for name in ("enabled", "megapixels", "neighbours", "planes")
+    }  # in test_stereo.py
     assert keys - changed == {"steps", "data.maps", "data.crop", "data.object_masks", "run.seed"}
     assert set(" ".join(DIRECTIONS.values()).split()) <= set(" ".join(CHANGES.values()).split())
 
@@ -323,10 +326,9 @@ def test_refusals_name_the_key(words, message):
 
 @pytest.mark.parametrize(("write", "radius"), [(write_meta_data, 0.1), (ball.write_transforms, 3)])
 def test_cameras_that_would_start_in_solid_space_are_counted_and_freed(write, radius, capsys):
-    model = train(
-        f"data.path={write('scene')}", f"sdf.radius={radius}", "steps=1", "optimizer.lr=1e-9", "mesh.cull=false"
-    )
-    centres = torch.tensor(scenes.load_scene("scene").camera_centres).float()
+    words = "steps=1 optimizer.lr=1e-9 mesh.cull=false data.stereo.enabled=false run.dir=a"
+    model = train(f"data.path={write('scene')}", f"sdf.radius={radius}", *words.split())
+    centres = torch.tensor(scenes.load_scene("a/prepared").camera_centres).float()
     assert model.sdf.distance(centres).min() > 0.09
     assert f"{len(centres)} cameras would start in solid space" in capsys.readouterr().out
 

@@ -17,6 +17,8 @@ from toolkit.common.per_accelerator import PerAccelerator
 
 T = TypeVar("T")
 R = TypeVar("R")
+Task = Callable[[int, int], None]  # given the rank and the number of processes
+OnAll = Callable[[Task], object]
 
 
 def new_host_group() -> Any:
@@ -57,6 +59,39 @@ def gather_parts(accelerator: Accelerator | None, parts: Iterable[T]) -> list[T]
     with (collectives := HostCollectives.of(accelerator)).guard():
         dist.all_gather_object(everyones, own, group=collectives.group)
     return [part for theirs in everyones for part in theirs]
+
+
+def alone(task: Task) -> None:
+    task(0, 1)
+
+
+def led_by_main_process(accelerator: Accelerator, action: Callable[[OnAll], T]) -> T:
+    """`on_main_process`, for an `action` that is given a function which runs a picklable task on all processes."""
+
+    def join(task: Task | None) -> bool:
+        if (task := on_main_process(accelerator, lambda: task)) is None:
+            return False
+        failures = []
+        try:
+            task(*place_among_processes(accelerator))
+        except OSError as error:
+            failures.append(error)
+        if (failures := gather_parts(accelerator, failures)) and accelerator.is_main_process:
+            raise failures[0]
+        return True
+
+    def lead() -> T:
+        try:
+            result = action(join)
+        except InputError:
+            join(None)
+            raise
+        join(None)
+        return result
+
+    while not accelerator.is_main_process and join(None):
+        pass
+    return on_main_process(accelerator, lead)
 
 
 def on_main_process(accelerator: Accelerator | None, action: Callable[[], T]) -> T:

@@ -9,6 +9,7 @@ from .settings import (
     MeshSettings as MeshSettings,
 )
 from .verbs import (
+    depth_verb as depth_verb,
     evaluate_verb as evaluate_verb,
     export_and_score as export_and_score,
     export_verb as export_verb,

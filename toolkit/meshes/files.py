@@ -37,12 +37,19 @@ def check_mesh_path(path: Path, has_photos: bool) -> Results:
     return results
 
 
+def write_points(path: Path, points: np.ndarray, normals: np.ndarray, colors: np.ndarray) -> None:
+    """A PLY cloud of points (N, 3) with their normals and RGB bytes."""
+    _write_ply_of_doubles(
+        path, points, normals, np.pad(colors, [(0, 0), (0, 1)], constant_values=255), np.zeros((0, 3))
+    )
+
+
 def write_mesh(path: Path, mesh: trimesh.Trimesh) -> None:
     """With vertex colours and normals, in the format that the suffix names. OBJ is text, and has digits enough."""
     if path.suffix.lower() == ".glb":
         path.write_bytes(as_glb(mesh))
     elif path.suffix.lower() == ".ply" and not fits_float32(mesh):
-        _write_ply_of_doubles(path, mesh)
+        _write_ply_of_doubles(path, mesh.vertices, mesh.vertex_normals, mesh.visual.vertex_colors, mesh.faces)  # type: ignore[union-attr]
     else:
         mesh.export(path)
 
@@ -83,21 +90,21 @@ def _to_linear(srgb: np.ndarray) -> np.ndarray:
     return np.where(levels <= 0.04045, levels / 12.92, ((levels + 0.055) / 1.055) ** 2.4).astype(np.float32)[srgb]
 
 
-def _write_ply_of_doubles(path: Path, mesh: trimesh.Trimesh) -> None:
+def _write_ply_of_doubles(
+    path: Path, positions: np.ndarray, normals: np.ndarray, rgba: np.ndarray, triangles: np.ndarray
+) -> None:
     """trimesh reads them, but writes float32 alone."""
-    vertices = np.empty(len(mesh.vertices), [("position", "<f8", 3), ("normal", "<f4", 3), ("color", "u1", 4)])
-    vertices["position"], vertices["normal"] = mesh.vertices, mesh.vertex_normals
-    vertices["color"] = mesh.visual.vertex_colors  # type: ignore[union-attr]
-    faces = np.empty(len(mesh.faces), [("corners", "u1"), ("indices", "<i4", 3)])
-    faces["corners"], faces["indices"] = 3, mesh.faces
+    vertices = np.empty(len(positions), [("position", "<f8", 3), ("normal", "<f4", 3), ("color", "u1", 4)])
+    vertices["position"], vertices["normal"], vertices["color"] = positions, normals, rgba
+    faces = np.empty(len(triangles), [("corners", "u1"), ("indices", "<i4", 3)])
+    faces["corners"], faces["indices"] = 3, triangles
     columns = {"double": "x y z", "float": "nx ny nz", "uchar": "red green blue alpha"}
     header = [
         "ply",
         "format binary_little_endian 1.0",
         f"element vertex {len(vertices)}",
         *(f"property {kind} {name}" for kind, names in columns.items() for name in names.split()),
-        f"element face {len(faces)}",
-        "property list uchar int vertex_indices",
+        *[f"element face {len(faces)}", "property list uchar int vertex_indices"] * bool(len(faces)),
         "end_header\n",
     ]
     with path.open("wb") as file:

@@ -17,7 +17,7 @@ class MeshSettings(Settings):
     cull: bool = True
     """Drop the mesh's faces that no camera saw, and those that fusion only guessed across a large hole."""
     min_views: PositiveInt | None = None
-    """How many cameras must see a face, with cull; by default 2 where depth priors were fused, and else 1."""
+    """How many cameras must see a face, with cull; by default 2 where stereo or priors were fused, and else 1."""
     components: PositiveInt | None = None
     """Keep only so many connected components of the mesh, the largest by area."""
     bounds_scale: Annotated[float, Field(gt=0, le=1)] = 1.0

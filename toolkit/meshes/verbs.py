@@ -1,4 +1,4 @@
-"""The bodies of a recipe's verbs `mesh`, `export` and `evaluate`. Call them on all processes; the main one prints."""
+"""A recipe's verbs `mesh`, `export`, `depth` and `evaluate`. Call them on all processes; the main one prints."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +9,7 @@ from toolkit.common.results import check_out, run_folder_of
 from toolkit.common.sharing import on_main_process
 from toolkit.meshes.assets.export import export_asset
 from toolkit.meshes.assets.files import AssetFiles
+from toolkit.meshes.depth_export import export_depth
 from toolkit.meshes.evaluation import evaluate_mesh
 from toolkit.meshes.evaluation.scores import score_mesh
 from toolkit.meshes.export import export_mesh, seen_surface, take_colors
@@ -81,6 +82,12 @@ def export_verb(
         print(*export_asset(files, mesh, cell, field, scene, settings, run_folder_of(run_folder)), sep="\n")
 
     on_main_process(accelerator, finish)
+
+
+def depth_verb(scene: Scene, run: RunSettings, out: Path) -> None:
+    """Write a prepared scene's depth maps, their cameras and a dense point cloud into the folder `out`."""
+    if make_accelerator(run).is_main_process:
+        print(f"{export_depth(scene, out):,} points and their depth maps are in {out}")
 
 
 def evaluate_verb(settings: EvaluateSettings, data: SceneSettings, run: RunSettings, out: Path | None) -> None:

@@ -42,12 +42,17 @@ def _registered_pixels(given: bytes, new: bytes, size: tuple[int, int], new_size
     )
 
 
-def normals_from_depth(depth: np.ndarray, intrinsics: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Normals (H, W, 3) in camera axes, facing the camera, and where they are clear of holes and edges."""
+def normals_from_depth(
+    depth: np.ndarray, intrinsics: np.ndarray, blur: float | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Normals (H, W, 3) in camera axes, facing the camera, and where they are clear of holes and edges.
+
+    `blur` is in pixels, and by default just under half a degree.
+    """
     known = depth > 0
     # A plane's inverse depth is linear in the pixel coordinates, so smoothing it bends no wall.
     inverse = np.divide(1, depth, out=np.zeros_like(depth), where=known)
-    sigma = max(intrinsics[0, 0] / 130, 0.7)  # just under half a degree
+    sigma = blur or max(intrinsics[0, 0] / 130, 0.7)
     smooth = blurred(inverse, sigma)
     down, right = np.gradient(smooth)
     rows, columns = (np.arange(side, dtype=smooth.dtype) + 0.5 for side in depth.shape)

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
 
 def blurred(image: np.ndarray, sigma: float, truncate: float = 4.0) -> np.ndarray:
     """`ndimage.gaussian_filter` over the first two axes of floats (H, W, ...)."""
@@ -20,6 +22,17 @@ def eroded(mask: np.ndarray, radius: int) -> np.ndarray:
     (height, width), padded = mask.shape, np.pad(mask, radius)
     rows = np.logical_and.reduce([padded[shift : shift + height] for shift in range(2 * radius + 1)])
     return np.logical_and.reduce([rows[:, shift : shift + width] for shift in range(2 * radius + 1)])
+
+
+def median_nearby(image: np.ndarray) -> np.ndarray:
+    """The median of three along the columns of (H, W), and then along its rows."""
+
+    def middle(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+        return np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+
+    padded = np.pad(image, 1, mode="edge")
+    rows = middle(padded[:-2], padded[1:-1], padded[2:])
+    return middle(rows[:, :-2], rows[:, 1:-1], rows[:, 2:])
 
 
 def extreme_nearby(image: np.ndarray, extreme: np.ufunc) -> np.ndarray:

@@ -37,10 +37,21 @@ class Cameras:
         tangents = np.median([frame.size[::-1] / (2 * frame.intrinsics.diagonal()[:2]) for frame in frames], 0)
         self.reach = float(tangents.max())  # the tangent of half the wider field of view
 
-    def share_facing(self, point: np.ndarray) -> float:
-        """The share of cameras that have the point in view."""
-        cosines = (trimesh.unitize(point - self.centres) * self.forwards).sum(1)
-        return float((cosines > np.cos(np.arctan(self.reach))).mean())
+    def share_facing(self, points: np.ndarray) -> np.ndarray:
+        """The share of cameras that have a point (3,) in view, or each of points (N, 1, 3)."""
+        facing = np.zeros(points.shape[:-2])
+        for centre, forward in zip(self.centres, self.forwards, strict=True):
+            rays = (points - centre).reshape(*facing.shape, 3)
+            facing += rays @ forward > np.linalg.norm(rays, axis=-1) * np.cos(np.arctan(self.reach))
+        return facing / len(self.centres)
+
+    def surround(self, point: np.ndarray) -> bool:
+        """Whether they go around it with no gap of 120°, and not just over a patch in front of it."""
+        sides = trimesh.unitize(self.centres - point)
+        across = sides @ np.linalg.eigh(np.cov(sides.T))[1][:, 1:]
+        angles = np.sort(np.arctan2(across[:, 0], across[:, 1]))
+        widest_gap = np.diff(angles, append=angles[0] + 2 * np.pi).max()
+        return bool(widest_gap < 2 * np.pi / 3 and np.linalg.norm(sides.mean(0)) < 0.85)
 
     def distance_to(self, point: np.ndarray) -> float:
         return float(np.median(np.linalg.norm(self.centres - point, axis=1)))
@@ -76,18 +87,22 @@ def estimated_layout(
     mode: Mode | None,
     zoom: float,
     up: np.ndarray | None = None,
+    stereo: bool = False,
 ) -> Layout:
     """`points` are (N, 3) on the surfaces. If they are `measured` by a depth sensor, few are stray.
 
-    With `up`, one axis of the box is vertical.
+    With `up`, one axis of the box is vertical. With `stereo`, an object's box is what the cameras were aimed at.
     """
-    focus, axes, free = cameras.focus(), cameras.rotations[0], np.ones(3)
+    focus, axes, free, wanted = cameras.focus(), cameras.rotations[0], np.ones(3), mode
     if up is not None:
         axes, free = _levelled(axes, up)
     if points is not None:
         if focus is not None and mode != "room":
             nearby = np.linalg.norm(points - focus, axis=1) < cameras.distance_to(focus)
             mode = mode or ("object" if nearby.mean() > 0.7 and not measured else "room")
+            if stereo:
+                mode = "object" if wanted is None and cameras.surround(focus) else mode
+                nearby = _aimed_at(cameras, focus, points)
             if mode == "object" and nearby.sum() >= 10:
                 points = points[nearby]
         stray = 0.001 if measured else 0.005
@@ -111,6 +126,13 @@ def estimated_layout(
         centre, origin = (path.min(0) + path.max(0)) / 2, "the cameras' path alone"
         half_side = _ROOM_PER_CAMERA_PATH * np.ptp(path, axis=0).max() / 2
     return _fit(cameras, mode or "room", axes, centre + half_side * np.array([[-1], [1]]), zoom, origin)
+
+
+def _aimed_at(cameras: Cameras, focus: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """(N,) bool: what most cameras face if they walk around it, and else a façade without its far background."""
+    if cameras.surround(focus):
+        return cameras.share_facing(points[:, None]) >= 0.6
+    return np.linalg.norm(points - focus, axis=1) < 1.5 * cameras.distance_to(focus)
 
 
 def without_margin(box: np.ndarray) -> np.ndarray:

@@ -49,7 +49,7 @@ def load_as_trained(data: SceneSettings, weights: Path | None) -> Scene:
     if scene.cell is None or "cell" not in facts:
         return replace(scene, cell=None)
     same_scene = math.isclose(facts["scale"], scene.scale, rel_tol=0.1)
-    return replace(scene, cell=facts["cell"] / scene.scale) if same_scene else scene
+    return replace(scene, cell=facts["cell"] / scene.scale, cell_is_guess=False) if same_scene else scene
 
 
 def with_trained_poses(scene: Scene, weights: Path) -> Scene:

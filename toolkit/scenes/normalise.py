@@ -23,6 +23,7 @@ from toolkit.scenes.scene import Scene
 from toolkit.scenes.settings import SceneSettings
 from toolkit.scenes.sparse_points import select, usable_points
 from toolkit.scenes.splits import split_frames
+from toolkit.scenes.stereo.triangulation import triangulate_points
 from toolkit.scenes.usable_frames import usable_frames
 
 _SURVEYED_FRAMES = 100
@@ -43,12 +44,13 @@ def make_scene(capture: Capture, settings: SceneSettings) -> Scene:
     bounds = None if "bounds" in settings.ignore else capture.bounds
     inputs = Inputs(frames, _depth_frames(capture, settings), survey.samples, points, bounds, notes, warnings)
     drop_outliers(inputs, capture, settings)
-    frames, points = inputs.frames, inputs.points
+    frames = inputs.frames
     shots = [frame.shot for frame in frames if frame.shot]
-    layout = _find_layout(capture, inputs, settings)
+    maps = survey.maps | {kind for shot in shots for kind in shot.maps if kind not in settings.ignore}
+    stereo = settings.uses_stereo(maps)
+    layout, points = _find_layout(capture, inputs, settings, stereo), inputs.points
     to_cube, scale = np.linalg.inv(layout.from_cube), float(np.linalg.norm(layout.from_cube[:3, 0]))
 
-    maps = survey.maps | {kind for shot in shots for kind in shot.maps if kind not in settings.ignore}
     derive_normals = "sensor_depth" in maps and "prior_normal" not in {*maps, *settings.ignore}
 
     def normalise(frame: Frame) -> Frame:
@@ -90,9 +92,14 @@ def make_scene(capture: Capture, settings: SceneSettings) -> Scene:
     )
     if scene.sphere and scene.mode == "room" and np.linalg.norm(scene.camera_centres, axis=1).max() >= 1:
         raise InputError("data.collider=sphere leaves cameras outside the room. Raise data.bounds_scale, or use box.")
-    cell = choose_cell(scene, inputs.samples, scale, settings.fusion)
+    cell = choose_cell(scene, inputs.samples, scale, settings)
     warnings = [*warnings, *scale_warnings(scene, inputs.samples), *suspicions(scene)]
-    return replace(scene, warnings=tuple(dict.fromkeys(warnings)), cell=cell)
+    return replace(
+        scene,
+        warnings=tuple(dict.fromkeys(warnings)),
+        cell=cell,
+        cell_is_guess=stereo and not settings.fusion.cell_size,
+    )
 
 
 def _depth_frames(capture: Capture, settings: SceneSettings) -> list[Frame]:
@@ -125,7 +132,7 @@ def _survey(frames: Sequence[Frame]) -> _Survey:
     return _Survey(maps, measured, spread or 1.0)
 
 
-def _find_layout(capture: Capture, inputs: Inputs, settings: SceneSettings) -> Layout:
+def _find_layout(capture: Capture, inputs: Inputs, settings: SceneSettings, stereo: bool) -> Layout:
     cameras, zoom, warnings = Cameras(inputs.frames), settings.bounds_scale, inputs.warnings
     mode = capture.mode if settings.mode == "auto" else settings.mode
     measured = bool(inputs.samples)
@@ -141,10 +148,12 @@ def _find_layout(capture: Capture, inputs: Inputs, settings: SceneSettings) -> L
                 warnings.append(f"the declared {limits} not used, as the scene is read as a room (data.mode).")
             if not measured:
                 return layout
+    if stereo and inputs.points is None:
+        inputs.points = triangulate_points(inputs.frames)
     surface = None if inputs.points is None else inputs.points.positions
     if measured:
         surface = np.concatenate([sample.points() for sample in inputs.samples])
-    layout = estimated_layout(cameras, surface, measured, mode, zoom, capture.up)
+    layout = estimated_layout(cameras, surface, measured, mode, zoom, capture.up, stereo)
     if layout.origin == "the cameras' path alone":
         warnings.append("the room's size is a guess. If the mesh lacks walls, raise data.bounds_scale.")
     return layout

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from toolkit.common.errors import InputError
 from toolkit.common.fingerprints import fingerprint_files
+from toolkit.common.sharing import OnAll, alone
 from toolkit.common.text import read_json
 from toolkit.data.listing import files_below
 from toolkit.scenes.fusion.whole_scene import fuse_scene
@@ -21,19 +22,24 @@ from toolkit.scenes.preparing.writing import FRAME_FOLDERS
 from toolkit.scenes.readers import PREPARE_RECORD
 from toolkit.scenes.scene import Scene
 from toolkit.scenes.settings import SceneSettings
+from toolkit.scenes.stereo.sharing import Workers
 from toolkit.scenes.stored import SCENE_FILE, read_record, save_scene
 from toolkit.training.settings import flatten
 
 PREPARED = "prepared"
-_PLACES, _PARTIAL = ("path", "images"), ".preparing-"
-_METHOD = 1  # raise it when the same capture and settings come to give another scene
+_PLACES, _PARTIAL, _MATCHED = ("path", "images"), ".preparing-", ".stereo-for-"
+_METHOD = 2  # raise it when the same capture and settings come to give another scene
 
 
-def make_prepared(scene: Scene, data: SceneSettings, folder: Path, checkpoint: Path | None = None) -> None:
+def make_prepared(
+    scene: Scene, data: SceneSettings, folder: Path, checkpoint: Path | None = None, on_all: OnAll = alone
+) -> None:
     """Correct, fuse and write the `scene` that was read with `data`. A `checkpoint` keeps its poses."""
-    scene = fuse_scene(scene.with_fingerprints(), data)
+    matched = folder.with_name(f"{_MATCHED}{folder.name}")
+    scene = fuse_scene(scene.with_fingerprints(), data, Workers(matched, on_all))
     with _replacing(folder) as partial:
         save_scene(with_trained_poses(scene, checkpoint) if checkpoint else scene, partial, _settings(data))
+    shutil.rmtree(matched, ignore_errors=True)
 
 
 def link_scene(source: Path, target: Path, optional: bool = False) -> None:

@@ -4,6 +4,7 @@ The configs here have the sections `data` and `prepare`.
 """
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from accelerate import Accelerator
 from toolkit.common.errors import InputError
 from toolkit.common.files import writing_to
 from toolkit.common.results import run_folder_of
-from toolkit.common.sharing import on_main_process
+from toolkit.common.sharing import OnAll, led_by_main_process
 from toolkit.scenes.loading import load_as_trained, load_scene, with_trained_poses
 from toolkit.scenes.prepared import (
     PREPARED,
@@ -48,7 +49,7 @@ def scene_for_training(cfg: ConfigT, accelerator: Accelerator) -> tuple[ConfigT,
 
     A resumed run goes on with its own scene, whatever has become of the files in data.path.
     """
-    folder, data, kept = on_main_process(accelerator, lambda: _find_or_make(cfg, accelerator.device))
+    folder, data, kept = led_by_main_process(accelerator, partial(_find_or_make, cfg, accelerator.device))
     cfg = cfg.model_copy(update={"data": data, "run": cfg.run.model_copy(update={"dir": folder})})
     scene = open_scene(folder / PREPARED / SCENE_FILE)
     note = f"The run goes on with its scene in {folder / PREPARED}. Changes to the capture need a new run.dir."
@@ -97,7 +98,7 @@ def _is_bare(data: SceneSettings) -> bool:
     return False
 
 
-def _find_or_make(cfg: RecipeConfig, device: torch.device) -> tuple[Path, SceneSettings, bool]:
+def _find_or_make(cfg: RecipeConfig, device: torch.device, on_all: OnAll) -> tuple[Path, SceneSettings, bool]:
     """The run folder, `data` with the posed capture's path, and whether the run had its scene already."""
     sections: dict[str, Any] = dict(cfg)
     data, recipe, earlier = sections["data"], recipe_name(type(cfg)), None
@@ -142,7 +143,7 @@ def _find_or_make(cfg: RecipeConfig, device: torch.device) -> tuple[Path, SceneS
         if earlier:
             link_scene(earlier, own)
         else:
-            make_prepared(scene or load_as_trained(data, weights), data, own, checkpoint)
+            make_prepared(scene or load_as_trained(data, weights), data, own, checkpoint, on_all)
         if shared and not earlier:
             link_scene(own, shared, optional=True)
     return folder, data, False

@@ -46,6 +46,7 @@ class Scene:
     up: np.ndarray | None = None  # (3,) against gravity, in the cube's axes
     depth_frames: tuple[Frame, ...] = ()  # sensor depth that has no photo, for fusion alone
     cell: float | None = None  # the side of the cells in which its depth is to be fused, in the cube's units
+    cell_is_guess: bool = False  # whether stereo's depth will tell a better one
     start: Volume | None = None  # its fused depth, once it is prepared
     priors_corrected: bool = False  # whether the training frames' depth priors are true z-depths
     metric: bool = False  # whether the input's units are known to be metres

@@ -1,5 +1,6 @@
 """The config sections that say where a capture is, and how it is prepared."""
 
+from collections.abc import Container
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -23,16 +24,27 @@ class PriorSettings(Settings):
     correct: bool = True
     """Give depth priors their scale from triangulated points, and bend them until the views agree."""
     adjust_poses: bool = True
-    """Refine the poses by bundle adjustment, if that makes the corrected priors or the fused sensor agree better."""
+    """Refine the poses by bundle adjustment, if that makes the photos or the depth maps agree better."""
+
+
+class StereoSettings(Settings):
+    enabled: bool = True
+    """Find depth by matching the photos, where there is no sensor depth and fusion is enabled."""
+    megapixels: PositiveFloat = 12
+    """All photos together are shrunk to this for stereo, but none below 320 pixels. Its time and memory follow."""
+    neighbours: Annotated[int, Field(ge=1, le=32)] = 8
+    """How many other photos each is matched with. More help with blur and noise, and take longer."""
+    planes: bool = True
+    """Fill bare walls and floors with planes between matched pixels, where there are no depth priors."""
 
 
 class FusionSettings(Settings):
     enabled: bool = True
-    """Start the SDF from the fused sensor depth or corrected priors. false starts from a sphere, as the paper does."""
+    """Start the SDF from the fused depth of a sensor, stereo or priors. false starts from a sphere, as published."""
     thin_parts: bool = True
     """Add legs and poles that the photos show and the depth lacks to the fused start."""
     cell_size: PositiveFloat | None = None
-    """The side of a cell in the input's units; by default about 1% of the viewing distance, within max_cells."""
+    """The side of a cell in the input's units; by default as fine as the depth supports, within max_cells."""
     max_cells: Annotated[int, Field(ge=1000, le=20_000_000)] = 300_000
     """About how many cells may cover the surface. Memory, meshing time and the mesh's faces grow with them."""
 
@@ -72,7 +84,13 @@ class SceneSettings(Settings):
     crop: Literal["auto", "none", "replica", "tnt", "dtu", "dtu-padded"] = "auto"
     """How MonoSDF cropped the images of a cameras.npz: none, replica, tnt, dtu, dtu-padded, or auto."""
     priors: PriorSettings = PriorSettings()
+    stereo: StereoSettings = StereoSettings()
     fusion: FusionSettings = FusionSettings()
+
+    def uses_stereo(self, maps: Container[str]) -> bool:
+        """For a scene with these maps. Priors that are to stay uncorrected are not replaced either."""
+        wanted = self.stereo.enabled and self.fusion.enabled and "sensor_depth" not in maps
+        return wanted and (self.priors.correct or "prior_depth" not in maps)
 
 
 class PrepareSettings(Settings):
@@ -81,7 +99,7 @@ class PrepareSettings(Settings):
     longest_side: Annotated[int, Field(ge=64)] = 1280
     """Frames whose longer side exceeds this many pixels are shrunk to it."""
     depth_model: str | None = "depth-anything/Depth-Anything-V2-Small-hf"
-    """A transformers depth model, by its name on the Hugging Face hub or its folder; null makes no depth priors."""
+    """A transformers depth model, by hub name or folder. With null, or if the default fails to load, none acts."""
     depth_output: Literal["auto", "disparity", "depth"] = "auto"
     """What the depth model predicts: disparity, depth, or auto, which goes by the scene's points or its config."""
     normal_model: str | None = None

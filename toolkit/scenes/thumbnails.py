@@ -27,13 +27,12 @@ class Thumbnails:
     poses: np.ndarray  # (I, 4, 4) camera to world
 
     @staticmethod
-    def sizes_of(frames: Sequence[Frame]) -> np.ndarray:
-        sizes = np.array([frame.size for frame in frames])
-        return np.rint(sizes * (LONGEST_SIDE / sizes.max(1, keepdims=True)).clip(max=1)).astype(int)
+    def sizes_of(frames: Sequence[Frame], longest_side: float = LONGEST_SIDE) -> np.ndarray:
+        return _shrunk(np.array([frame.size for frame in frames]), longest_side)
 
     @classmethod
-    def of(cls, frames: Sequence[Frame], sensor: bool) -> "Thumbnails":
-        sizes = cls.sizes_of(frames)
+    def of(cls, frames: Sequence[Frame], sensor: bool, longest_side: float = LONGEST_SIDE) -> "Thumbnails":
+        sizes = cls.sizes_of(frames, longest_side)
         shape = len(frames), *sizes.max(0)
         rgb, usable = np.zeros((*shape, 3), np.uint8), np.zeros(shape, bool)
         depth, weights = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
@@ -59,6 +58,25 @@ class Thumbnails:
 
     def __len__(self) -> int:
         return len(self.rgb)
+
+    def shrunk(self, longest_side: float) -> "Thumbnails":
+        sizes = _shrunk(self.sizes, longest_side)
+        if np.array_equal(sizes, self.sizes):
+            return self
+        rgb = self.resize(self.rgb, sizes, False)
+        maps = (self.resize(values, sizes, True) for values in (self.usable, self.depth, self.weights))
+        intrinsics = np.stack(list(map(resized, self.intrinsics, self.sizes, sizes)))
+        return Thumbnails(rgb, next(maps), next(maps), next(maps), sizes, intrinsics, self.poses)
+
+    def resize(self, maps: np.ndarray, sizes: np.ndarray, exact: bool) -> np.ndarray:
+        """Maps (I, H, W, ...) of these views at other `sizes` (I, 2), padded alike."""
+        return padded(
+            [resize_map(self.own(maps, i), tuple(size), exact) for i, size in enumerate(sizes.tolist())], maps
+        )
+
+    def own(self, maps: np.ndarray, image: int) -> np.ndarray:
+        """An image's map without the padding."""
+        return np.ascontiguousarray(maps[image, : self.sizes[image, 0], : self.sizes[image, 1]])
 
     def first(self, count: int) -> "Thumbnails":
         return Thumbnails(*(getattr(self, field.name)[:count] for field in fields(self)))
@@ -95,6 +113,19 @@ class Thumbnails:
         stride = max(max(self.depth.shape[1:]) // columns, 1)
         images, y, x = np.nonzero(self.weights[:, stride // 2 :: stride, stride // 2 :: stride])
         return images, np.column_stack([x, y]) * stride + stride // 2 + 0.5
+
+
+def _shrunk(sizes: np.ndarray, longest_side: float) -> np.ndarray:
+    return np.rint(sizes * (longest_side / sizes.max(1, keepdims=True)).clip(max=1)).astype(int).clip(min=2)
+
+
+def padded(maps: Sequence[np.ndarray], like: np.ndarray | None = None) -> np.ndarray:
+    """Maps of any sizes as (I, H, W, ...), with zeros below and to the right."""
+    shape = len(maps), *np.max([values.shape for values in maps], 0)
+    stack = np.zeros(shape, (maps[0] if like is None else like).dtype)
+    for slot, values in zip(stack, maps, strict=True):
+        slot[: values.shape[0], : values.shape[1]] = values
+    return stack
 
 
 def at(maps: np.ndarray, images: np.ndarray, pixels: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from toolkit.common.files import writing_to
+from toolkit.common.sharing import OnAll, led_by_main_process
 from toolkit.scenes.inspection import inspect_scene
 from toolkit.scenes.loading import load_scene
 from toolkit.scenes.prepared import is_usable, make_prepared, shared_place
@@ -19,15 +20,20 @@ def inspect_verb(data: SceneSettings, run: RunSettings, out: Path | None) -> Non
     if make_accelerator(run).is_main_process:
         print(inspect_scene(scene := load_scene(data), out or Path("scene.png")))
         if scene.cell:
-            print(f"Training would fuse its depth in cells of {scene.cell * scene.scale:.2g} (data.fusion.cell_size).")
+            size = f"{scene.cell * scene.scale:.2g}" + " or finer, as stereo allows" * scene.cell_is_guess
+            print(f"Training would fuse its depth in cells of {size} (data.fusion.cell_size).")
 
 
 def prepare_verb(settings: PrepareSettings, data: SceneSettings, run: RunSettings, out: Path | None) -> None:
     """Write the capture with its poses and priors into `out`, and there the prepared scene that its runs share."""
-    if (accelerator := make_accelerator(run)).is_main_process:
+    accelerator = make_accelerator(run)
+
+    def prepare(on_all: OnAll) -> None:
         prepare_scene(data, out, settings, accelerator.device, run.seed)
-        data = SceneSettings(**data.model_dump(exclude=_APPLIED_ONCE), path=out)
-        if (place := shared_place(data)) and not is_usable(place):
+        posed = SceneSettings(**data.model_dump(exclude=_APPLIED_ONCE), path=out)
+        if (place := shared_place(posed)) and not is_usable(place):
             with writing_to(place):
-                make_prepared(load_scene(data), data, place)
+                make_prepared(load_scene(posed), posed, place, None, on_all)
         print(f"{load_scene(place).describe()}\nTrain on it with data.path={out}")
+
+    led_by_main_process(accelerator, prepare)

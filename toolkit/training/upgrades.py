@@ -15,6 +15,7 @@ ADDED: dict[str, Any] = {
     "data.max_depth": None,
     "data.priors.adjust_poses": False,
     "data.priors.correct": False,
+    "data.stereo.enabled": False,
     "density.beta_cells": [1.0, 0.4],
     "mesh.cell_size": None,
     "mesh.min_views": None,

@@ -24,13 +24,7 @@ def suspicions(scene: Scene) -> Iterator[str]:
         raise InputError("The masks leave no pixel to train on. Black means ignore: invert them, or set data.ignore.")
     if all(maps.prior_mask is not None and not maps.prior_mask.any() for maps, _ in loaded):
         yield "the masks leave no pixel at which a prior may be used."
-    if scene.mode == "room" and not scene.maps & {"prior_depth", "prior_normal", "sensor_depth"}:
-        yield (
-            "without depth or normals, a room's bare walls cannot be placed. Priors need a depth network: give the "
-            "prepare verb one as prepare.depth_model, which may be a folder if the hub is out of reach. "
-            "If the scene has sensor depth, check that data.ignore does not list it."
-        )
-    elif "prior_depth" in scene.maps and "prior_normal" not in scene.maps:
+    if "prior_depth" in scene.maps and "prior_normal" not in scene.maps:
         yield "there are no normal priors, so ND-SDF's deflection field cannot be used. The prepare verb adds them."
     depths = [maps.sensor_depth.max() for maps, _ in loaded if maps.sensor_depth is not None]
     if depths and max(depths) < 0.05:

@@ -46,7 +46,7 @@ def sees_the_scene(frame: Frame, samples: Sequence[DepthSample], layout: Layout 
         return bool((KDTree(known).query(points)[0] < 0.05 * ranges).mean() > 0.02)
     if layout is None or layout.mode == "room":  # a room cannot be seen from far outside it
         return False
-    return Cameras([frame]).share_facing(layout.from_cube[:3, 3]) > 0
+    return bool(Cameras([frame]).share_facing(layout.from_cube[:3, 3]) > 0)
 
 
 def diameter(centres: np.ndarray) -> float:

@@ -45,10 +45,13 @@ class Voxels(NamedTuple):
 
 
 class DepthMaps:
-    """`noise` is the depth's standard deviation as a share of it. The truncation widens to cover that."""
+    """`noise` is the depth's standard deviation as a share of it. The truncation widens to cover that.
 
-    def __init__(self, views: Thumbnails, lattice: Lattice, noise: float) -> None:
-        self.views, self.lattice, self._reach = views, lattice, _TRUNCATED_DEVIATIONS * noise
+    `blur` is `normals_from_depth`'s.
+    """
+
+    def __init__(self, views: Thumbnails, lattice: Lattice, noise: float, blur: float | None = None) -> None:
+        self.views, self.lattice, self._reach, self._blur = views, lattice, _TRUNCATED_DEVIATIONS * noise, blur
         self._normals = np.zeros((*views.depth.shape, 3), np.int8)  # in world axes
         self._cosines, self._weights = np.ones_like(views.depth), np.zeros_like(views.depth)
         self.near_surface = np.zeros(lattice.blocks, bool)
@@ -61,7 +64,7 @@ class DepthMaps:
         """Fills in the image's maps, and marks all blocks that its surface needs."""
         views, rotation = self.views, self.views.poses[image, :3, :3].astype(np.float32)
         depth = views.depth[image] * (views.weights[image] > 0)
-        normals, smooth = normals_from_depth(depth, views.intrinsics[image])
+        normals, smooth = normals_from_depth(depth, views.intrinsics[image], self._blur)
         normals = np.einsum("ij,jhw->ihw", rotation, np.moveaxis(normals, -1, 0).copy())  # (3, H, W), world axes
         rows, columns = (np.arange(side, dtype=np.float32) + 0.5 for side in depth.shape)
         by_column, by_row, constant = views.unprojections[image].T.astype(np.float32)[..., None, None]

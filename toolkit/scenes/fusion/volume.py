@@ -16,7 +16,7 @@ from toolkit.scenes.fusion.tsdf import BLOCK, TRUNCATION, DepthMaps, Lattice, Vo
 _MIN_WEIGHT = 0.1
 _THIN_RADIUS = 0.9  # in cells, around each point of a thin part
 _THIN_REACH, _SURE_WEIGHT = 3, 3.0  # in cells, and in views
-_NEAREST = 8
+_NEAREST, _STRIDE = 8, 4
 _BLOCKS_PER_TASK, _CORNERS_PER_TASK = 256, 8192  # few enough for their arrays to stay in the cache
 _SMOOTHING_PASSES, _SMOOTH_WEIGHT = 2, 6.0  # a voxel that so many views saw is smoothed half as much
 
@@ -46,20 +46,10 @@ def build_volume(maps: DepthMaps) -> Volume | None:
     if len(points) < _NEAREST:
         return None
 
-    shape = np.add(lattice.blocks, 1)
-    corners = lattice.origin + size * np.argwhere(np.ones(shape))
-    tree = KDTree(points)
-
-    def guess(part: slice) -> np.ndarray:
-        distances, nearest = tree.query(corners[part], _NEAREST, eps=0.3)
-        heights = np.einsum("nki,nki->nk", corners[part, None] - points[nearest], normals[nearest])  # above each plane
-        return np.stack([np.average(heights, 1, 1 / (distances**2 + lattice.cell**2)), distances[:, 0]])
-
-    guesses = in_threads(guess, _parts(len(corners), _CORNERS_PER_TASK), "closing holes")
-    coarse, away = np.hstack(list(guesses)).reshape(2, *shape)
+    coarse, away = _guessed_distances(lattice, points, normals)
     # Far from the surface, the nearest planes change from corner to corner.
     coarse += (away / (2 * size) - 0.5).clip(0, 1) * (ndimage.gaussian_filter(coarse, 1, mode="nearest") - coarse)
-    seen, weights, _ = (values.reshape(*shape, -1)[..., 0] for values in maps.fuse(corners, 1, size))
+    seen, weights = _at_corners(maps, coarse.shape)
     coarse = _merged(seen, weights, coarse, away, lattice.cell).astype(np.float32)
 
     fine, shares = (np.empty(voxels.distances.shape, np.float32) for _ in range(2))
@@ -74,6 +64,44 @@ def build_volume(maps: DepthMaps) -> Volume | None:
     for _ in range(_SMOOTHING_PASSES):
         volume = _smoothed(volume, shares)
     return volume._replace(thin=_thin_cores(volume, voxels.weights > _SURE_WEIGHT))
+
+
+def _guessed_distances(lattice: Lattice, points: np.ndarray, normals: np.ndarray) -> np.ndarray:
+    """At the blocks' corners, (2, X + 1, Y + 1, Z + 1): the height above the nearest planes, and their distance.
+
+    The box may be mostly empty, so corners that are far from all points are interpolated from a sparser lattice.
+    """
+    tree, size, shape = KDTree(points), BLOCK * lattice.cell, np.add(lattice.blocks, 1)
+
+    def guess(corners: np.ndarray) -> np.ndarray:
+        distances, nearest = tree.query(corners, _NEAREST, eps=0.3)
+        heights = np.einsum("nki,nki->nk", corners[:, None] - points[nearest], normals[nearest])  # above each plane
+        return np.stack([np.average(heights, 1, 1 / (distances**2 + lattice.cell**2)), distances[:, 0]])
+
+    def guess_all(where: np.ndarray, spacing: float) -> np.ndarray:
+        corners = lattice.origin + spacing * np.argwhere(where)
+        parts = np.array_split(corners, len(corners) // _CORNERS_PER_TASK + 1)
+        return np.hstack(list(in_threads(guess, parts, "closing holes")))
+
+    sparse = np.ones(shape // _STRIDE + 2, bool)
+    guesses = guess_all(sparse, _STRIDE * size).reshape(2, *sparse.shape).astype(np.float32)
+    for axis, count in enumerate(shape, 1):
+        first, share = np.divmod(np.arange(count), _STRIDE)
+        low, high = guesses.take(first, axis), guesses.take(first + 1, axis)
+        guesses = low + (high - low) * (share / _STRIDE).astype(np.float32).reshape(-1, *[1] * (3 - axis))
+    near = guesses[1] < _STRIDE * size
+    guesses[:, near] = guess_all(near, size)
+    return guesses
+
+
+def _at_corners(maps: DepthMaps, shape: tuple[int, ...]) -> list[np.ndarray]:
+    """The fused distances and weights at the blocks' corners. They go in cubes, which a view can skip at once."""
+    cubes, size = -(-np.array(shape) // BLOCK), BLOCK * maps.lattice.cell
+    fused = maps.fuse(maps.lattice.origin + BLOCK * size * np.argwhere(np.ones(cubes)), BLOCK, size)[:2]
+    whole = (
+        values.reshape(*cubes, *[BLOCK] * 3).transpose(0, 3, 1, 4, 2, 5).reshape(BLOCK * cubes) for values in fused
+    )
+    return [values[tuple(map(slice, shape))] for values in whole]
 
 
 def with_thin_parts(volume: Volume, points: np.ndarray) -> Volume:

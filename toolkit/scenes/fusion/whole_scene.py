@@ -1,4 +1,4 @@
-"""All that is worked out from a scene's depth before training: corrections, the fusion, and thin parts."""
+"""All that is worked out from a scene's depth before training: corrections, stereo, the fusion, and thin parts."""
 
 from dataclasses import replace
 
@@ -11,15 +11,22 @@ from toolkit.scenes.poses import carried_over, poses_of, with_poses
 from toolkit.scenes.priors.corrected_scene import with_corrected_priors, with_scaled_sensor
 from toolkit.scenes.priors.correction import correct_priors
 from toolkit.scenes.priors.registration import register_sensor
+from toolkit.scenes.resolution import stereo_cell
 from toolkit.scenes.scene import Scene
 from toolkit.scenes.settings import SceneSettings
-from toolkit.scenes.thumbnails import Thumbnails
+from toolkit.scenes.stereo.measuring import NORMAL_BLUR, measure_depth, with_measured_depth
+from toolkit.scenes.stereo.sharing import Workers
+from toolkit.scenes.thumbnails import LONGEST_SIDE, Thumbnails
 
 _SENSOR_NOISE = 0.007  # as a share of the depth
 _MAX_SENSOR_FRAMES = 600  # with a photo, and as many without
 _UNCORRECTED = (
-    "warning: the depth priors could not be made to agree, so the SDF starts from a sphere. The photos may overlap too "
+    "warning: the depth priors could not be made to agree, so they are not fused. The photos may overlap too "
     "little or lack texture, or the priors or the poses may be wrong. The inspect verb shows them."
+)
+_UNMATCHED = (
+    "warning: stereo finds too little that the photos agree on, so the SDF starts from a sphere. They may overlap too "
+    "little or lack texture, or the poses may be wrong. The inspect verb shows them."
 )
 _UNFUSED = (
     "warning: the depth gives no surface within the box in cells of {:.2g}, so the SDF starts from a sphere. "
@@ -27,10 +34,12 @@ _UNFUSED = (
 )
 
 
-def fuse_scene(scene: Scene, settings: SceneSettings) -> Scene:
-    """With corrected priors and poses, and its start. Only training frames and correctable priors count."""
-    frames, given, fitted = scene.training_frames, poses_of(scene.training_frames), scene
-    if "sensor_depth" in scene.maps and scene.cell:
+def fuse_scene(scene: Scene, settings: SceneSettings, workers: Workers | None = None) -> Scene:
+    """With its training frames' depth and poses put right, and its start. `workers` share the stereo."""
+    frames, given, fitted, blur = scene.training_frames, poses_of(scene.training_frames), scene, None
+    if "sensor_depth" in scene.maps:
+        if not scene.cell:
+            return scene
         frames = list(evenly_spaced(frames, _MAX_SENSOR_FRAMES))
         without_photo = evenly_spaced(scene.depth_frames, _MAX_SENSOR_FRAMES) if scene.depth_frames else ()
         print(f"Fusing the depth of {len(frames) + len(without_photo)} frames", flush=True)
@@ -41,30 +50,41 @@ def fuse_scene(scene: Scene, settings: SceneSettings) -> Scene:
             poses = carried_over(poses_of(frames), poses, given) if len(frames) < len(given) else poses
             fitted = with_scaled_sensor(with_poses(scene, poses), registration.depth_factor)
             fitted = _noted(fitted, registration.describe())
-    elif "sensor_depth" not in scene.maps and "prior_depth" in scene.maps and settings.priors.correct:
-        print(f"Correcting the depth priors of {len(frames)} frames", flush=True)
-        priors, points = Thumbnails.of(frames, sensor=False), scene.points and scene.points.positions
-        if not (correction := correct_priors(priors, points, settings.priors.adjust_poses and scene.cell is not None)):
-            return _noted(scene, _UNCORRECTED)
-        views, noise = correction.applied(priors), correction.noise
-        fitted = _noted(with_corrected_priors(with_poses(scene, correction.poses), correction), correction.describe())
     else:
-        return scene
-    if scene.cell is None:
+        correction = measured = None
+        if corrects := "prior_depth" in scene.maps and settings.priors.correct:
+            print(f"Correcting the depth priors of {len(frames)} frames", flush=True)
+            priors, points = Thumbnails.of(frames, sensor=False), scene.points and scene.points.positions
+            correction = correct_priors(priors, points, settings.priors.adjust_poses and scene.cell is not None)
+            fitted = _noted(scene, correction.describe() if correction else _UNCORRECTED)
+        if matches := settings.uses_stereo(scene.maps) and scene.cell is not None:
+            print(f"Finding the depth of {len(frames)} photos by stereo", flush=True)
+            measured = measure_depth(scene, settings, correction, workers or Workers())
+        if measured:
+            views, noise, blur = measured.views, measured.noise, NORMAL_BLUR
+            fitted = _noted(with_measured_depth(fitted, views), *measured.notes)
+            if scene.cell_is_guess:
+                fitted = replace(fitted, cell=stereo_cell(scene, views, measured.stereo_noise, settings.fusion))
+        elif correction:
+            views, noise = correction.applied(priors), correction.noise
+            fitted = with_corrected_priors(with_poses(fitted, correction.poses), correction)
+        else:
+            return _noted(fitted, _UNMATCHED) if matches and not corrects else fitted
+    if (cell := fitted.cell) is None:
         return fitted
 
-    cell_size = scene.cell * scene.scale
-    if (volume := build_volume(DepthMaps(views, Lattice.over(scene.box, scene.cell), noise))) is None:
-        return _noted(scene, _UNFUSED.format(cell_size))
-    fitted = _noted(fitted, f"The SDF starts from the fused depth of {len(views)} views, in cells of {cell_size:.2g}.")
+    if (volume := build_volume(DepthMaps(views, Lattice.over(scene.box, cell), noise, blur))) is None:
+        return _noted(scene, _UNFUSED.format(cell * scene.scale))
+    note = f"The SDF starts from the fused depth of {len(views)} views, in cells of {cell * scene.scale:.2g}."
+    fitted = _noted(fitted, note)
     if settings.fusion.thin_parts:
-        photos = views.first(len(frames))
-        points = find_thin_parts(replace(photos, depth=fused_depths(volume, photos)), scene.cell, noise)
+        photos = views.first(len(frames)).shrunk(LONGEST_SIDE)
+        points = find_thin_parts(replace(photos, depth=fused_depths(volume, photos)), cell, noise)
         if len(points := points[((points > scene.box[0]) & (points < scene.box[1])).all(1)]):
             volume = with_thin_parts(volume, points)
             fitted = _noted(fitted, f"The photos add {len(points)} cells of thin parts that the depth lacks.")
     return replace(fitted, start=volume)
 
 
-def _noted(scene: Scene, note: str) -> Scene:
-    return replace(scene, notes=(*scene.notes, note))
+def _noted(scene: Scene, *notes: str) -> Scene:
+    return replace(scene, notes=(*scene.notes, *notes))

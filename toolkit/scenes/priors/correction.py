@@ -17,7 +17,7 @@ _NEIGHBOURS = 10
 _POINT_SPREAD = 0.01
 _RIGID = 1e-4
 _FREEDOM = 1.5  # the grids' standard deviation, in units of the gaps that rigid priors leave
-_SEARCH_RADII = (9, 4)  # in pixels, for each round of matching and fitting
+SEARCH_RADII = (9, 4)  # in pixels, for each round of matching and fitting
 
 
 class Correction(NamedTuple):
@@ -29,11 +29,23 @@ class Correction(NamedTuple):
     moved_poses: bool
     given_error: float  # the median reprojection error in pixels, with the given poses
     error: float  # and with `poses`
+    anchors: Anchors  # this and the next are as for `fit_warps`
+    freedom: float
 
     def applied(self, priors: Thumbnails) -> Thumbnails:
         views, (_, height, width) = self.warps.applied(priors), priors.depth.shape
         confidences = self.confidences.repeat(2, 1).repeat(2, 2)[:, :height, :width] / np.float32(255)
         return replace(views, poses=self.poses, weights=views.weights * confidences)
+
+    def anchored(self, priors: Thumbnails, anchors: Anchors) -> "Correction":
+        """Fitted once more, to further depths."""
+        priors = replace(priors, poses=self.poses)
+        neighbours = overlapping_views(self.warps.applied(priors), _NEIGHBOURS)
+        return self._replace(
+            warps=fit_warps(priors, self.warps, first_fits.joined(self.anchors, anchors), neighbours, self.freedom, 3)[
+                0
+            ]
+        )
 
     def describe(self) -> str:
         text = (
@@ -59,7 +71,7 @@ def correct_priors(priors: Thumbnails, points: np.ndarray | None, adjust_poses: 
         swept, depths = matching.sweep_depths(priors, corners, missing)
         lines += first_fits.fit_lines(priors, Anchors(*swept, depths, np.zeros_like(depths)))
     warps, errors, freedom = _spread(priors, lines), [], _RIGID
-    for radius in _SEARCH_RADII:
+    for radius in SEARCH_RADII:
         views = warps.applied(priors)
         neighbours = overlapping_views(views, _NEIGHBOURS)
         matches = matching.match_corners(views, grey, corners, neighbours, radius)
@@ -70,7 +82,7 @@ def correct_priors(priors: Thumbnails, points: np.ndarray | None, adjust_poses: 
         errors.append(found.error)
         if adjust_poses:
             adjusted = triangulate(views, corners, depths, matches, given)
-            adjust_poses = adjusted.error < 0.8 * errors[0] and errors[0] > 0.4
+            adjust_poses = is_worth_moving(errors[0], adjusted.error)
             found = adjusted if adjust_poses else found
         priors = replace(priors, poses=found.poses)
         anchors = found.anchors if adjust_poses else first_fits.joined(found.anchors, known)
@@ -89,7 +101,13 @@ def correct_priors(priors: Thumbnails, points: np.ndarray | None, adjust_poses: 
     warps, noise = warps._replace(lines=warps.lines * confirmed[:, None]), typical_size(gaps.sizes)
     confidences = _confidences(warps.applied(priors), neighbours, noise)
     moved = not np.array_equal(priors.poses, given)
-    return Correction(warps, priors.poses, confidences, noise, len(found.anchors.images), moved, errors[0], found.error)
+    count = len(found.anchors.images)
+    return Correction(warps, priors.poses, confidences, noise, count, moved, errors[0], found.error, anchors, freedom)
+
+
+def is_worth_moving(given_error: float, error: float) -> bool:
+    """Whether adjusted poses are taken, by the median reprojection errors in pixels."""
+    return given_error > 0.4 and error < 0.8 * given_error
 
 
 def _spread(priors: Thumbnails, lines: np.ndarray) -> Warps:

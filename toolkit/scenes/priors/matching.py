@@ -10,7 +10,7 @@ import numpy as np
 
 from toolkit.common.numba_cache import cached_njit
 from toolkit.images.threads import in_threads, read_ahead
-from toolkit.scenes.filters import blurred, eroded, extreme_nearby
+from toolkit.scenes.filters import LUMA, blurred, eroded, extreme_nearby
 from toolkit.scenes.thumbnails import Thumbnails, at
 
 _HALF = 5  # of a patch's side
@@ -34,7 +34,7 @@ class Matches(NamedTuple):
 
 def grey_images(views: Thumbnails, blur: float) -> np.ndarray:
     def grey(rgb: np.ndarray) -> np.ndarray:
-        return blurred(rgb @ np.array([0.299, 0.587, 0.114], np.float32), blur)
+        return blurred(rgb @ LUMA, blur)
 
     return np.stack(list(read_ahead(grey, views.rgb)))
 

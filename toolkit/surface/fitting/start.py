@@ -41,7 +41,7 @@ def training_views(
 ) -> Views:
     """The training frames as `Views`. With `align`, depth priors are aligned across views unless there is a sensor."""
     if scene.priors_corrected:  # the training frames alone have gained these
-        scene = replace(scene, maps=scene.maps | {"depth_confidence", "prior_normal"})
+        scene = replace(scene, maps=scene.maps | {"prior_depth", "prior_mask", "depth_confidence", "prior_normal"})
     views = Views(scene, scene.training_frames, device, backdrop, stream)
     if rays_per_image > views.fewest_pixels:
         raise InputError(f"rays_per_image exceeds an image's pixels. Set it to at most {views.fewest_pixels}.")

@@ -1,0 +1,1 @@
+"""Depth from posed photos, by multi-view stereo."""
