@@ -1,4 +1,4 @@
-# A first look at a room, in about half a minute on two CPU cores.
+# A first look at a room, an object or a façade, in about half a minute on two CPU cores.
 steps: 100
 optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}
 sampler: {min_weight: 0.001}

@@ -5,6 +5,7 @@ rays_per_image: 512
 optimizer: {cooldown_fraction: 0.1}
 eval_every: 2500
 data:
+  stereo: {megapixels: 64, neighbours: 10}
   fusion: {max_cells: 3000000}
 grid: {levels: 12, finest: 1024, log2_rows: 19}
 density: {final_beta: 0.002}

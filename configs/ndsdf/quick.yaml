@@ -1,4 +1,4 @@
-# A room within about 2 minutes on two CPU cores.
+# A room, an object or a façade within about 2 minutes on two CPU cores.
 steps: 1500
 batch_size: 16
 optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}

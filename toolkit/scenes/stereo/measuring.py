@@ -130,6 +130,7 @@ def _joined(
     prior = correction.warps.applied(views).depth
     trust = priors.resize(correction.applied(priors).weights, views.sizes, False) * (prior > 0) / correction.noise**2
     weights = _STEREO_WEIGHT * (depth > 0) / errors.clip(min=1e-6) ** 2
+    weights *= (errors < max(2 * correction.noise, _SURE)) | (trust == 0)  # its rough pixels hold gross mistakes too
     # Where the two show different surfaces, one is taken alone. A network may err alike in all views.
     apart = (np.abs(depth - prior) > 3 * np.hypot(errors, correction.noise) * prior) & (trust * weights > 0)
     wins = (weights >= trust) | (errors < _SURE)
