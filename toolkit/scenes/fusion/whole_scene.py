@@ -63,8 +63,9 @@ def fuse_scene(scene: Scene, settings: SceneSettings, workers: Workers | None = 
         if measured:
             views, noise, blur = measured.views, measured.noise, NORMAL_BLUR
             fitted = _noted(with_measured_depth(fitted, views), *measured.notes)
-            if scene.cell_is_guess:
-                fitted = replace(fitted, cell=stereo_cell(scene, views, measured.stereo_noise, settings.fusion))
+            if scene.cell and scene.cell_is_guess:  # rough stereo must not cost priors their detail
+                finest = stereo_cell(scene, views, measured.stereo_noise, settings.fusion)
+                fitted = replace(fitted, cell=min(finest, scene.cell) if correction else finest)
         elif correction:
             views, noise = correction.applied(priors), correction.noise
             fitted = with_corrected_priors(with_poses(fitted, correction.poses), correction)
