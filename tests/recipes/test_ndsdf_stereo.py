@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 from recipes import ndsdf
 from tests.helpers import ROOT, fork
 from tests.scenes.stereo import yard
-from toolkit import InputError
+from toolkit import InputError, scenes
 from toolkit.training.config.layers import load_config
 
 SMALL = "batch_size=4 rays_per_image=32 grid.log2_rows=10 sampler.cached.resolution=16 run.threads=1 run.trackers=[]"
@@ -55,6 +55,10 @@ def test_without_stereo_a_run_starts_from_a_sphere_and_has_no_depth_to_write():
     assert not model.sdf.has_start
     with pytest.raises(InputError, match="no depth to write"):
         ndsdf.depth(cfg)
+
+    ndsdf.train(config("steps=1 run.dir=b run.init_from=a mesh.resolution=16"))  # its weights belong to its cube
+    first, second, by_stereo = (scenes.load_scene(path).to_world for path in ("a/prepared", "b/prepared", "scene"))
+    assert np.allclose(first, second) and not np.allclose(first, by_stereo, atol=0.1)
 
 
 def test_two_processes_prepare_the_scene_that_one_does():

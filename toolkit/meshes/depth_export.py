@@ -24,8 +24,8 @@ def export_depth(scene: Scene, folder: Path) -> int:
     """Returns the number of points. Each half of a cell keeps its surest one, so the cloud grows with the surface."""
     if not scene.has_photos or not (scene.priors_corrected or "sensor_depth" in scene.maps):
         raise InputError(
-            "This run has no depth to write: its prepared/ is gone, or it started from a sphere. "
-            "Train with data.stereo.enabled=true and data.fusion.enabled=true, as the defaults do."
+            "This run has no depth to write. If its prepared/ is gone, repeat its training command. "
+            "If it started from a sphere, its log or its data.stereo and data.fusion settings say why."
         )
     frames, results, spacing = scene.training_frames, Results(folder, "depth"), (scene.cell or 0.005) / 2
     names = [[f"{place}/{stem}.{end}" for place, end in _PLACES.items()] for stem in file_stems(f.name for f in frames)]

@@ -87,8 +87,9 @@ def seen_surface(
     mesh = extract_surface(field.distance, box, resolution, field.device, accelerator)
     if scene.sphere and len(mesh.faces):  # no ray has been outside it
         mesh = keep_faces(mesh, (np.linalg.norm(mesh.vertices, axis=1) < 1)[mesh.faces].all(1))
-    if settings.cull and len(mesh.faces) and start and "prior_depth" not in scene.maps:
-        mesh = keep_faces(mesh, ~guessed_faces(mesh, start))
+    outlined = "object_mask" in scene.maps and "sensor_depth" not in scene.maps  # the masks have cut its guesses down
+    if settings.cull and len(mesh.faces) and start and "prior_depth" not in scene.maps and not outlined:
+        mesh = keep_faces(mesh, ~guessed_faces(mesh, start, scene.camera_centres))
     if settings.cull and len(mesh.faces):
         # Nothing checks what one prior alone shows.
         views = settings.min_views or (2 if start and "sensor_depth" not in scene.maps else 1)

@@ -9,10 +9,10 @@ from scipy.spatial import KDTree
 from toolkit.meshes.field import FusedStart
 
 _REACH = 3.0  # in cells; the measured points lie about 4 apart
-_MAX_HOLE = 20  # the side of the largest hole that stays closed, in cells
+_MAX_HOLE = 20, 0.1  # the side of the largest hole that stays closed: in cells, or else in viewing distances
 
 
-def guessed_faces(mesh: trimesh.Trimesh, start: FusedStart) -> np.ndarray:
+def guessed_faces(mesh: trimesh.Trimesh, start: FusedStart, camera_centres: np.ndarray) -> np.ndarray:
     """(F,) bool: large patches that are far from all that was measured, and that training did not grow."""
     vertices, faces, reach = np.asarray(mesh.vertices), np.asarray(mesh.faces), _REACH * start.cell
     tree = KDTree(torch.cat([start.surface, start.thin]).cpu().numpy())
@@ -24,7 +24,7 @@ def guessed_faces(mesh: trimesh.Trimesh, start: FusedStart) -> np.ndarray:
     edges = patches[:, :2].ravel(), patches[:, 1:].ravel()
     graph = sparse.coo_array((np.ones(len(edges[0]), bool), edges), shape=(len(vertices),) * 2)
     labels = sparse.csgraph.connected_components(graph, directed=False)[1][patches[:, 0]]
-    guessed[guessed] = (
-        np.bincount(labels, trimesh.triangles.area(vertices[patches]))[labels] > (_MAX_HOLE * start.cell) ** 2
-    )
+    distance = np.median(KDTree(camera_centres).query(tree.data[:: len(tree.data) // 500 + 1])[0])
+    largest = max(_MAX_HOLE[0] * start.cell, _MAX_HOLE[1] * distance) ** 2
+    guessed[guessed] = np.bincount(labels, trimesh.triangles.area(vertices[patches]))[labels] > largest
     return guessed

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from toolkit.scenes.poses import with_poses
 from toolkit.scenes.readers import read_capture
 from toolkit.scenes.readers.built_in import built_in_room
 from toolkit.scenes.scene import Scene
-from toolkit.scenes.settings import SceneSettings
+from toolkit.scenes.settings import SceneSettings, StereoSettings
 from toolkit.scenes.stored import SCENE_FILE, open_scene
 from toolkit.training.checkpoints.weights import read_weights
 
@@ -41,8 +42,10 @@ def load_as_trained(data: SceneSettings, weights: Path | None) -> Scene:
     facts = read_weights(weights, needs_frozen=False)[1].get("facts", {})
     if data.path and facts.get("frames") == len(scene.frames) and not scene.facts.items() <= facts.items():
         capture = read_capture(data.path, data.crop, data.images)
-        for vertical in (None, np.array([0.0, 1, 0])):  # as gravity was read then; it levels the cube
-            if (other := make_scene(replace(capture, up=vertical), data)).facts.items() <= facts.items():
+        plain = data.model_copy(update={"stereo": StereoSettings(enabled=False)})
+        # The cube depends on stereo's points, and on gravity, which was read otherwise then.
+        for vertical, settings in product((capture.up, None, np.array([0.0, 1, 0])), (plain, data)):
+            if (other := make_scene(replace(capture, up=vertical), settings)).facts.items() <= facts.items():
                 up = None if scene.up is None else scene.to_world[:3, :3] @ scene.up @ other.to_world[:3, :3]
                 scene = replace(other, up=None if up is None else up / np.linalg.norm(up))
                 break

@@ -114,7 +114,7 @@ def test_a_small_hole_stays_closed_and_the_ceiling_that_no_view_saw_is_a_guess()
     known = (np.linalg.norm(points - hole, axis=1) > 5 * CELL).reshape(views.depth.shape)
     start = distances(fuse(replace(views, depth=views.depth * known, weights=views.weights * known)))
     mesh = extract_surface(lambda points: start(points)[0], room.BOX, 99, torch.device("cpu"))
-    guessed, centres = guessed_faces(mesh, start), mesh.triangles_center
+    guessed, centres = guessed_faces(mesh, start, room.views().centres), mesh.triangles_center
     assert np.linalg.norm(centres[~guessed] - hole, axis=1).min() < CELL
     assert guessed[centres[:, 2] > 0.48].mean() > 0.99 and guessed[centres[:, 2] < -0.2].mean() < 0.02
 

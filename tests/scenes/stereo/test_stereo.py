@@ -6,9 +6,13 @@ import trimesh
 from scipy import ndimage
 
 from tests.scenes.stereo import yard
+from tests.surface import papered_room as room
 from toolkit.scenes import SceneSettings, load_scene
 from toolkit.scenes.depth_maps import pixel_directions, rank_correlation
-from toolkit.scenes.frames import Frame
+from toolkit.scenes.frames import Frame, Maps
+from toolkit.scenes.fusion.carving import within_masks
+from toolkit.scenes.fusion.tsdf import Lattice
+from toolkit.scenes.fusion.volume import Volume
 from toolkit.scenes.layout import Cameras, estimated_layout
 from toolkit.scenes.poses import moved_by, steps_between
 from toolkit.scenes.priors.correction import correct_priors
@@ -19,6 +23,7 @@ from toolkit.scenes.stereo.pyramid import match_views
 from toolkit.scenes.stereo.searching import Search
 from toolkit.scenes.stereo.semi_global import best_labels
 from toolkit.scenes.stereo.sharing import Workers
+from toolkit.scenes.stereo.triangulation import triangulate_points
 from toolkit.scenes.thumbnails import Thumbnails
 
 
@@ -136,15 +141,15 @@ def test_a_stop_keeps_the_finished_views_for_the_same_photos_alone(tmp_path, mon
     assert len(searched) == 16
 
 
-@pytest.mark.parametrize("unit", [1e-3, 1e3])
-def test_poses_without_points_get_their_box_from_the_photos_in_any_unit(unit):
+@pytest.mark.parametrize(("unit", "shift"), [(1e-3, 0), (1e3, 0), (1, 5e6)])
+def test_poses_without_points_get_their_box_from_the_photos_in_any_unit_and_place(unit, shift):
     cameras = yard.views().poses.copy()
-    cameras[:, :3, 3] *= unit
+    cameras[:, :3, 3] = cameras[:, :3, 3] * unit + shift
     scene = load_scene(yard.write("scene", cameras))
-    points = trimesh.transform_points(scene.points.positions, scene.to_world) / unit
+    points = (trimesh.transform_points(scene.points.positions, scene.to_world) - shift) / unit
     assert np.median(yard.distance(points)) < 0.02
     corners = trimesh.transform_points(
-        np.array([[-1.5, 0, 0], [1.5, 0, yard.ROOF]]) * unit, np.linalg.inv(scene.to_world)
+        np.array([[-1.5, 0, 0], [1.5, 0, yard.ROOF]]) * unit + shift, np.linalg.inv(scene.to_world)
     )
     assert (np.abs(corners) < scene.box[1]).all() and scene.scale < 4.5 * unit
 
@@ -182,6 +187,45 @@ def test_stereo_removes_a_dent_from_priors_and_they_fill_the_panel_that_it_lacks
 
     assert error(joined, dent) < 0.005
     assert error(joined, yard.on_panel(points)) < 0.005
+
+
+def test_photos_from_one_place_do_not_hide_the_others_baselines():
+    scene = load_scene(SceneSettings(path=yard.write("scene"), stereo={"enabled": False}))
+    points = triangulate_points(3 * scene.frames).positions
+    assert np.median(yard.distance(trimesh.transform_points(points, scene.to_world))) < 0.03
+
+
+def test_shuffled_poses_give_no_depth():
+    settings = SceneSettings(path=yard.write("scene", yard.views().poses[[3, 0, 6, 1, 7, 2, 5, 4]]), held_out=0)
+    assert measure_depth(load_scene(settings), settings, None, Workers()) is None
+
+
+def test_a_plain_shaded_ball_is_left_to_training_from_a_sphere():
+    frames = []
+    for pose in yard.views().poses:
+        rays = trimesh.unitize(pixel_directions(yard.INTRINSICS, yard.SIZE).reshape(-1, 3)) @ pose[:3, :3].T
+        along = rays @ (offset := [0, 0, 1] - pose[:3, 3])
+        square = 1 + along**2 - offset @ offset
+        normals = rays * (along - np.sqrt(square.clip(min=0)))[:, None] - offset
+        grey = np.where(square > 0, 120 + 90 * normals @ [0.5, -0.5, 0.7], 255).astype(np.uint8)
+        maps = Maps(grey.reshape(*yard.SIZE, 1).repeat(3, 2))
+        frames.append(Frame("", yard.SIZE, yard.INTRINSICS, pose, lambda maps=maps: maps))
+    assert triangulate_points(frames) is None
+
+
+def test_masks_cut_a_volume_down_to_the_object_even_if_one_is_wrong():
+    frames = []
+    for pose in room.poses(8):
+        rays = trimesh.unitize(pixel_directions(room.INTRINSICS, room.SIZE).reshape(-1, 3)) @ pose[:3, :3].T
+        mask = np.linalg.norm(np.cross(rays, room.BALL - pose[:3, 3]), axis=1) < room.BALL_RADIUS
+        maps = Maps(None, object_mask=np.roll(mask, 30 * (not frames)).reshape(room.SIZE).astype(np.float32))
+        frames.append(Frame("", room.SIZE, room.INTRINSICS, pose, lambda maps=maps: maps))
+    lattice = Lattice.over(room.BALL + np.array([[-0.24] * 3, [0.239] * 3]), 0.02)
+    blocks, solid = np.argwhere(np.ones(lattice.blocks)), -np.ones((27, 9, 9, 9), np.float32)
+    carved = within_masks(Volume(lattice, -np.ones((4, 4, 4), np.float32), blocks, solid, np.zeros((0, 3))), frames)
+    points = lattice.origin + 0.02 * (8 * blocks[:, None] + np.argwhere(np.ones((9, 9, 9))))
+    radii, values = np.linalg.norm(points - room.BALL, axis=-1), carved.fine.reshape(27, -1)
+    assert (values[radii < 0.14] < 0).all() and np.mean(values[radii > 0.22] > 0) > 0.9
 
 
 def test_each_setting_acts():

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from toolkit.scenes.frames import evenly_spaced
+from toolkit.scenes.fusion.carving import within_masks
 from toolkit.scenes.fusion.ray_casting import fused_depths
 from toolkit.scenes.fusion.thin_parts import find_thin_parts
 from toolkit.scenes.fusion.tsdf import DepthMaps, Lattice
@@ -76,6 +77,8 @@ def fuse_scene(scene: Scene, settings: SceneSettings, workers: Workers | None = 
 
     if (volume := build_volume(DepthMaps(views, Lattice.over(scene.box, cell), noise, blur))) is None:
         return _noted(scene, _UNFUSED.format(cell * scene.scale))
+    if "object_mask" in scene.maps and "sensor_depth" not in scene.maps:
+        volume = within_masks(volume, fitted.training_frames)
     note = f"The SDF starts from the fused depth of {len(views)} views, in cells of {cell * scene.scale:.2g}."
     fitted = _noted(fitted, note)
     if settings.fusion.thin_parts:

@@ -18,6 +18,7 @@ from toolkit.scenes.stereo.pairs import points_in_view, points_of_depth
 from toolkit.scenes.stereo.pyramid import Depths, enlarged, interpolated, match_views
 from toolkit.scenes.stereo.sharing import Workers
 from toolkit.scenes.stereo.triangulation import triangulate_points
+from toolkit.scenes.stereo.trust import is_trustworthy
 from toolkit.scenes.thumbnails import LONGEST_SIDE, Thumbnails, at, overlapping_views, padded
 
 NORMAL_BLUR = 1.5  # in stereo's pixels
@@ -51,7 +52,9 @@ def measure_depth(
         views, points = replace(views, poses=priors.poses), points_of_depth(priors, priors.depth)
     elif sparse := scene.points or triangulate_points(frames):
         small, points = views.shrunk(LONGEST_SIDE), points_in_view(views, sparse.positions)
-        poses, points, notes = _adjusted(small, points, settings.priors.adjust_poses, workers)
+        if not (found := _adjusted(small, points, settings.priors.adjust_poses, workers)):
+            return None
+        poses, points, notes = found
         views = replace(views, poses=poses)
     else:
         return None
@@ -89,8 +92,11 @@ def with_measured_depth(scene: Scene, views: Thumbnails) -> Scene:
 
 def _adjusted(
     views: Thumbnails, points: list[np.ndarray], adjust: bool, workers: Workers
-) -> tuple[np.ndarray, list[np.ndarray], list[str]]:
-    """The poses, each view's own points, and notes. Small pictures forgive poor poses, and guide the corners."""
+) -> tuple[np.ndarray, list[np.ndarray], list[str]] | None:
+    """The poses, each view's own points, and notes; or None if stereo does not suit these photos.
+
+    Small pictures forgive poor poses, and their depth guides the matching of corners.
+    """
     given, grey = views.poses, matching.grey_images(views, 0.7)
     errors: list[float] = []
     corners = matching.find_corners(replace(views, weights=views.usable), grey, 300)
@@ -113,6 +119,8 @@ def _adjusted(
         if not is_worth_moving(errors[0], (found := triangulate(views, corners, depths_at, matches, given)).error):
             break
         views, errors = replace(views, poses=found.poses), [errors[0], found.error]
+    if not is_trustworthy(rough, depths.inverse > 0):
+        return None
     note = "Adjusting the poses took the corners' error from {:.2f} to {:.2f} pixels."
     return views.poses, points, [note.format(*errors)] if len(errors) > 1 else []
 
