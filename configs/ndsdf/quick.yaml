@@ -3,6 +3,7 @@ steps: 1500
 batch_size: 16
 optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}
 sampler: {min_weight: 0.001}
+background: {samples: 6}
 eval_every: null
 preview_downscale: 3
 data:

@@ -148,12 +148,15 @@ def _find_layout(capture: Capture, inputs: Inputs, settings: SceneSettings, ster
                 warnings.append(f"the declared {limits} not used, as the scene is read as a room (data.mode).")
             if not measured:
                 return layout
-    if stereo and inputs.points is None:
+    if stereo and (triangulated := inputs.points is None):
         inputs.points = triangulate_points(inputs.frames)
     surface = None if inputs.points is None else inputs.points.positions
     if measured:
         surface = np.concatenate([sample.points() for sample in inputs.samples])
     layout = estimated_layout(cameras, surface, measured, mode, zoom, capture.up, stereo)
+    # COLMAP's points may all lie on the ground around a smooth object, whose top the box would then cut off.
+    if stereo and not triangulated and layout.mode == "object" and (dense := triangulate_points(inputs.frames)):
+        layout = estimated_layout(cameras, dense.positions, False, "object", zoom, capture.up, stereo)
     if layout.origin == "the cameras' path alone":
         warnings.append("the room's size is a guess. If the mesh lacks walls, raise data.bounds_scale.")
     return layout

@@ -119,6 +119,11 @@ def test_a_small_hole_stays_closed_and_the_ceiling_that_no_view_saw_is_a_guess()
     assert guessed[centres[:, 2] > 0.48].mean() > 0.99 and guessed[centres[:, 2] < -0.2].mean() < 0.02
 
 
+def test_a_depth_at_the_horizon_is_not_searched_for():
+    views = room.views()
+    assert not fused_depths(fuse(views), replace(views, depth=views.depth * np.float32(1e15))).any()
+
+
 def test_the_cell_follows_the_viewing_distance_the_budget_or_the_setting():
     def cell(**fusion):
         scene = scenes.load_scene(scenes.SceneSettings(path="scene", fusion=fusion))

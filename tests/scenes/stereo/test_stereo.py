@@ -8,12 +8,14 @@ from scipy import ndimage
 from tests.scenes.stereo import yard
 from tests.surface import papered_room as room
 from toolkit.scenes import SceneSettings, load_scene
+from toolkit.scenes.capture import Capture, Shot, SparsePoints
 from toolkit.scenes.depth_maps import pixel_directions, rank_correlation
 from toolkit.scenes.frames import Frame, Maps
 from toolkit.scenes.fusion.carving import within_masks
 from toolkit.scenes.fusion.tsdf import Lattice
 from toolkit.scenes.fusion.volume import Volume
 from toolkit.scenes.layout import Cameras, estimated_layout
+from toolkit.scenes.normalise import make_scene
 from toolkit.scenes.poses import moved_by, steps_between
 from toolkit.scenes.priors.correction import correct_priors
 from toolkit.scenes.stereo.costs import matching_costs, packed
@@ -187,6 +189,15 @@ def test_stereo_removes_a_dent_from_priors_and_they_fill_the_panel_that_it_lacks
 
     assert error(joined, dent) < 0.005
     assert error(joined, yard.on_panel(points)) < 0.005
+
+
+def test_an_objects_box_holds_it_though_all_sparse_points_lie_on_the_floor():
+    views = room.views()
+    shots = [Shot(str(i), rgb, views.poses[i], lambda _: room.INTRINSICS) for i, rgb in enumerate(views.rgb)]
+    floor = np.random.default_rng(0).uniform([-0.3, -0.3, -0.5], [0.3, 0.3, -0.5], (500, 3))
+    scene = make_scene(Capture("", None, shots, points=SparsePoints(floor, np.ones(500))), SceneSettings())
+    top = trimesh.transform_points([room.BALL + np.array([0, 0, room.BALL_RADIUS])], np.linalg.inv(scene.to_world))
+    assert scene.mode == "object" and (np.abs(top) < scene.box[1]).all()
 
 
 def test_photos_from_one_place_do_not_hide_the_others_baselines():

@@ -17,7 +17,9 @@ def fused_depths(volume: Volume, views: Thumbnails) -> np.ndarray:
 
     def trace(image: int) -> np.ndarray:
         camera = (views.centres[image] - lattice.origin) / lattice.cell, views.unprojections[image] / lattice.cell
-        return _trace(views.depth[image], *camera, slots, volume.fine, lattice.cell)
+        # Stereo may put the horizon at any distance, and a search around that would not end.
+        reach = np.linalg.norm(np.abs(camera[0]) + BLOCK * np.array(lattice.blocks)) * lattice.cell / _FIRST
+        return _trace(views.depth[image] * (views.depth[image] < reach), *camera, slots, volume.fine, lattice.cell)
 
     return np.stack(list(in_threads(trace, range(len(views)), "casting rays")))
 
