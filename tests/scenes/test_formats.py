@@ -366,8 +366,9 @@ def test_other_producers_files_are_read_once_they_have_images(real_data, name, s
 def test_tabletop_agrees_with_its_transforms_json_up_to_a_similarity(real_data):
     Path("images").symlink_to(real_data / "scenes/tabletop/images")
     shutil.copyfile(real_data / "formats/per-frame-intrinsics/transforms.json", "transforms.json")
-    colmap = load_scene(SceneSettings(path=real_data / "scenes/tabletop", downscale=8, ignore=["points"]))
-    transforms = load_scene(SceneSettings(path=".", downscale=8))
+    by_cameras = {"downscale": 8, "ignore": ["points"], "stereo": {"enabled": False}}
+    colmap = load_scene(SceneSettings(path=real_data / "scenes/tabletop", **by_cameras))
+    transforms = load_scene(SceneSettings(path=".", **by_cameras))
     assert len(colmap.frames) == 42 and transforms.scale / colmap.scale == pytest.approx(0.62947, rel=1e-4)
     torch.testing.assert_close(all_rays(colmap), all_rays(transforms), atol=1e-4, rtol=0)
 

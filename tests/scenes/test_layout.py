@@ -51,7 +51,7 @@ def test_a_box_follows_a_tilted_slab_of_points():
     folder = ball.write_transforms("scene", ply_file_path="points.ply")
     ball_and_strays = ball.CENTRE + np.concatenate([slab, 500 * ball.spread_directions(30)])
     trimesh.PointCloud(ball_and_strays).export(folder / "points.ply")
-    scene = load_scene(folder)
+    scene = load_scene(SceneSettings(path=folder, stereo=NO_STEREO))  # which would find the ball that the slab cuts
     np.testing.assert_allclose(np.sort(scene.box[1]) * scene.scale, [0.3, 0.8, 1.2], atol=0.05)
 
 

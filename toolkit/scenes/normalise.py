@@ -156,7 +156,10 @@ def _find_layout(capture: Capture, inputs: Inputs, settings: SceneSettings, ster
     layout = estimated_layout(cameras, surface, measured, mode, zoom, capture.up, stereo)
     # COLMAP's points may all lie on the ground around a smooth object, whose top the box would then cut off.
     if stereo and not triangulated and layout.mode == "object" and (dense := triangulate_points(inputs.frames)):
-        layout = estimated_layout(cameras, dense.positions, False, "object", zoom, capture.up, stereo)
+        faced = dense.positions[cameras.share_facing(dense.positions[:, None]) >= 0.8]
+        outside = (np.abs(trimesh.transform_points(faced, np.linalg.inv(layout.from_cube))) > layout.half_sides).any(1)
+        if outside.sum() > 0.02 * len(faced):
+            layout = estimated_layout(cameras, dense.positions, False, "object", zoom, capture.up, stereo)
     if layout.origin == "the cameras' path alone":
         warnings.append("the room's size is a guess. If the mesh lacks walls, raise data.bounds_scale.")
     return layout
