@@ -18,7 +18,7 @@ from toolkit.meshes.drawing import save_mesh_views
 from toolkit.meshes.extraction import extract_surface, in_largest_components, keep_faces
 from toolkit.meshes.field import Field
 from toolkit.meshes.files import check_mesh_path, save_mesh
-from toolkit.meshes.guesses import guessed_faces
+from toolkit.meshes.guesses import guessed_faces, is_guessed
 from toolkit.meshes.settings import MAX_RESOLUTION, MeshSettings
 from toolkit.meshes.visibility import seen_faces
 from toolkit.scenes.scene import Scene
@@ -69,6 +69,7 @@ def export_mesh(
     # `mesh.copy()` would also work out a colour for each face.
     colors = np.array(mesh.visual.vertex_colors)  # type: ignore[union-attr]
     placed = trimesh.Trimesh(np.array(mesh.vertices), np.array(mesh.faces), vertex_colors=colors, process=False)
+    placed.vertex_attributes.update(mesh.vertex_attributes)
     placed.apply_transform(scene.to_world)
     placed.vertex_normals = trimesh.unitize(mesh.vertex_normals @ np.linalg.inv(scene.to_world[:3, :3]))  # type: ignore[method-assign]
     on_main_process(accelerator, lambda: save_mesh(path, placed, scene.has_photos))
@@ -113,6 +114,8 @@ def seen_surface(
     colors, normals = (torch.cat(parts).numpy() for parts in zip(*shaded, strict=True))
     mesh.visual.vertex_colors = colors  # type: ignore[union-attr]
     mesh.vertex_normals = normals  # type: ignore[method-assign]
+    if start:
+        mesh.vertex_attributes["guessed"] = is_guessed(np.asarray(mesh.vertices), start).astype(np.uint8)
     return mesh, float(np.ptp(box, axis=0).max() / resolution)
 
 

@@ -12,6 +12,12 @@ _REACH = 3.0  # in cells; the measured points lie about 4 apart
 _MAX_HOLE = 20, 0.1  # the side of the largest hole that stays closed: in cells, or else in viewing distances
 
 
+def is_guessed(points: np.ndarray, start: FusedStart) -> np.ndarray:
+    """(N,) bool: points (N, 3) of the surface that are far from all that was measured."""
+    tree = KDTree(torch.cat([start.surface, start.thin]).cpu().numpy())
+    return np.isinf(tree.query(points, distance_upper_bound=_REACH * start.cell, workers=torch.get_num_threads())[0])
+
+
 def guessed_faces(mesh: trimesh.Trimesh, start: FusedStart, camera_centres: np.ndarray) -> np.ndarray:
     """(F,) bool: large patches that are far from all that was measured, and that training did not grow."""
     vertices, faces, reach = np.asarray(mesh.vertices), np.asarray(mesh.faces), _REACH * start.cell

@@ -6,21 +6,19 @@ import numpy as np
 import trimesh
 
 from toolkit.common.errors import InputError
-from toolkit.common.results import Results
 from toolkit.meshes.assets.decimation import decimate
 from toolkit.meshes.assets.files import AssetFiles
 from toolkit.meshes.assets.floor_plan import save_floor_plan
+from toolkit.meshes.assets.previews import show_in_report
 from toolkit.meshes.assets.selection import box_planes, cut, looked_at_object, without_crumbs
 from toolkit.meshes.assets.solid import solid_mesh
 from toolkit.meshes.assets.texture import textured, vertex_colored
 from toolkit.meshes.assets.upright import Placement, around_object, find_placement
 from toolkit.meshes.coloring import Painter, color_vertices
 from toolkit.meshes.field import Field
-from toolkit.meshes.files import as_glb, fits_float32
+from toolkit.meshes.files import fits_float32
 from toolkit.meshes.settings import ExportSettings
 from toolkit.scenes.scene import Scene
-from toolkit.training.report import write_report
-from toolkit.training.report.records import ASSET_PREVIEW, read_runs
 
 _FOR_SLICERS = np.array([[1000.0, 0, 0, 0], [0, 0, -1000, 0], [0, 1000, 0, 0], [0, 0, 0, 1]])  # millimetres, +Z up
 _THICKNESS = {"room": 0.02, "object": 0.15}  # of a printed body, as a share of its longest side
@@ -77,8 +75,8 @@ def export_asset(
     size = files.write(
         placed, settings.unlit, transform, lambda path: save_floor_plan(path, upright, kind == "room", guessed)
     )
-    if run_folder and (scene.has_photos or not (run_folder / "previews" / ASSET_PREVIEW).exists()):
-        _show_in_report(run_folder, upright, files.plan)
+    if run_folder:
+        show_in_report(run_folder, upright, files, scene, placement)
     frame = ["The file itself has the input's axes and units."] * (settings.frame == "input")
     ends = [f"The floor plan is {files.plan}", f"The asset is {files.path}"]
     return [*_describe(upright, placement, size, guessed), *frame, *ends]
@@ -108,18 +106,6 @@ def _moved(mesh: trimesh.Trimesh, similarity: np.ndarray) -> trimesh.Trimesh:
     else:
         moved.visual.vertex_colors = mesh.visual.vertex_colors  # type: ignore[union-attr]
     return moved
-
-
-def _show_in_report(run_folder: Path, upright: trimesh.Trimesh, plan: Path) -> None:
-    """The run keeps a copy, as the asset itself may be anywhere."""
-    previews = Results(run_folder / "previews", "preview of an asset")
-    try:
-        for name, content in ((ASSET_PREVIEW, as_glb(upright, unlit=True)), ("floor-plan.png", plan.read_bytes())):
-            with previews.writing(previews.folder / name) as partial:
-                partial.write_bytes(content)
-        write_report(run_folder / "report.html", read_runs([run_folder]))
-    except (InputError, OSError) as error:  # a colleague's run may be read-only
-        print(f"note: the run's report does not show this asset: {error}")
 
 
 def _describe(upright: trimesh.Trimesh, placement: Placement, size: int, guessed: bool) -> list[str]:
