@@ -117,7 +117,7 @@ def test_stray_poses_are_named_and_leave_the_scene_as_if_they_were_absent(source
     expected = load([each for index, each in enumerate(shots) if index not in strays], capture, ignore=ignore)
     assert scene.facts == expected.facts and names(scene.training_frames) == names(expected.training_frames)
     (text,) = alarms(scene)
-    named = re.findall(r"f(\d+) \(([\d.]+) away", text)
+    named = re.findall(r"f(\d+) \(([\d.]+) input units away", text)
     assert [int(index) for index, _ in named] == strays and all(28 < float(gap) < 32 for _, gap in named)
 
 

@@ -13,6 +13,7 @@ MapKind = Literal[
     "prior_depth", "prior_normal", "prior_mask", "sensor_depth", "depth_confidence", "object_mask", "pixel_mask"
 ]
 Split = Literal["train", "val", "test", "unlisted"]
+LeftOut = tuple[tuple[str, list[str]], ...]  # reasons, each with the user's names for the photos that it keeps unused
 
 
 class MapSource(NamedTuple):
@@ -64,3 +65,4 @@ class Capture:
     depth_shots: Sequence[Shot] = ()  # measured depth that has no photo; a blank array of its size stands in for one
     decode: Callable[[Sequence[Shot]], list[Shot]] | None = None  # gives shots that lie in a video their own files
     notes: tuple[str, ...] = ()
+    left_out: LeftOut = ()  # photos that have no shot

@@ -36,7 +36,7 @@ class _Survey(NamedTuple):
 
 
 def make_scene(capture: Capture, settings: SceneSettings) -> Scene:
-    _, frames, notes, warnings = usable_frames(capture, settings)
+    frames, left_out, notes, warnings = usable_frames(capture, settings)
     survey = _survey(frames)
     if "sensor_depth" in settings.ignore:  # the confidence is the sensor's
         settings = settings.model_copy(update={"ignore": (*settings.ignore, "depth_confidence")})
@@ -44,6 +44,9 @@ def make_scene(capture: Capture, settings: SceneSettings) -> Scene:
     bounds = None if "bounds" in settings.ignore else capture.bounds
     inputs = Inputs(frames, _depth_frames(capture, settings), survey.samples, points, bounds, notes, warnings)
     drop_outliers(inputs, capture, settings)
+    kept = {id(frame.shot) for frame in inputs.frames}
+    strays = [frame.name for frame in frames if id(frame.shot) not in kept]
+    left_out += (("with a camera far from all others (data.drop_outliers)", strays),)
     frames = inputs.frames
     shots = [frame.shot for frame in frames if frame.shot]
     maps = survey.maps | {kind for shot in shots for kind in shot.maps if kind not in settings.ignore}
@@ -89,6 +92,7 @@ def make_scene(capture: Capture, settings: SceneSettings) -> Scene:
         metric=capture.metric,
         depth_frames=tuple(map(normalise, inputs.depth_frames)),
         notes=(f"Read as {capture.format}; the box comes from {layout.origin}", *notes),
+        left_out=tuple((reason, names) for reason, names in left_out if names),
     )
     if scene.sphere and scene.mode == "room" and np.linalg.norm(scene.camera_centres, axis=1).max() >= 1:
         raise InputError("data.collider=sphere leaves cameras outside the room. Raise data.bounds_scale, or use box.")

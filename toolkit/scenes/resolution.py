@@ -52,10 +52,10 @@ def _within_budget(scene: Scene, finest: float, area: float, settings: FusionSet
         return max(np.sqrt(area / cells), np.cbrt(np.ptp(scene.box, axis=0).prod() / _EMPTY_CELLS_PER_CELL / cells))
 
     if settings.cell_size is not None:
-        if settings.cell_size < (smallest := fitting(MAX_CELLS) * scene.scale):
+        if settings.cell_size < (smallest := fitting(MAX_CELLS)) * scene.scale:
             raise InputError(
                 f"data.fusion.cell_size={settings.cell_size} would give this scene over {MAX_CELLS:,} cells of "
-                f"surface. It is in the input's units; set it to {1.1 * smallest:.2g} or more."
+                f"surface. Set it to {scene.in_units(1.1 * smallest)} or more."
             )
         return settings.cell_size / scene.scale
     # Stored distances depend on the cell, so it is rounded beyond the digits that differ between machines.

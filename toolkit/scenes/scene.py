@@ -11,7 +11,7 @@ import numpy as np
 from toolkit.common.fingerprints import fingerprint_files
 
 if TYPE_CHECKING:  # these load SciPy and trimesh, which a recipe's --help does not need
-    from toolkit.scenes.capture import SparsePoints
+    from toolkit.scenes.capture import LeftOut, SparsePoints
     from toolkit.scenes.frames import Frame
     from toolkit.scenes.fusion.volume import Volume
     from toolkit.scenes.layout import Mode
@@ -23,6 +23,12 @@ _WORDS = {
     "object_mask": "object masks",
     "pixel_mask": "pixel masks",
 }
+
+
+def in_units(lengths: float | np.ndarray, metric: bool) -> str:
+    """A length or a box's sides in the input's units, for a message: "0.015 m", or "4.1 x 2.5 x 3 input units"."""
+    numbers = " x ".join(f"{float(f'{length:.3g}'):g}" for length in np.ravel(lengths))
+    return f"{numbers} {'m' if metric else 'input units'}"
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class Scene:
     metric: bool = False  # whether the input's units are known to be metres
     has_photos: bool = True  # false for a run's stored cameras, whose frames load as blank pictures
     fingerprints: dict[str, str] = field(default_factory=dict)  # further facts for `Run`, once it is prepared
+    left_out: LeftOut = ()  # the capture's photos that are not among the frames
 
     @property
     def camera_centres(self) -> np.ndarray:
@@ -68,6 +75,10 @@ class Scene:
     def scale(self) -> float:
         """The input's units per unit of the cube."""
         return float(np.linalg.norm(self.to_world[:3, 0]))
+
+    def in_units(self, lengths: float | np.ndarray) -> str:
+        """A length in the cube, or a box's sides, as a message gives it: "0.015 m", or "4.1 x 2.5 x 3 input units"."""
+        return in_units(lengths * self.scale, self.metric)
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -115,7 +126,7 @@ class Scene:
             found.append(f"{len(self.points.positions)} sparse points")
         sizes = list(dict.fromkeys(f"{width}x{height}" for height, width in (frame.size for frame in self.frames)))
         size = " and ".join(sizes) if len(sizes) < 4 else f"{len(sizes)} sizes"
-        box = " x ".join(f"{side:.3g}" for side in np.ptp(self.box, axis=0) * self.scale)
+        box = self.in_units(np.ptp(self.box, axis=0))
         lines = [
             f"{len(self.frames)} frames of {size} with {', '.join(found) or 'no depth or normals'}",
             f"{'A room' if self.mode == 'room' else 'An object'} in a box of {box}",

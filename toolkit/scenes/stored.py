@@ -23,7 +23,7 @@ from toolkit.common.files import write_json
 from toolkit.common.text import read_json
 from toolkit.data.listing import files_below
 from toolkit.images.threads import in_threads
-from toolkit.scenes.capture import Shot, SparsePoints
+from toolkit.scenes.capture import LeftOut, Shot, SparsePoints
 from toolkit.scenes.frames import Frame, Maps, Photo, full_photo
 from toolkit.scenes.fusion.tsdf import Lattice
 from toolkit.scenes.fusion.volume import Volume
@@ -77,6 +77,7 @@ class Record(BaseModel, allow_inf_nan=False):
     fingerprints: dict[str, str] = {}
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    left_out: LeftOut = ()
     frames: list[_Frame] = Field(min_length=1)
     training_frames: list[_Frame] = Field(min_length=1)
     held_out_frames: list[_Frame]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from toolkit.common.errors import InputError
 from toolkit.common.progress_bars import if_slow
-from toolkit.scenes.capture import Capture, MapKind, Shot
+from toolkit.scenes.capture import Capture, LeftOut, MapKind, Shot
 from toolkit.scenes.extra_maps import with_extra_map
 from toolkit.scenes.files.unread import some
 from toolkit.scenes.frames import Frame, Photo, examine, make_frame, stretched_maps
@@ -18,8 +18,8 @@ from toolkit.scenes.splits import choose_shots
 _LARGE_CROP = 0.15  # ordinary lenses lose a few percent
 
 
-def usable_frames(capture: Capture, settings: SceneSettings) -> tuple[list[Shot], list[Frame], list[str], list[str]]:
-    """The shots that are used, their frames, and notes and warnings about them."""
+def usable_frames(capture: Capture, settings: SceneSettings) -> tuple[list[Frame], LeftOut, list[str], list[str]]:
+    """The frames that are used, the photos that are not, and notes and warnings."""
     shots, warnings = capture.shots, list(capture.warnings)
     missing = [Path(str(shot.photo)) for shot in shots if isinstance(shot.photo, Path) and not shot.photo.is_file()]
     if len(missing) == len(shots):
@@ -39,6 +39,14 @@ def usable_frames(capture: Capture, settings: SceneSettings) -> tuple[list[Shot]
     every = settings.every or capture.every
     posed = [shot for shot in present if shot.camera_to_world is not None]
     shots, notes = choose_shots(posed, every, settings.held_out, capture.source)
+    chosen = set(map(id, shots))
+    others = [shot for shot in posed if id(shot) not in chosen]
+    left_out = (
+        *capture.left_out,
+        *((f"with {cause}", names) for cause, names in causes.items()),
+        ("passed over (data.every)", [shot.name for shot in others if shot.split == "train"]),
+        ("outside the capture's training split", [shot.name for shot in others if shot.split != "train"]),
+    )
     notes += capture.notes
     if capture.decode:
         shots = capture.decode(shots)
@@ -79,7 +87,7 @@ def usable_frames(capture: Capture, settings: SceneSettings) -> tuple[list[Shot]
             )
         else:
             notes.append(f"Lens distortion is undone, which {loss}")
-    return shots, frames, notes, warnings
+    return frames, left_out, notes, warnings
 
 
 def _has_mask(shot: Shot, photo: Photo, kind: str) -> bool:

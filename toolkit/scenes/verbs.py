@@ -20,7 +20,7 @@ def inspect_verb(data: SceneSettings, run: RunSettings, out: Path | None) -> Non
     if make_accelerator(run).is_main_process:
         print(inspect_scene(scene := load_scene(data), out or Path("scene.png")))
         if scene.cell:
-            size = "about " * scene.cell_is_guess + f"{scene.cell * scene.scale:.2g}"
+            size = "about " * scene.cell_is_guess + scene.in_units(scene.cell)
             print(f"Training would fuse its depth in cells of {size} (data.fusion.cell_size).")
 
 

@@ -14,6 +14,7 @@ from toolkit.scenes.checking.stray_poses import isolated, sees_the_scene, within
 from toolkit.scenes.files.unread import some
 from toolkit.scenes.frames import Frame, Maps
 from toolkit.scenes.layout import Cameras, Layout, declared_layout, estimated_layout
+from toolkit.scenes.scene import in_units
 from toolkit.scenes.settings import SceneSettings
 from toolkit.scenes.sparse_points import select, usable_points
 
@@ -37,7 +38,7 @@ def drop_outliers(inputs: Inputs, capture: Capture, settings: SceneSettings) -> 
     if settings.drop_outliers:
         _drop_stray_poses(inputs, capture, settings, unit)
     if inputs.samples and (settings.drop_outliers or settings.max_depth):
-        _drop_far_depth(inputs, settings.max_depth, unit)
+        _drop_far_depth(inputs, settings.max_depth, unit, capture.metric)
     elif settings.drop_outliers and inputs.bounds is None:
         _drop_far_points(inputs, capture, settings, unit)
 
@@ -60,7 +61,7 @@ def _drop_stray_poses(inputs: Inputs, capture: Capture, settings: SceneSettings,
     inputs.frames, inputs.depth_frames = _without(inputs.frames, strays), _without(inputs.depth_frames, strays)
     inputs.samples = _samples_of(inputs.frames, inputs.samples)
     gaps = KDTree(np.delete(centres, suspects, 0)).query(_centres(strays))[0] * unit
-    names = [f"{frame.name} ({gap:.3g} away)" for frame, gap in zip(strays, gaps, strict=True)]
+    names = [f"{frame.name} ({in_units(gap, capture.metric)} away)" for frame, gap in zip(strays, gaps, strict=True)]
     inputs.warnings.append(
         f"left out {len(strays)} of {len(frames)} frames, whose cameras lie far from all others: {some(names)}. "
         "If their poses are right, set data.drop_outliers=false."
@@ -70,26 +71,26 @@ def _drop_stray_poses(inputs: Inputs, capture: Capture, settings: SceneSettings,
         inputs.warnings.append("the declared bounds are wide enough to hold a stray camera, and are not used.")
 
 
-def _drop_far_depth(inputs: Inputs, max_depth: float | None, unit: float) -> None:
+def _drop_far_depth(inputs: Inputs, max_depth: float | None, unit: float, metric: bool) -> None:
     by_frame = [sample.measurements() for sample in inputs.samples]
     depths, limit = np.concatenate(by_frame), max_depth / unit if max_depth else depth_limit(by_frame)
     if depths.min() > limit:
         raise InputError(
-            f"data.max_depth={max_depth:g} leaves no sensor depth, as the nearest is {depths.min() * unit:.3g}. "
-            "Raise it: it is in the input's units."
+            f"data.max_depth={max_depth:g} leaves no sensor depth, as the nearest is "
+            f"{in_units(depths.min() * unit, metric)}. Raise it."
         )
-    far = depths[depths > limit]
+    far, beyond = depths[depths > limit], f"beyond {in_units(limit * unit, metric)}"
     names = [sample.frame.name for sample in inputs.samples if sample.depth.max() > limit]
     if max_depth:
-        inputs.notes.append(f"Depth beyond {max_depth:g} is left out (data.max_depth): {len(far) / len(depths):.1%}")
+        inputs.notes.append(f"Depth {beyond} is left out (data.max_depth): {len(far) / len(depths):.1%}")
     elif names:
         inputs.warnings.append(
-            f"left out depth beyond {limit * unit:.3g}, as {100 * len(far) / len(depths):.2g}% of it lies far behind "
-            f"the rest, at about {np.median(far) * unit:.3g}. It is in {len(names)} of {len(inputs.samples)} frames "
+            f"left out depth {beyond}, as {100 * len(far) / len(depths):.2g}% of it lies far behind the rest, at about "
+            f"{in_units(np.median(far) * unit, metric)}. It is in {len(names)} of {len(inputs.samples)} frames "
             f"that were checked: {some(names)}. To keep it, raise data.max_depth."
         )
     elif len(inputs.samples) < len(inputs.frames) + len(inputs.depth_frames):
-        inputs.notes.append(f"Any depth beyond {limit * unit:.3g} is left out (data.max_depth)")
+        inputs.notes.append(f"Any depth {beyond} is left out (data.max_depth)")
 
     def cut(frame: Frame) -> Frame:
         def load() -> Maps:
@@ -115,8 +116,8 @@ def _drop_far_points(inputs: Inputs, capture: Capture, settings: SceneSettings, 
     if layout is not None and layout.mode == "room":  # an object's box passes over its background
         inputs.points = usable_points(select(inputs.points, ~far))
         inputs.warnings.append(
-            f"left out {far.sum()} of {len(far)} sparse points, which lie far behind the rest, over {limit * unit:.3g} "
-            "from every camera. To keep them, set data.drop_outliers=false."
+            f"left out {far.sum()} of {len(far)} sparse points, which lie far behind the rest, over "
+            f"{in_units(limit * unit, capture.metric)} from every camera. To keep them, set data.drop_outliers=false."
         )
 
 

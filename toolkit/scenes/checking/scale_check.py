@@ -42,7 +42,7 @@ def scale_warnings(scene: Scene, samples: Sequence[DepthSample]) -> list[str]:
         ]
     if len(scene.frames) > 1 and diameter(scene.camera_centres) < 0.01:  # the scene spans 2
         return [
-            f"the cameras never move: all lie within {diameter(scene.camera_centres) * scene.scale:.2g} of each other, "
+            f"the cameras never move: all lie within {scene.in_units(diameter(scene.camera_centres))} of each other, "
             "so the photos tell nothing about depth. Were the poses' translations lost, or are they in another unit?"
         ]
     return []

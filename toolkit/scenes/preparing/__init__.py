@@ -16,8 +16,8 @@ from toolkit.images.files import matching_images
 from toolkit.scenes.frames import Maps
 from toolkit.scenes.loading import load_scene
 from toolkit.scenes.normalise import make_scene
-from toolkit.scenes.preparing.failures import check_pictures, check_placed
-from toolkit.scenes.preparing.names import file_stems
+from toolkit.scenes.preparing.failures import check_pictures, check_placed, own_names
+from toolkit.scenes.preparing.names import file_stems, photo_stems
 from toolkit.scenes.preparing.networks import Network
 from toolkit.scenes.preparing.pictures import Pictures, find_pictures
 from toolkit.scenes.preparing.poses import estimate_poses
@@ -199,7 +199,12 @@ def _pose(pictures: Pictures, project: Path, data: SceneSettings, settings: Prep
         estimate_poses(project, isinstance(pictures.source, Path), seed)
     capture = read_colmap(project / "sparse")
     posed = {str(shot.photo) for shot in capture.shots}
-    unplaced = [frame for frame in frames if str(frame) not in posed]
+    unplaced = own_names([frame for frame in frames if str(frame) not in posed], pictures)
     warnings = (*pictures.warnings, *check_placed(unplaced, len(frames), pictures, project), *capture.warnings)
     print(f"{len(frames) - len(unplaced)} of {len(frames)} frames have a pose")
-    return make_scene(replace(capture, warnings=warnings), data)
+    photos, chosen = [] if isinstance(pictures.source, Path) else pictures.source, {frame.stem for frame in frames}
+    others = [
+        Path(f"{stem}.png") for stem in photo_stems(photos) if len(photos) > settings.frames and stem not in chosen
+    ]
+    left_out = ("with no pose", unplaced), ("passed over (prepare.frames)", own_names(others, pictures))
+    return make_scene(replace(capture, warnings=warnings, left_out=left_out), data)

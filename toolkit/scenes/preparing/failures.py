@@ -37,12 +37,12 @@ def check_pictures(frames: Sequence[Path], pictures: Pictures) -> None:
         )
 
 
-def check_placed(unplaced: Sequence[Path], count: int, pictures: Pictures, project: Path) -> list[str]:
+def check_placed(unplaced: Sequence[str], count: int, pictures: Pictures, project: Path) -> list[str]:
     """A warning that names the frames without a pose, or an error if they are too many."""
     if not unplaced:
         return []
     found = f"only {count - len(unplaced)} of {count} pictures have a pose. COLMAP could not place "
-    found += f"{some(_own_names(unplaced, pictures), 30)}."
+    found += f"{some(unplaced, 30)}."
     if 2 * len(unplaced) >= count:  # the mesh would be of a fragment of what was shot
         raise InputError(
             f"The capture failed: {found}\n{HOW_TO_SHOOT}\n"
@@ -51,7 +51,7 @@ def check_placed(unplaced: Sequence[Path], count: int, pictures: Pictures, proje
     return [f"{found} The mesh may lack what they show."]
 
 
-def _own_names(frames: Sequence[Path], pictures: Pictures) -> list[str]:
+def own_names(frames: Sequence[Path], pictures: Pictures) -> list[str]:
     """The user's file names, or the frames' numbers and times in the video."""
     if not isinstance(pictures.source, Path):
         photos = dict(zip(photo_stems(pictures.source), pictures.source, strict=True))

@@ -77,6 +77,8 @@ def write_scene(scene: Scene, folder: Path, stems: Sequence[str], make_priors: P
         description["up"] = scene.up.tolist()
     if scene.metric:
         description["metric"] = True
+    if scene.left_out:
+        description["preparation_left_out"] = scene.left_out
     if scene.depth_frames:
         description["depth_frames"] = [_write_depth(*numbered, results) for numbered in enumerate(scene.depth_frames)]
     checked_again = suspicions(scene)  # whenever the written scene is read, and with its new priors

@@ -111,12 +111,13 @@ def _accounted(read: Callable[[], Capture]) -> Capture:
         return capture
     shots = [*capture.shots, *capture.depth_shots]
     listing, maps = Listing(root), (source.name for shot in shots for source in shot.maps.values())
-    listing.use(Path(os.path.abspath(file)) for file in (*map(str, photos), *maps))  # noqa: PTH100
+    listing.use(used := {Path(os.path.abspath(file)) for file in (*map(str, photos), *maps)})  # noqa: PTH100
     listing.use(set(listing.names) - set(listing.ending_in(IMAGE_SUFFIXES)))  # the readers name unread camera files
     # COLMAP alone keeps no record of a photo that it failed to place.
     if "COLMAP" in capture.format and capture.up is None:
         listing.leave_out(listing.names, "The model has no pose for them, so the mesh may lack what they show.")
-        return replace(capture, warnings=(*capture.warnings, *listing.notes()))
+        unposed = [name for name in listing.ending_in(IMAGE_SUFFIXES) if root / name not in used]
+        return replace(capture, warnings=(*capture.warnings, *listing.notes()), left_out=(("with no pose", unposed),))
     return replace(capture, notes=(*capture.notes, *listing.notes()))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from toolkit.common.errors import InputError
-from toolkit.scenes.capture import Capture, MapKind, Shot, SparsePoints
+from toolkit.scenes.capture import Capture, LeftOut, MapKind, Shot, SparsePoints
 from toolkit.scenes.files.listings import checked, locate, locate_photo
 from toolkit.scenes.files.maps import map_file
 from toolkit.scenes.files.matrices import as_direction, as_intrinsics, as_matrix, as_pose, as_similarity, read_matrix
@@ -79,6 +79,7 @@ class _Description(BaseModel, extra="allow"):
     up: Any = None
     metric: bool = False
     preparation_warnings: list[str] = []
+    preparation_left_out: LeftOut = ()
     depth_frames: list[_DepthEntry] = []
     has_mono_prior: bool | None = None
     has_mono_depth: bool | None = None
@@ -122,6 +123,7 @@ def read_meta_data(path: Path, content: Any) -> Capture:
         # Other tools may use this key in their own way, so it counts only beside `mode`, which is ours too.
         up=as_direction(description.up, f"{path}: up") if description.mode and description.up is not None else None,
         metric=description.metric,
+        left_out=description.preparation_left_out,
         depth_shots=[_depth_shot(path, entry, index) for index, entry in enumerate(description.depth_frames)],
     )
 

@@ -69,6 +69,7 @@ def _read_chunk(chunk: Element, path: Path, images_folder: Path | None) -> Captu
         as_similarity(rows, f"{path}: the chunk's transform"),
         ignores_exif=True,
         warnings=tuple(warnings),
+        left_out=(("disabled, not aligned, or in a smaller component", left_out),),
         metric=placement.find("scale") is not None and _numbers(placement, "scale").item() != 1,
     )
 
