@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import trimesh
+from numpy.typing import ArrayLike
 from trimesh.exchange.gltf import export_glb
 
 from toolkit.common.errors import InputError
@@ -39,17 +40,20 @@ def check_mesh_path(path: Path, has_photos: bool) -> Results:
 
 def write_points(path: Path, points: np.ndarray, normals: np.ndarray, colors: np.ndarray) -> None:
     """A PLY cloud of points (N, 3) with their normals and RGB bytes."""
-    _write_ply_of_doubles(
-        path, points, normals, np.pad(colors, [(0, 0), (0, 1)], constant_values=255), np.zeros((0, 3))
-    )
+    rgba = np.pad(colors, [(0, 0), (0, 1)], constant_values=255)
+    _write_ply_of_doubles(path, points, normals, rgba, np.zeros((0, 3)))
 
 
 def write_mesh(path: Path, mesh: trimesh.Trimesh) -> None:
-    """With vertex colours and normals, in the format that the suffix names. OBJ is text, and has digits enough."""
+    """With vertex colours and normals, in the format that the suffix names. OBJ is text, and has digits enough.
+
+    PLY and GLB also hold the vertex attribute `guessed`, if the mesh has it.
+    """
     if path.suffix.lower() == ".glb":
         path.write_bytes(as_glb(mesh))
     elif path.suffix.lower() == ".ply" and not fits_float32(mesh):
-        _write_ply_of_doubles(path, mesh.vertices, mesh.vertex_normals, mesh.visual.vertex_colors, mesh.faces)  # type: ignore[union-attr]
+        rgba, guessed = mesh.visual.vertex_colors, mesh.vertex_attributes.get("guessed")  # type: ignore[union-attr]
+        _write_ply_of_doubles(path, mesh.vertices, mesh.vertex_normals, rgba, mesh.faces, guessed)
     else:
         mesh.export(path)
 
@@ -68,6 +72,8 @@ def as_glb(mesh: trimesh.Trimesh, unlit: bool = False) -> bytes:
         stored.visual = trimesh.visual.TextureVisuals(mesh.visual.uv, mesh.visual.material)
     else:  # as floats, since bytes of linear light would band in the shadows
         stored.vertex_attributes["_LINEAR"] = _to_linear(mesh.visual.vertex_colors[:, :3])  # type: ignore[union-attr]
+    if "guessed" in mesh.vertex_attributes:  # as floats, since glTF aligns each vertex's value to four bytes
+        stored.vertex_attributes["_GUESSED"] = np.asarray(mesh.vertex_attributes["guessed"], np.float32)
 
     def complete(tree: dict[str, Any]) -> None:
         (primitive,) = tree["meshes"][0]["primitives"]
@@ -91,14 +97,20 @@ def _to_linear(srgb: np.ndarray) -> np.ndarray:
 
 
 def _write_ply_of_doubles(
-    path: Path, positions: np.ndarray, normals: np.ndarray, rgba: np.ndarray, triangles: np.ndarray
+    path: Path,
+    positions: np.ndarray,
+    normals: np.ndarray,
+    rgba: np.ndarray,
+    triangles: np.ndarray,
+    guessed: ArrayLike | None = None,
 ) -> None:
     """trimesh reads them, but writes float32 alone."""
-    vertices = np.empty(len(positions), [("position", "<f8", 3), ("normal", "<f4", 3), ("color", "u1", 4)])
-    vertices["position"], vertices["normal"], vertices["color"] = positions, normals, rgba
+    paint, mark = (rgba, "") if guessed is None else (np.column_stack([rgba, guessed]), " guessed")
+    vertices = np.empty(len(positions), [("position", "<f8", 3), ("normal", "<f4", 3), ("paint", "u1", paint.shape[1])])
+    vertices["position"], vertices["normal"], vertices["paint"] = positions, normals, paint
     faces = np.empty(len(triangles), [("corners", "u1"), ("indices", "<i4", 3)])
     faces["corners"], faces["indices"] = 3, triangles
-    columns = {"double": "x y z", "float": "nx ny nz", "uchar": "red green blue alpha"}
+    columns = {"double": "x y z", "float": "nx ny nz", "uchar": f"red green blue alpha{mark}"}
     header = [
         "ply",
         "format binary_little_endian 1.0",

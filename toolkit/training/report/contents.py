@@ -20,13 +20,21 @@ from toolkit.training.report.records import RunRecord
 Table = dict[str, list[str | None]]  # by row, with a cell for each run
 _MAX_PICTURE_BYTES, _MAX_PICTURE_SIZE = 300_000, (2000, 4000)
 _EARLIER_PREVIEWS = 3
+_DRAWN_ASSETS = 3  # each adds a few MB
 _ABOUT_THE_MACHINE = ("_per_second", "data_wait_share", "load_and_augment_seconds", "memory_gb", "skipped_updates")
 
 
 class Figure(NamedTuple):
     caption: str
-    content: str = ""  # a picture's data URL, or a mesh's frame
+    content: str = ""  # a picture's data URL
     error: str = ""
+
+
+class MeshFigure(NamedTuple):
+    caption: str
+    view: MeshView | None
+    error: str = ""
+    plan: Figure | None = None
 
 
 class Report:
@@ -34,6 +42,7 @@ class Report:
 
     def __init__(self, runs: Sequence[RunRecord]) -> None:
         self.runs, self.compares = runs, len(runs) > 1
+        self._drawn_assets = 1 if self.compares else _DRAWN_ASSETS
         self._headlines = {"loss", *(name for run in runs for name in run.summary.get("reported", ()))}
         names = dict.fromkeys(name for run in runs for name in run.curves)
         self._metrics = sorted(names, key=lambda name: (name != "loss", name not in self._headlines))
@@ -52,15 +61,24 @@ class Report:
 
     def pictures(self) -> list[Figure]:
         shown = ((run, path) for run in self.runs for path in (*run.previews[-1:], *run.other_pictures))
-        return [_picture(path, self._caption(run, path)) for run, path in shown]
+        return [_picture(path, self._caption(run, path.name)) for run, path in shown]
 
     def earlier_previews(self) -> list[Figure]:
         earlier = [] if self.compares else self.runs[0].previews[:-1]
         return [_picture(path, path.name) for path in earlier[:: -(-len(earlier) // _EARLIER_PREVIEWS) or 1]]
 
-    def meshes(self) -> list[Figure]:
-        shown = ((run, path) for run in self.runs for path in (run.asset, run.mesh) if path)
-        return [_mesh(path, run.folder, self._caption(run, path)) for run, path in shown]
+    @cached_property
+    def meshes(self) -> list[MeshFigure | None]:
+        """Each run's whole surface."""
+        return [self._mesh(run, path, path.name) if (path := run.mesh) else None for run in self.runs]
+
+    def assets(self) -> list[MeshFigure]:
+        """The newest exports, of which a comparison draws one for each run."""
+        drawn = ((run, asset) for run in self.runs for asset in run.assets[: self._drawn_assets])
+        return [self._mesh(run, asset.path, asset.name, asset.plan) for run, asset in drawn]
+
+    def older_assets(self) -> list[str]:
+        return [self._caption(run, asset.name) for run in self.runs for asset in run.assets[self._drawn_assets :]]
 
     @cached_property
     def settings(self) -> Table:
@@ -79,19 +97,19 @@ class Report:
         words = self.runs[0].environment.get("command", [])
         return shlex.join(words) if words and words[0].endswith(".py") and "ipykernel" not in words[0] else ""
 
-    def _caption(self, run: RunRecord, path: Path) -> str:
-        return f"{run.name}: {path.name}" if self.compares else path.name
+    def _caption(self, run: RunRecord, name: str) -> str:
+        return f"{run.name}: {name}" if self.compares else name
+
+    def _mesh(self, run: RunRecord, path: Path, name: str, plan: Path | None = None) -> MeshFigure:
+        caption, picture = self._caption(run, name), _picture(plan, plan.name) if plan and plan.is_file() else None
+        try:
+            return MeshFigure(caption, MeshView(path, run.folder), plan=picture)
+        except InputError as error:
+            return MeshFigure(caption, None, str(error))
 
 
 def _as_typed(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _mesh(path: Path, run_folder: Path, caption: str) -> Figure:
-    try:
-        return Figure(caption, MeshView(path, run_folder).frame())
-    except InputError as error:
-        return Figure(caption, error=str(error))
 
 
 def _picture(path: Path, caption: str) -> Figure:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -19,7 +19,26 @@ from toolkit.common.warning_log import START_OF_A_RUN, WARNING
 from toolkit.training.settings import flatten
 
 Curve = list[tuple[int, float]]
-ASSET_PREVIEW = "asset.glb"  # in previews/, and upright
+
+
+def transform_file(asset: Path) -> Path:
+    return asset.with_name(f"{asset.name}.transform.json")
+
+
+class AssetPreview(NamedTuple):
+    """A run's own copy of an export, upright and in metres."""
+
+    path: Path  # previews/asset*.glb
+
+    @property
+    def plan(self) -> Path:
+        return self.path.with_name(f"floor-plan{self.path.stem.removeprefix('asset')}.png")
+
+    @property
+    def name(self) -> str:
+        """Of the export: its path from the run folder, or its whole path if it lies elsewhere."""
+        beside = transform_file(self.path)
+        return (read_json(beside) if beside.is_file() else {}).get("name", self.path.name)
 
 
 @dataclass
@@ -87,7 +106,8 @@ class RunRecord:
     @property
     def other_pictures(self) -> list[Path]:
         found = (*self.folder.glob("previews/[!.]*.png"), *self.folder.glob("evaluation/final/[!.]*.png"))
-        return sorted(path for path in found if not path.name.startswith("step-") and self._is_current(path))
+        others = (path for path in found if not path.name.startswith(("step-", "floor-plan")))
+        return sorted(filter(self._is_current, others))
 
     @property
     def mesh(self) -> Path | None:
@@ -100,9 +120,10 @@ class RunRecord:
         )
 
     @property
-    def asset(self) -> Path | None:
-        path = self.folder / "previews" / ASSET_PREVIEW
-        return path if path.is_file() and self._is_current(path) else None
+    def assets(self) -> list[AssetPreview]:
+        """Newest first."""
+        found = filter(self._is_current, self.folder.glob("previews/asset*.glb"))
+        return list(map(AssetPreview, sorted(found, key=lambda path: path.stat().st_mtime, reverse=True)))
 
     def _is_current(self, product: Path) -> bool:
         """A run that trained on after its end still has that end's products. Each start writes config.yaml."""
