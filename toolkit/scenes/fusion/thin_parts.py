@@ -12,6 +12,8 @@ from scipy.spatial import KDTree
 from toolkit.common.numba_cache import cached_njit
 from toolkit.images.threads import in_threads
 from toolkit.scenes.filters import extreme_nearby
+from toolkit.scenes.fusion.loose_ends import joined_ends
+from toolkit.scenes.fusion.volume import Volume
 from toolkit.scenes.thumbnails import Thumbnails, at, overlapping_views
 
 _NEIGHBOURS, _STRIDE = 12, 5  # they are sorted by likeness, so this stride mixes near and far ones
@@ -19,14 +21,14 @@ _CONVINCING = 3  # a pixel that so many of them explain in a row is settled
 _MIN_CONTRAST = 30.0  # in levels of 255, beyond the range that another view shows around the point
 _MAX_RAYS, _MAX_VOTERS = 60_000, 40
 _MAX_STEPS = 200
-_MIN_LENGTH = 8  # of a part, in cells
+_MIN_LENGTH, _SMOOTHING = 8, 3  # in cells: of a part, and the radius over which its points are evened
 _TIE = 0.04  # between votes along a ray; a part's middle is that of the stretch that ties with the best
 _MIN_VOTES, _MIN_AGREEMENT = 4, 0.8
 _MIN_SPREAD = 0.1  # the root mean square angle between the agreeing views and their mean, in radians
 
 
-def find_thin_parts(views: Thumbnails, cell: float, noise: float) -> np.ndarray:
-    """(N, 3) points within them. `noise` is the depth's standard deviation as a share of it."""
+def find_thin_parts(views: Thumbnails, cell: float, noise: float, volume: Volume | None = None) -> np.ndarray:
+    """(N, 3) points within them, up to the `volume`. `noise` is the depth's standard deviation as a share of it."""
     margin = max(4 * noise, 0.03)
     contrasts = _contrasts(views, margin)
     stride = int(np.ceil(np.sqrt(max((contrasts > _MIN_CONTRAST).sum(), 1) / _MAX_RAYS)))
@@ -40,7 +42,11 @@ def find_thin_parts(views: Thumbnails, cell: float, noise: float) -> np.ndarray:
         found = _march(image, pixels, directions, views.rgb, views.depth, contrasts, voters, *cameras, cell, margin)
         return (views.centres[image] + found[:, None] * directions)[found > 0]
 
-    return _long_parts(np.concatenate(list(in_threads(search, range(len(views)), "finding thin parts"))), cell)
+    points = _long_parts(np.concatenate(list(in_threads(search, range(len(views)), "finding thin parts"))), cell)
+    joints = joined_ends(views, contrasts > _MIN_CONTRAST / 2, volume, points) if volume else points[:0]
+    # Each ray places its point with some noise, and gets a sphere around it. Both would fatten a part.
+    means = [points[near].mean(0) for near in KDTree(points).query_ball_point(points, _SMOOTHING * cell)]
+    return np.vstack([(points + np.reshape(means, (-1, 3))) / 2, joints])
 
 
 def _contrasts(views: Thumbnails, margin: float) -> np.ndarray:
@@ -157,7 +163,8 @@ def _march(
                 for channel in range(3):
                     difference = max(difference, abs(np.int64(rgb[other, i, j, channel]) - np.int64(color[channel])))
                 if difference > tolerance:
-                    opposing += 1
+                    # In an unexplained pixel, another colour may be the part's other side, or its gloss.
+                    opposing += contrasts[other, i, j] <= _MIN_CONTRAST
                     if opposing > 2 + agreeing // 2:
                         break
                     continue

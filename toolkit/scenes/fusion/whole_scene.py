@@ -15,6 +15,7 @@ from toolkit.scenes.priors.registration import register_sensor
 from toolkit.scenes.resolution import stereo_cell
 from toolkit.scenes.scene import Scene
 from toolkit.scenes.settings import SceneSettings
+from toolkit.scenes.stereo.gaps import with_gaps_filled
 from toolkit.scenes.stereo.measuring import NORMAL_BLUR, measure_depth, with_measured_depth
 from toolkit.scenes.stereo.sharing import Workers
 from toolkit.scenes.thumbnails import LONGEST_SIDE, Thumbnails
@@ -30,7 +31,7 @@ _UNMATCHED = (
     "little or lack texture, or the poses may be wrong. The inspect verb shows them."
 )
 _UNFUSED = (
-    "warning: the depth gives no surface within the box in cells of {:.2g}, so the SDF starts from a sphere. "
+    "warning: the depth gives no surface within the box in cells of {}, so the SDF starts from a sphere. "
     "data.fusion.cell_size is in the input's units."
 )
 
@@ -51,6 +52,7 @@ def fuse_scene(scene: Scene, settings: SceneSettings, workers: Workers | None = 
             poses = carried_over(poses_of(frames), poses, given) if len(frames) < len(given) else poses
             fitted = with_scaled_sensor(with_poses(scene, poses), registration.depth_factor)
             fitted = _noted(fitted, registration.describe())
+        views = with_gaps_filled(views, len(frames), settings, workers or Workers())
     else:
         correction = measured = None
         if corrects := "prior_depth" in scene.maps and settings.priors.correct:
@@ -75,15 +77,16 @@ def fuse_scene(scene: Scene, settings: SceneSettings, workers: Workers | None = 
     if (cell := fitted.cell) is None:
         return fitted
 
-    if (volume := build_volume(DepthMaps(views, Lattice.over(scene.box, cell), noise, blur))) is None:
-        return _noted(scene, _UNFUSED.format(cell * scene.scale))
+    volume = build_volume(DepthMaps(views, Lattice.over(scene.box, cell), noise, blur), settings.fusion.planes)
+    if volume is None:
+        return _noted(scene, _UNFUSED.format(scene.in_units(cell)))
     if "object_mask" in scene.maps and "sensor_depth" not in scene.maps:
         volume = within_masks(volume, fitted.training_frames)
-    note = f"The SDF starts from the fused depth of {len(views)} views, in cells of {cell * scene.scale:.2g}."
+    note = f"The SDF starts from the fused depth of {len(views)} views, in cells of {scene.in_units(cell)}."
     fitted = _noted(fitted, note)
     if settings.fusion.thin_parts:
-        photos = views.first(len(frames)).shrunk(LONGEST_SIDE)
-        points = find_thin_parts(replace(photos, depth=fused_depths(volume, photos)), cell, noise)
+        photos = views.take(slice(len(frames))).shrunk(LONGEST_SIDE)
+        points = find_thin_parts(replace(photos, depth=fused_depths(volume, photos)), cell, noise, volume)
         if len(points := points[((points > scene.box[0]) & (points < scene.box[1])).all(1)]):
             volume = with_thin_parts(volume, points)
             fitted = _noted(fitted, f"The photos add {len(points)} cells of thin parts that the depth lacks.")
