@@ -2,11 +2,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import trimesh
 from scipy import ndimage
 
 from tests.surface import painted_room as room
 from tests.surface.papered_room import BALL, BALL_RADIUS
 from toolkit.meshes.coloring import Painter, color_vertices
+from toolkit.meshes.coloring.filling import filled
 from toolkit.meshes.painting import look_up
 from toolkit.meshes.raster import interpolate, rasterize
 from toolkit.scenes.frames import Maps
@@ -46,13 +48,35 @@ def test_vertices_get_their_true_colours_and_the_ball_is_not_painted_on_the_floo
     assert np.median(errors[on_top]) < 8
 
 
-def test_what_no_photo_saw_keeps_its_own_colour_with_its_neighbours_tint():
+def test_what_no_photo_saw_takes_the_colour_around_it():
     mesh = room.mesh()
-    ceiling = mesh.vertices[:, 2] > 0.49
-    mesh.visual.vertex_colors[ceiling, :3] = 160
-    frames = room.frames(lambda _, rgb: Maps(0 * rgb + [120, 100, 90]))
-    color_vertices(mesh, Painter(mesh, frames, room.CELL, False))
-    assert np.median(mesh.visual.vertex_colors[ceiling, :3], 0).tolist() == [180, 160, 150]
+    color_vertices(mesh, Painter(mesh, room.frames(lambda _, rgb: Maps(0 * rgb + [120, 100, 90])), room.CELL, False))
+    assert np.abs(mesh.visual.vertex_colors[mesh.vertices[:, 2] > 0.49, :3] - [120, 100, 90]).max() <= 1
+
+
+def test_a_fill_follows_the_surface_and_not_the_air():
+    inner, outer = (trimesh.creation.icosphere(4, radius) for radius in (1, 1.01))
+    mesh, on_outer = inner + outer, np.repeat([False, True], len(inner.vertices))
+    seen = ~on_outer | (mesh.vertices[:, 2] > 0.9)
+    true = np.where(on_outer[:, None], [200.0, 0, 0], [0, 0, 200])
+    np.testing.assert_allclose(filled(mesh, true * seen[:, None], seen, 0.07), true, atol=0.01)
+
+
+def test_a_small_side_that_is_only_grazed_is_filled_and_an_open_floor_is_not():
+    """The photos lack the block, so they show the floor in its place. Only its top faces them."""
+    block = trimesh.creation.box([0.1, 0.1, 0.3]).subdivide_to_size(room.CELL).apply_translation([0.3, -0.3, -0.3])
+    pose = np.array([[-1, 0, 0, 0.3], [0, 1, 0, -0.48], [0, 0, -1, 0.4], [0, 0, 0, 1.0]])
+    painter = Painter(room.mesh() + block, [replace(room.frames()[0], camera_to_world=pose)], room.CELL, False)
+    points, normals = np.array([[0.3, -0.3, -0.15], [0.3, -0.35, -0.2]]), np.array([[0, 0, 1], [0, -1, 0]])
+    colors, trust = painter.paint(points, normals, room.CELL, 1)
+    assert colors.all() and trust == pytest.approx([1, 0], abs=0.01)
+
+    floor = trimesh.creation.box([20, 20, 1]).apply_translation([0, 0, -0.5])
+    pose = np.array([[1, 0, 0, 0], [0, 0, 1, 0], [0, -1, 0, 1], [0, 0, 0, 1.0]])
+    sharp = replace(
+        room.frames()[0], camera_to_world=pose, intrinsics=np.array([[300.0, 0, 48], [0, 300, -30], [0, 0, 1]])
+    )
+    assert Painter(floor, [sharp], room.CELL, False).paint(np.array([[0, 5, 0]]), normals[:1], room.CELL, 1)[1] == 1
 
 
 def test_exposure_and_white_balance_are_evened_out():

@@ -69,7 +69,7 @@ def test_the_asset_is_upright_in_metres_textured_and_in_the_report(capsys):
     call(ndsdf.export)
     asset, said = trimesh.load_mesh("run/asset.glb", process=False), capsys.readouterr().out
     assert f"{len(asset.faces):,} faces and a texture" in said and 2500 < len(asset.faces) <= 3000
-    assert f"{asset.extents[0]:.3g} m wide" in said and "guess" not in said
+    assert f"{asset.extents[0]:.3g} m wide" in said and "a guess" not in said
     np.testing.assert_allclose(asset.extents[::2], 1.8 * METRES, rtol=0.03)
     level = asset.face_normals[:, 1] > 0.999
     assert asset.area_faces[level & (np.abs(asset.triangles_center[:, 1]) < 0.02)].sum() > 2 * METRES**2
@@ -157,6 +157,16 @@ def test_the_object_prints_in_millimetres_on_the_bed():
     ball = trimesh.load("ball.stl")
     assert ball.is_volume and ball.bounds[0, 2] == pytest.approx(0, abs=1e-3)
     np.testing.assert_allclose(ball.extents[:2], 2000 * room.BALL_RADIUS * METRES, rtol=0.1)
+
+
+def test_an_object_is_closed_and_says_where(capsys):
+    call(ndsdf.export, "out=ball.ply", "export.object=true", "mesh.cell_size=0.05")
+    ball = trimesh.load("ball.ply", process=False)
+    guessed = ball.metadata["_ply_raw"]["vertex"]["data"]["guessed"].ravel()
+    heights = ball.vertices[:, 1] / ball.extents[1]
+    assert ball.is_volume and guessed[heights < 0.02].all() and not guessed[heights > 0.5].any()
+    share = np.average(guessed[ball.faces].mean(1), weights=ball.area_faces)
+    assert f"{share:.0%} of its area is guessed" in capsys.readouterr().out
 
 
 def test_a_crop_and_a_known_length_act_in_the_assets_own_coordinates():

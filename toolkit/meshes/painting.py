@@ -8,6 +8,9 @@ from numba import njit
 from toolkit.common.numba_cache import cached_njit
 
 _MIN_COSINE = 0.05
+_SILHOUETTE_RAMP = 0.012  # over which a photo fades in, as a share of its longer side
+# A photo's trust rises between these cosines; or between the lower ones, so many cells from its silhouettes.
+_SLANTED, _GRAZING, _CLEAR_CELLS = (0.25, 0.45), (0.05, 0.08), (4.0, 6.0)
 WHITE = 260.0  # the level that a camera approaches as the light grows
 
 
@@ -18,7 +21,7 @@ class Sight(NamedTuple):
     centre: np.ndarray  # (3,)
     pixel_angle: float  # of the depth's pixels, in radians
     depth: np.ndarray  # (H, W) float32
-    clearance: np.ndarray  # (H, W, 1) uint8: low near a silhouette, where a small error shows another surface
+    clearance: np.ndarray  # (H, W, 1) uint8: pixels to a silhouette, near which a small error shows another surface
 
 
 @cached_njit(nogil=True, fastmath=True, error_model="numpy")
@@ -31,7 +34,7 @@ def observe(points: np.ndarray, normals: np.ndarray, sight: Sight, tolerance: fl
         u, v, z = _project(projection, point)
         if z > 0:
             found[n, 0], found[n, 1] = u, v
-            found[n, 2] = _weight(point, normal, u, v, z, centre, pixel_angle, depth, clearance, tolerance)
+            found[n, 2] = _view(point, normal, u, v, z, centre, pixel_angle, depth, clearance, tolerance)[0]
     return found
 
 
@@ -48,22 +51,32 @@ def look_up(image: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 @cached_njit(nogil=True, fastmath=True, error_model="numpy")
 def judge(
-    points: np.ndarray, normals: np.ndarray, sight: Sight, tolerance: float, corrections: np.ndarray, small: np.ndarray
+    points: np.ndarray,
+    normals: np.ndarray,
+    sight: Sight,
+    tolerance: float,
+    mesh_cell: float,
+    corrections: np.ndarray,
+    small: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The M points that the photo shows, and (M, 9) for each: its weight, its colour and its corrections.
+    """The M points that the photo shows, and (M, 10) for each: its weight, colour, corrections and trust.
 
     `corrections` (h, w, 5) are shifts of u and v, and gains. `small` (H, W, 4) is the photo with its usability.
     """
     projection, centre, pixel_angle, depth, clearance = sight
-    indices, found, count = np.empty(len(points), np.int64), np.empty((len(points), 9), np.float32), 0
+    indices, found, count = np.empty(len(points), np.int64), np.empty((len(points), 10), np.float32), 0
     for n in range(len(points)):
         point = _row(points, n)
         u, v, z = _project(projection, point)
         if z <= 0:
             continue
-        weight = _weight(point, _row(normals, n), u, v, z, centre, pixel_angle, depth, clearance, tolerance)
+        weight, cosine, clear = _view(
+            point, _row(normals, n), u, v, z, centre, pixel_angle, depth, clearance, tolerance
+        )
         if weight == 0:
             continue
+        in_the_open = _ramp(cosine, _GRAZING) * _ramp(clear / mesh_cell, _CLEAR_CELLS)
+        found[count, 9] = max(_ramp(cosine, _SLANTED), in_the_open)
         cell = _cell(corrections, u, v)
         for channel in range(5):
             found[count, 4 + channel] = _blend(corrections, cell, channel)
@@ -77,12 +90,16 @@ def judge(
 
 @cached_njit(nogil=True)
 def add_verdicts(sums: np.ndarray, best: np.ndarray, indices: np.ndarray, found: np.ndarray) -> None:
-    """Add the weighted colours and the weights that `judge` found to `sums` (N, 4). `best` (N,) keeps the largest."""
+    """Add the weighted colours and the weights that `judge` found to `sums` (N, 4).
+
+    `best` (2, N) keeps the largest weight and trust.
+    """
     for m in range(len(indices)):
         n, weight = indices[m], found[m, 0]
         for channel in range(3):
             sums[n, channel] += weight * found[m, 1 + channel]
-        sums[n, 3], best[n] = sums[n, 3] + weight, max(best[n], weight)
+        sums[n, 3] += weight
+        best[0, n], best[1, n] = max(best[0, n], weight), max(best[1, n], found[m, 9])
 
 
 @cached_njit(nogil=True, fastmath=True, error_model="numpy")
@@ -137,7 +154,12 @@ def _project(matrix: np.ndarray, point: Vector) -> Vector:
 
 
 @_helper
-def _weight(
+def _ramp(value: float, ends: tuple[float, float]) -> float:
+    return min(max((value - ends[0]) / (ends[1] - ends[0]), 0.0), 1.0)
+
+
+@_helper
+def _view(
     point: Vector,
     normal: Vector,
     u: float,
@@ -148,17 +170,20 @@ def _weight(
     depth: np.ndarray,
     clearance: np.ndarray,
     tolerance: float,
-) -> float:
-    """cos θ / z², which is the density of the photo's pixels on the surface, times the clearance."""
+) -> Vector:
+    """A weight, cos θ, and the distance to a silhouette. The weight follows the pixels' density, cos θ / z²."""
     x, y, w = centre[0] - point[0], centre[1] - point[1], centre[2] - point[2]
     cosine = (normal[0] * x + normal[1] * y + normal[2] * w) / np.sqrt(x * x + y * y + w * w)
     if cosine < _MIN_COSINE:
-        return 0.0
+        return 0.0, 0.0, 0.0
     height, width = depth.shape
     slack = tolerance + z * pixel_angle / max(cosine, 0.2)  # a slanted surface changes depth within a pixel
     if z > depth[min(int(v * height), height - 1), min(int(u * width), width - 1)] + slack:
-        return 0.0
-    return cosine / (z * z) * _blend(clearance, _cell(clearance, u, v), 0) / 255
+        return 0.0, 0.0, 0.0
+    pixels = _blend(clearance, _cell(clearance, u, v), 0)
+    # It stays above 0, as a thin part lies near a silhouette in every photo.
+    fading = 0.2 + 0.8 * min(pixels / max(_SILHOUETTE_RAMP * max(height, width), 1.0), 1.0)
+    return fading * cosine / (z * z), cosine, pixels * z * pixel_angle
 
 
 @_helper

@@ -51,26 +51,63 @@ def test_a_crop_has_straight_edges_in_the_upright_frame():
 
 
 def test_the_object_is_what_the_cameras_look_at_and_not_the_largest_part():
-    mesh, planes = looked_at_object(room.mesh(), room.frames(), room.CELL / 2)
+    mesh, planes, height = looked_at_object(room.mesh(), room.frames(), room.CELL / 2)
     assert np.abs(np.linalg.norm(mesh.vertices - BALL, axis=1) - BALL_RADIUS).max() < 0.01
     assert mesh.area == pytest.approx(4 * np.pi * BALL_RADIUS**2, rel=0.05)
     np.testing.assert_allclose(planes, [[0, 0, 1, 0.5 - room.CELL]], atol=0.005)
+    assert height == pytest.approx(room.CELL)
 
 
-def test_half_a_seen_ball_prints_as_a_solid_with_a_flat_base():
-    ball = field(lambda points: points.norm(dim=-1) - 0.5)
+def box(points, centre, half_sides):
+    beyond = (points - torch.tensor(centre)).abs() - torch.tensor(half_sides)
+    return beyond.clamp(min=0).norm(dim=-1) + beyond.amax(-1).clamp(max=0)
+
+
+def ball(points):
+    return points.norm(dim=-1) - 0.5
+
+
+def test_half_a_seen_ball_prints_full_with_a_flat_base_whatever_the_sdf_guesses_within():
+    tunnelled = field(lambda points: torch.maximum(ball(points), -box(points, [0.0, 0, 0], [0.15, 0.15, 0.2])))
     plane = np.array([[0, 0, 1.0, 0]])
-    body = solid_mesh(cut(extract_surface(ball.distance, CUBE, 40, CPU), plane), ball, plane, 0.15, 0.05, 5000)
+    body = solid_mesh(cut(extract_surface(ball, CUBE, 40, CPU), plane), tunnelled, plane, 0.05, faces=5000)
     assert body.is_volume and body.body_count == 1 and 2500 < len(body.faces) <= 5000
     assert body.bounds[0, 2] == pytest.approx(0, abs=1e-3)
-    assert body.volume == pytest.approx(2 / 3 * np.pi * (0.5**3 - 0.35**3), rel=0.08)  # a shell, open below
-    whole = solid_mesh(extract_surface(ball.distance, CUBE, 40, CPU), ball, plane[:0], 0.15, 0.05, 5000)
-    assert whole.volume == pytest.approx(4 / 3 * np.pi * 0.5**3, rel=0.02)  # a closed cavity is filled
+    assert body.volume == pytest.approx(2 / 3 * np.pi * 0.5**3, rel=0.02)
+
+
+def test_a_ball_whose_back_no_camera_saw_is_full_up_to_the_rim():
+    seen = extract_surface(ball, CUBE, 80, CPU)
+    body = solid_mesh(keep_faces(seen, seen.triangles_center[:, 0] < 0.3), field(ball), np.empty((0, 4)), 0.025)
+    cap = np.pi * 0.2**2 * (0.5 - 0.2 / 3)
+    assert (
+        body.is_volume
+        and body.volume == pytest.approx(4 / 3 * np.pi * 0.5**3 - cap, rel=0.03)
+        and body.bounds[1, 0] < 0.36
+    )
+    assert ball(torch.tensor(body.vertices[body.vertices[:, 0] < 0.25])).abs().max() < 0.002
+
+
+def test_a_stool_seen_from_above_gets_a_thin_seat_and_legs_that_reach_the_ground():
+    def stool(points):
+        legs = box(torch.column_stack([points[:, :2].abs(), points[:, 2]]), [0.44, 0.44, -0.3], [0.04, 0.04, 0.7])
+        return torch.minimum(legs, box(points, [0, 0, 0.4], [0.5, 0.5, 0.02]))
+
+    with_a_block = field(lambda points: torch.minimum(stool(points), box(points, [0, 0, 0.1], [0.35, 0.35, 0.3])))
+    plane, whole = np.array([[0, 0, 1.0, 0.45]]), extract_surface(stool, CUBE, 90, CPU)
+    seen = cut(keep_faces(whole, whole.face_normals[:, 2] > -0.5), plane)
+    body = solid_mesh(seen, with_a_block, plane, 2 / 90, sunk=0.05)
+    assert body.is_volume and body.body_count == 1
+    assert body.vertices[np.abs(body.vertices[:, :2]).max(1) < 0.38, 2].min() > 0.32
+    feet = body.vertices[body.vertices[:, 2] < -0.495]
+    assert len(np.unique(np.sign(feet[:, :2]), axis=0)) == 4 and feet[:, 2].min() == pytest.approx(-0.5, abs=1e-3)
+    assert np.abs(np.abs(feet[:, :2]) - 0.44).max() < 0.045
+    assert decimate(body, 1000, 2 / 90).is_watertight
 
 
 def test_a_room_prints_as_walls_around_its_space():
     inside = field(lambda points: torch.tensor(distance(points.numpy())).float())
-    body = solid_mesh(room.mesh(), inside, np.empty((0, 4)), 0.08, room.CELL, 30_000)
+    body = solid_mesh(room.mesh(), inside, np.empty((0, 4)), room.CELL, wall=0.08, faces=30_000)
     assert body.is_volume and 0.5 < body.volume < 1.5
 
 
@@ -96,7 +133,8 @@ def test_a_texture_holds_detail_that_its_few_faces_cannot():
     points, _, colors = trimesh.sample.sample_surface(asset, 30_000, sample_color=True, seed=0)
     errors = np.abs(colors[:, :3] - room.true_colors(points)).max(1)[room.on_open_floor(points)]
     assert len(errors) > 500 and np.median(errors) < 6 and np.quantile(errors, 0.99) < 15
-    assert (colors[points[:, 2] > 0.49, :3] == 100).mean() > 0.95  # the ceiling, which no photo shows
+    ceiling = colors[(points[:, 2] > 0.49) & (np.abs(points[:, :2]).max(1) < 0.7), :3]  # which no photo shows
+    assert np.abs(ceiling - 100.0).max() < 10
 
 
 def test_a_mesh_of_loose_triangles_meets_its_budget():

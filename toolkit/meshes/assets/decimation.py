@@ -22,4 +22,6 @@ def decimate(mesh: trimesh.Trimesh, faces: int, cell: float) -> trimesh.Trimesh:
                 break
         vertices = unit * vertices
     fewer = trimesh.Trimesh(vertices, kept, process=False)
-    return keep_faces(fewer, fewer.unique_faces() & fewer.nondegenerate_faces(1e-3 * cell))
+    # A thin part may collapse into two faces back to back. Both go, and slivers stay, so that no crack opens.
+    single = trimesh.grouping.group_rows(np.sort(kept, 1), require_count=1)
+    return keep_faces(fewer, np.isin(np.arange(len(kept)), single))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import trimesh
+from scipy.spatial import KDTree
 
 from toolkit.common.errors import InputError
 from toolkit.meshes.assets.decimation import decimate
@@ -15,13 +16,14 @@ from toolkit.meshes.assets.solid import solid_mesh
 from toolkit.meshes.assets.texture import textured, vertex_colored
 from toolkit.meshes.assets.upright import Placement, around_object, find_placement
 from toolkit.meshes.coloring import Painter, color_vertices
+from toolkit.meshes.coloring.filling import filled
 from toolkit.meshes.field import Field
 from toolkit.meshes.files import fits_float32
 from toolkit.meshes.settings import ExportSettings
 from toolkit.scenes.scene import Scene
 
 _FOR_SLICERS = np.array([[1000.0, 0, 0, 0], [0, 0, -1000, 0], [0, 1000, 0, 0], [0, 0, 0, 1]])  # millimetres, +Z up
-_THICKNESS = {"room": 0.02, "object": 0.15}  # of a printed body, as a share of its longest side
+_WALL = 0.02  # behind a printed room's surface, as a share of its longest side
 
 
 def export_asset(
@@ -32,40 +34,49 @@ def export_asset(
     scene: Scene,
     settings: ExportSettings,
     run_folder: Path | None,
+    guesses: bool = True,
 ) -> list[str]:
-    """Write the asset of the `whole` surface, which lies in the cube. Returns what to tell the user."""
+    """Write the asset of the `whole` surface, which lies in the cube. Returns what to tell the user.
+
+    Without `guesses`, only an STL is closed.
+    """
     placement = find_placement(without_crumbs(whole, 20 * cell), scene, cell, settings)
     kept, planes = _cropped(whole, cell, placement, settings)
+    ground, sunk, printed = planes[:0], 0.0, files.format == ".stl"
     if settings.object:
-        kept, ground = looked_at_object(kept, scene.frames, cell)
-        planes, placement = np.concatenate([planes, ground]), around_object(kept, placement, ground)
+        kept, ground, sunk = looked_at_object(kept, scene.frames, cell)
         if kept.extents.max() > 0.8 * whole.extents.max() and "object_mask" not in scene.maps:
             print("note: the object spans the scene, so it may touch its surroundings. export.crop can cut it free.")
-    kind = "object" if settings.object else scene.mode
-    if files.format == ".stl":
-        thickness = _THICKNESS[kind] * kept.extents.max()
-        asset = solid_mesh(kept, field, planes, thickness, cell, settings.faces)
-    else:
-        asset = decimate(kept, settings.faces, cell)
-    if len(asset.faces) < 4:
+    kind, body = "object" if settings.object else scene.mode, kept
+    if closed := printed or (settings.object and guesses):
+        wall, faces = _WALL * kept.extents.max() * (kind == "room"), settings.faces if printed else None
+        body = solid_mesh(kept, field, np.concatenate([planes, ground]), cell, sunk, wall, faces)
+    if len((asset := body if printed else decimate(body, settings.faces, cell)).faces) < 4:
         raise InputError("Nothing is left to export. Raise export.faces, or enlarge export.crop.")
+    if settings.object:
+        placement = around_object(body, placement, ground)
 
-    painter = Painter(whole, scene.frames, cell, align=files.format != ".stl") if scene.has_photos else None
-    if painter:
-        color_vertices(whole, painter)
+    dense = _marked(body, kept, whole, cell) if closed else whole
+    painter = Painter(whole, scene.frames, cell, not printed, ground) if scene.has_photos else None
     if painter and files.format in (".glb", ".obj") and settings.texture_size:
-        asset = textured(asset, whole, painter, settings.texture_size)
+        asset = textured(asset, dense, painter, settings.texture_size)
     else:
-        asset = vertex_colored(asset, whole)
+        if painter:
+            color_vertices(dense, painter)
+        asset = vertex_colored(asset, dense)
+    if "guessed" in dense.vertex_attributes:
+        asset.vertex_attributes["guessed"] = dense.vertex_attributes["guessed"][
+            KDTree(dense.vertices).query(asset.vertices)[1]
+        ]
 
     upright, to_file = _moved(asset, placement.from_cube), placement.from_cube
     if settings.frame == "input":
         to_file = scene.to_world
-    elif files.format == ".stl":
+    elif printed:
         to_file = _FOR_SLICERS @ to_file
         to_file[2, 3] -= 1000 * upright.bounds[0, 1]  # onto the printer's bed
     placed = _moved(asset, to_file)
-    if files.format == ".stl" and not fits_float32(placed):
+    if printed and not fits_float32(placed):
         raise InputError("The input's coordinates are too far from their origin for an STL. Use export.frame=upright.")
 
     from_input, guessed = np.linalg.inv(scene.to_world), placement.scale_from.startswith("a guess")
@@ -95,6 +106,16 @@ def _cropped(
     return (without_crumbs(mesh, settings.crumb_cells * cell) if len(planes) else mesh), planes
 
 
+def _marked(body: trimesh.Trimesh, kept: trimesh.Trimesh, whole: trimesh.Trimesh, cell: float) -> trimesh.Trimesh:
+    """The closed `body` with the colours and the guesses of the `whole` surface. Off the `kept` one, it is a guess."""
+    added = np.isinf(KDTree(kept.vertices).query(body.vertices, distance_upper_bound=cell)[0])
+    nearest = KDTree(whole.vertices, balanced_tree=False, compact_nodes=False).query(body.vertices, eps=0.3)[1]
+    body.visual.vertex_colors = filled(body, whole.visual.vertex_colors[nearest, :3], ~added, cell).round().astype("u1")  # type: ignore[union-attr]
+    guessed = whole.vertex_attributes.get("guessed", np.zeros(len(whole.vertices), np.uint8))
+    body.vertex_attributes["guessed"] = guessed[nearest] | added
+    return body
+
+
 def _moved(mesh: trimesh.Trimesh, similarity: np.ndarray) -> trimesh.Trimesh:
     """trimesh's own copy would lose how the texture is to be saved."""
     linear = similarity[:3, :3]
@@ -105,6 +126,7 @@ def _moved(mesh: trimesh.Trimesh, similarity: np.ndarray) -> trimesh.Trimesh:
         moved.visual = trimesh.visual.TextureVisuals(mesh.visual.uv, mesh.visual.material)
     else:
         moved.visual.vertex_colors = mesh.visual.vertex_colors  # type: ignore[union-attr]
+    moved.vertex_attributes.update(mesh.vertex_attributes)
     return moved
 
 
@@ -117,6 +139,10 @@ def _describe(upright: trimesh.Trimesh, placement: Placement, size: int, guessed
         f"{width:.3g} m wide, {height:.3g} m high and {depth:.3g} m deep",
         f"Up comes from {placement.up_from}, and the scale from {placement.scale_from}.",
     ]
+    if (marks := upright.vertex_attributes.get("guessed")) is not None:
+        lines.append(
+            f"{np.average(marks[upright.faces].mean(1), weights=upright.area_faces):.0%} of its area is guessed."
+        )
     if guessed:
         lines.append(
             "note: to correct the scale, measure a length in this asset and set export.known_length=[that,true]."

@@ -38,10 +38,13 @@ def cut(mesh: trimesh.Trimesh, planes: np.ndarray) -> trimesh.Trimesh:
     return mesh
 
 
-def looked_at_object(mesh: trimesh.Trimesh, frames: Sequence[Frame], cell: float) -> tuple[trimesh.Trimesh, np.ndarray]:
-    """The object in the middle of the pictures, and the plane (1, 4) that cut it off its ground, or none (0, 4)."""
+def looked_at_object(
+    mesh: trimesh.Trimesh, frames: Sequence[Frame], cell: float
+) -> tuple[trimesh.Trimesh, np.ndarray, float]:
+    """The object in the middle of the pictures; the plane (0 or 1, 4) that cut it off, and how far over the ground."""
     frames = evenly_spaced(frames, 40)
-    planes = _ground(mesh, frames, cell)
+    planes, height = _ground(mesh, frames, cell)
+    planes[:, 3] -= height
     mesh = cut(mesh, planes)
     labels = component_labels(mesh)
     seen = [np.bincount(labels[faces], minlength=len(labels)) for faces in _gazes(mesh, frames)]
@@ -56,20 +59,20 @@ def looked_at_object(mesh: trimesh.Trimesh, frames: Sequence[Frame], cell: float
         np.maximum.at(heights, labels, mesh.triangles_center @ plane[:3] + plane[3])
         inside &= heights > 0.15 * heights[main]  # not the ground's own bumps
     inside[main] = True
-    return keep_faces(mesh, inside[labels]), planes
+    return keep_faces(mesh, inside[labels]), planes, height
 
 
-def _ground(mesh: trimesh.Trimesh, frames: Sequence[Frame], cell: float) -> np.ndarray:
-    """The largest plane around the object that has all cameras before it: a floor, a table or a wall."""
+def _ground(mesh: trimesh.Trimesh, frames: Sequence[Frame], cell: float) -> tuple[np.ndarray, float]:
+    """The largest nearby plane with all cameras before it (a floor, a table or a wall), and its bumps' height."""
     centres, normals, areas = mesh.triangles_center, mesh.face_normals, mesh.area_faces
     cameras = np.stack([frame.camera_to_world[:3, 3] for frame in frames])
     if not len(gazed := centres[np.concatenate(_gazes(mesh, frames))]):
-        return np.empty((0, 4))
+        return np.empty((0, 4)), 0.0
     focus = np.median(gazed, axis=0)
     reach = 0.7 * np.median(np.linalg.norm(cameras - focus, axis=1))
     near = np.flatnonzero(np.linalg.norm(centres - focus, axis=1) < reach)
     if len(near) < 100:
-        return np.empty((0, 4))
+        return np.empty((0, 4)), 0.0
     drawn = np.random.default_rng(0).choice(near, 5000, p=areas[near] / areas[near].sum())
     points, normals = centres[drawn], normals[drawn]
     directions = trimesh.unitize(normals[KDTree(points).query(points[:400], 24)[1]].sum(1))
@@ -83,13 +86,13 @@ def _ground(mesh: trimesh.Trimesh, frames: Sequence[Frame], cell: float) -> np.n
     possible = ((before > 0).mean(1) > 0.95) & ((behind < -2 * band).mean(1) < 0.1)
     plane = planes[(on(planes).mean(1) * possible).argmax()]
     if not possible.any() or on(plane).mean() < 0.15:
-        return np.empty((0, 4))
+        return np.empty((0, 4)), 0.0
     for _ in range(4):
         middle = (ground := points[on(plane)]).mean(0)
         normal = np.linalg.eigh(np.cov(ground.T))[1][:, 0]
         plane = np.append(normal, -normal @ middle) * np.sign(normal @ plane[:3])
     roughness = (points[on(plane)] @ plane[:3] + plane[3]).std()
-    return (plane - [0, 0, 0, max(_GROUND_CELLS * cell, 3 * roughness)])[None]
+    return plane[None], max(_GROUND_CELLS * cell, 3 * roughness)
 
 
 def _gazes(mesh: trimesh.Trimesh, frames: Sequence[Frame]) -> list[np.ndarray]:

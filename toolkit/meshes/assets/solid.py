@@ -1,53 +1,94 @@
-"""A closed body for printing: what the SDF calls solid, as far as it lies near the kept surface."""
+"""A closed body behind the kept surface: what that surface wraps, and a thin wall where it wraps nothing.
+
+The SDF gives the seen sides, and keeps the body out of the space that cameras saw through. Far behind the surface it is
+only a guess, so there the generalised winding number (Jacobson et al. 2013) decides.
+"""
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 import trimesh
-from scipy import ndimage
+from scipy import fft, ndimage
+from scipy.spatial import KDTree
 from torch import Tensor
 
 from toolkit.meshes.extraction import component_labels, extract_surface, keep_faces
 from toolkit.meshes.field import Field
 
-_VOXELS = 128  # along the longest side, for the distance to the kept surface
+_VOXELS, _PADDING = 96, 32  # of the winding number: along the longest side, and around the surface
+_SAMPLES = 600_000
+_WALL_CELLS = 1.8  # over √3, so that marching cubes finds no hole in it
+_SURE_WINDING = 0.85
 
 
 def solid_mesh(
-    kept: trimesh.Trimesh, field: Field, planes: np.ndarray, thickness: float, cell: float, faces: int
+    kept: trimesh.Trimesh,
+    field: Field,
+    planes: np.ndarray,
+    cell: float,
+    sunk: float = 0.0,
+    wall: float = 0.0,
+    faces: int | None = None,
 ) -> trimesh.Trimesh:
-    """Solid up to `thickness` behind the `kept` surface, and flat at the `planes` (P, 4).
+    """At least `wall` thick, and flat at the `planes` (P, 4). What the last one cuts goes straight on by `sunk`.
 
-    Marching cubes always closes a surface, and collapsing edges may pinch it. So the cells grow to meet the budget.
+    Marching cubes always closes a surface, and collapsing edges may pinch it. So the cells grow to meet `faces`.
     """
-    device = field.device
-    voxel = (kept.extents.max() + 2 * thickness) / _VOXELS
-    box = kept.bounds + (thickness + 4 * voxel) * np.array([[-1], [1]])
-    shape = np.ceil(np.ptp(box, axis=0) / voxel).astype(int) + 1
-    empty = np.ones(shape, bool)
-    empty[tuple(np.rint((np.asarray(kept.vertices) - box[0]) / voxel).astype(int).T)] = False
-    beyond = ndimage.gaussian_filter(ndimage.distance_transform_edt(empty), 1) * voxel - max(thickness, 2 * voxel)
-    shell, cuts, low, sides = (
-        torch.tensor(values, dtype=torch.float32, device=device)
-        for values in (beyond.T[None, None], planes, box[0], (shape - 1) * voxel)
-    )
+    winding, origin, voxel = _winding_numbers(kept, planes)
+    # A voxel more makes up for the blur, which would leave a gap behind the wall.
+    wrapped, core = _distances(winding > 0.5) - 1, _distances(winding > _SURE_WINDING) + 2
+    tree, ends = KDTree(kept.vertices), planes.copy()
+    ends[-1:, 3] += sunk
 
-    def distance(points: Tensor) -> Tensor:
-        places = (2 * (points - low) / sides - 1)[None, None, None]
-        outside = F.grid_sample(shell, places, padding_mode="border", align_corners=True).flatten()
-        limits = torch.column_stack([field.distance(points), outside, -(points @ cuts[:, :3].T + cuts[:, 3])])
-        return limits.amax(1)
+    def distance(queries: Tensor) -> Tensor:
+        points, thickness = queries.cpu().numpy().astype(float), max(wall, voxel, _WALL_CELLS * max(cell, spacing))
+        beyond = -(points @ ends[:, :3].T + ends[:, 3]).min(1, initial=np.inf)
+        for plane in planes[-1:]:
+            points -= (points @ plane[:3] + plane[3]).clip(max=0)[:, None] * plane[:3]
+        near, within = (
+            voxel * ndimage.map_coordinates(values, (points - origin).T / voxel, order=1, mode="nearest")
+            for values in (wrapped, core)
+        )
+        seen = field.distance(queries.new_tensor(points)).flatten().cpu().numpy()
+        away = tree.query(points[asked := near > seen], distance_upper_bound=thickness + 4 * spacing)[0]
+        near[asked] = np.minimum(near[asked], (away - thickness).clip(max=4 * spacing))
+        return queries.new_tensor(np.maximum(np.minimum(np.maximum(seen, near), within), beyond))
 
-    cell = max(cell / 2, np.sqrt(4 * kept.area / faces))
+    spacing = max(cell / 2, np.sqrt(4 * kept.area / faces)) if faces else cell
     while True:
-        padded = box + cell * np.array([[-1], [1]])
-        body = extract_surface(distance, padded, max(round(np.ptp(padded, axis=0).max() / cell), 8), device)
+        box = kept.bounds + (max(wall, 2 * voxel) + sunk + 3 * max(cell, spacing)) * np.array([[-1], [1]])
+        body = extract_surface(distance, box, max(round(np.ptp(box, axis=0).max() / spacing), 8), field.device)
         if not len(body.faces):
             return body
         body = _without_cavities_and_crumbs(body)
-        if len(body.faces) <= faces:
+        if not faces or len(body.faces) <= faces:
             return body
-        cell *= 1.03 * np.sqrt(len(body.faces) / faces)
+        spacing *= 1.03 * np.sqrt(len(body.faces) / faces)
+
+
+def _winding_numbers(mesh: trimesh.Trimesh, planes: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+    """(X, Y, Z), with the first voxel's position and the voxels' side. It solves ∇²w = −∇·n for the normals n.
+
+    w is 1 within a closed surface, and ½ across the mouth of an open one, or just behind a flat sheet.
+    """
+    voxel = mesh.extents.max() / _VOXELS
+    origin, vertices = mesh.bounds[0] - _PADDING * voxel, np.array(mesh.vertices)
+    shape = [fft.next_fast_len(int(side / voxel) + 2 * _PADDING + 2) - 1 for side in mesh.extents]
+    for plane in planes:  # a cone closes each cut, so that the body is full up to it
+        if (rim := mesh.vertices @ plane[:3] + plane[3] < 1e-3 * voxel).any():
+            vertices[rim] = mesh.vertices[rim].mean(0) - 0.75 * _PADDING * voxel * plane[:3]
+    longer = trimesh.Trimesh(vertices, mesh.faces, process=False)
+    points, faces = trimesh.sample.sample_surface(longer, _SAMPLES, seed=0)[:2]
+    voxels = np.ravel_multi_index(tuple(np.rint((points - origin) / voxel).astype(int).T), shape, mode="clip")
+    divergence = np.zeros(shape, np.float32)
+    for axis, normals in enumerate(longer.face_normals[faces].T * longer.area / (_SAMPLES * voxel**2)):
+        divergence += np.gradient(np.bincount(voxels, normals, divergence.size).reshape(shape), axis=axis)
+    # Sines are the eigenvectors of −∇² where w is 0 around the box.
+    eigenvalues = sum(np.ix_(*(2 - 2 * np.cos(np.pi * np.arange(1, side + 1) / (side + 1)) for side in shape)))
+    return fft.idstn(fft.dstn(divergence, 1) / np.float32(eigenvalues), 1), origin, voxel
+
+
+def _distances(inside: np.ndarray) -> np.ndarray:
+    """Signed, smooth and in voxels, up to 4."""
+    return ndimage.gaussian_filter(np.where(inside, np.float32(-4), np.float32(4)), 1.5)
 
 
 def _without_cavities_and_crumbs(body: trimesh.Trimesh) -> trimesh.Trimesh:

@@ -7,7 +7,7 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 from toolkit.meshes.assets.atlas import unwrap
-from toolkit.meshes.coloring import Painter
+from toolkit.meshes.coloring import Painter, color_vertices
 from toolkit.meshes.extraction import component_labels
 from toolkit.meshes.raster import interpolate, rasterize
 
@@ -18,7 +18,8 @@ _JPEG = {"quality": 92, "subsampling": 0}  # halved chroma would bleed between c
 
 
 def textured(mesh: trimesh.Trimesh, dense: trimesh.Trimesh, painter: Painter, longest_side: int) -> trimesh.Trimesh:
-    """`mesh` with its vertices split along the charts. What no photo saw takes the colours of the `dense` original."""
+    """`mesh` with its vertices split along the charts. Its `dense` original is painted too, for the plain fill."""
+    shares = color_vertices(dense, painter)
     atlas = unwrap(mesh, painter.pixel_sizes(mesh.triangles_center) / _TEXELS_PER_PIXEL, longest_side)
     vertices, normals = mesh.vertices[atlas.originals], mesh.vertex_normals[atlas.originals]
     flat = np.column_stack([atlas.positions, np.ones(len(vertices))])
@@ -33,8 +34,11 @@ def textured(mesh: trimesh.Trimesh, dense: trimesh.Trimesh, painter: Painter, lo
     tree = KDTree(dense.vertices, balanced_tree=False, compact_nodes=False)
     error = np.quantile(tree.query(points[:: len(points) // 5000 + 1])[0], 0.98)
     spacing = 0.35 * np.sqrt(mesh.area / len(points))  # near the cameras, texels are smaller than on average
-    colors, seen = painter.paint(points, directions, spacing, _SELECTIVITY, error, starts)
-    colors[~seen] = _blended(dense.visual.vertex_colors[:, :3], tree, points[~seen])  # type: ignore[union-attr]
+    colors, trust = painter.paint(points, directions, spacing, _SELECTIVITY, error, starts)
+    unsure = shares[tree.query(points[starts], eps=1)[1]] < 1
+    gaps = np.repeat(unsure, np.diff(starts, append=len(points))) | (trust == 0)
+    plain = _blended(np.column_stack([dense.visual.vertex_colors[:, :3], shares]), tree, points[gaps])  # type: ignore[union-attr]
+    colors[gaps] = plain[:, :3] + plain[:, 3:] * (trust[gaps, None] > 0) * (colors[gaps] - plain[:, :3])
 
     texels = np.zeros((*atlas.size, 3), np.uint8)
     texels.reshape(-1, 3)[np.flatnonzero(owners >= 0)[order]] = np.rint(colors.clip(0, 255, out=colors), out=colors)

@@ -10,6 +10,7 @@ from scipy.spatial import KDTree
 from toolkit.common.progress_bars import progress_bar
 from toolkit.images.threads import in_threads, read_ahead
 from toolkit.meshes.coloring.agreement import make_agree
+from toolkit.meshes.coloring.filling import filled, settled
 from toolkit.meshes.coloring.photos import Photo, look_at
 from toolkit.meshes.painting import add_photo, add_verdicts, judge
 from toolkit.scenes.frames import Frame, resize_map
@@ -22,9 +23,20 @@ _NEGLIGIBLE = 1e-3  # of the best photo's share
 
 
 class Painter:
-    """`cell` is the mesh's resolution. With `align`, the photos are first warped onto it, which a texture needs."""
+    """`cell` is the mesh's resolution. With `align`, the photos are first warped onto it, which a texture needs.
 
-    def __init__(self, mesh: trimesh.Trimesh, frames: Sequence[Frame], cell: float, align: bool) -> None:
+    Beyond the planes (P, 4) of an object's `ground`, the photos show that and not the object.
+    """
+
+    def __init__(
+        self,
+        mesh: trimesh.Trimesh,
+        frames: Sequence[Frame],
+        cell: float,
+        align: bool,
+        ground: Sequence[np.ndarray] | np.ndarray = (),
+    ) -> None:
+        self._ground = ground
         chosen = np.linspace(0, len(frames) - 1, min(len(frames), MAX_PHOTOS)).round().astype(int)
         vertices, faces = np.asarray(mesh.vertices), np.asarray(mesh.faces)
         samples = min(_FITTED_POINTS // (1 if align else 3), len(vertices)) // len(chosen) + 1
@@ -50,7 +62,7 @@ class Painter:
         error: float = 0.0,
         starts: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Colours (N, 3) from 0 to 255, and whether any photo saw each point (N,).
+        """Colours (N, 3) from 0 to 255, and the trust (N,) in each: 0 where no photo saw it, and low if all grazed it.
 
         The points lie `spacing` apart, and up to `error` off the mesh. A photo counts by its weight to the power of
         `selectivity`. If the points come in small patches, which begin at `starts` (G,), each is weighed as one.
@@ -60,9 +72,12 @@ class Painter:
         middles = spans.sum(1) // 2
         judged = partial(self._judged, points[middles], _floats(normals[middles]), self.cell + error)
 
-        sums, best = np.zeros((len(spans), 4)), np.zeros(len(spans), np.float32)
+        sums, largest = np.zeros((len(spans), 4)), np.zeros((2, len(spans)), np.float32)
         for patches, found in in_threads(judged, self.photos, "judging photos"):
-            add_verdicts(sums, best, patches, found)
+            add_verdicts(sums, largest, patches, found)
+        best, trust = largest[0], largest[1].clip(min=_NEGLIGIBLE)
+        for plane in self._ground:
+            trust *= points[middles] @ plane[:3] + plane[3] > -self.cell / 4
         expected = (sums[:, :3] / sums[:, 3:].clip(min=1e-300)).astype(np.float32)
 
         def read(photo: Photo) -> tuple[Photo, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -73,37 +88,34 @@ class Painter:
             misses = found[:, 1:4] - expected.take(patches, 0)
             doubt = 1 + np.einsum("mc,mc->m", misses, misses) / (3 * _OUTLIER**2)
             weights = (found[:, 0] / best[patches] / doubt) ** selectivity
-            return photo, patches, weights, found[:, 4:].copy(), _pixels(photo, spacing)
+            return photo, patches, weights, found[:, 4:9].copy(), _pixels(photo, spacing)
 
         colors, totals = np.zeros((len(points), 3), np.float32), np.zeros(len(spans), np.float32)
         pictures = progress_bar(read_ahead(read, self.photos), "colours", total=len(self.photos), leave=False)
         for photo, patches, weights, corrections, pixels in pictures:
             add_photo(colors, points, spans.take(patches, 0), weights, corrections, photo.sight.projection, pixels)
             totals[patches] += weights
-        totals = np.repeat(totals, spans[:, 1] - spans[:, 0])
+        trust, totals = np.repeat([trust * (totals > 0), totals], spans[:, 1] - spans[:, 0], axis=1)
         colors /= totals[:, None].clip(min=1e-37)
-        return colors, totals > 0
+        return colors, trust
 
     def _judged(
         self, points: np.ndarray, normals: np.ndarray, tolerance: float, photo: Photo
     ) -> tuple[np.ndarray, np.ndarray]:
-        indices, found = judge(points, normals, photo.sight, tolerance, photo.corrections, photo.blurred(_BLUR))
+        indices, found = judge(
+            points, normals, photo.sight, tolerance, self.cell, photo.corrections, photo.blurred(_BLUR)
+        )
         found[:, 0] *= photo.sharpness * (_focal_length(photo.frame) / 1000) ** 2
         return indices, found
 
 
-def color_vertices(mesh: trimesh.Trimesh, painter: Painter) -> None:
-    """Replace the mesh's colours. Where no photo saw it they stay, tinted to match their neighbours."""
+def color_vertices(mesh: trimesh.Trimesh, painter: Painter) -> np.ndarray:
+    """Replace the mesh's colours, and return the photos' share (V,) in them. The rest is a plain fill."""
     vertices, own = np.asarray(mesh.vertices), mesh.visual.vertex_colors[:, :3]  # type: ignore[union-attr]
-    colors, seen = painter.paint(vertices, mesh.vertex_normals, painter.cell, selectivity=2)
-    if not seen.any():
-        return
-    if not seen.all():
-        known = np.flatnonzero(seen)
-        tree = KDTree(vertices[known], balanced_tree=False, compact_nodes=False)
-        nearest = known[tree.query(vertices[~seen], np.arange(min(8, len(known))) + 1, eps=0.5)[1]]
-        colors[~seen] = own[~seen] + (colors[nearest] - own[nearest]).mean(1)
+    colors, trust = painter.paint(vertices, mesh.vertex_normals, painter.cell, selectivity=2)
+    colors = filled(mesh, np.where(trust[:, None] > 0, colors, own), shares := settled(mesh, trust), painter.cell)
     mesh.visual.vertex_colors = np.rint(colors.clip(0, 255)).astype(np.uint8)  # type: ignore[union-attr]
+    return shares
 
 
 def _focal_length(frame: Frame) -> float:

@@ -15,7 +15,7 @@ from toolkit.scenes.lens import resized
 _LONGEST_SIDE = 400
 _CORRECTION_CELLS = 12  # along that side
 _DEPTH_STEP = 0.06  # between neighbouring pixels, as a share of the depth: a silhouette
-_SILHOUETTE_RAMP, _BORDER_RAMP = 0.012, 0.08  # over which a photo fades in, as shares of its longer side
+_MASK_RAMP, _BORDER_RAMP = 0.012, 0.08  # over which a photo fades in, as shares of its longer side
 
 
 @dataclass
@@ -75,20 +75,18 @@ def _clearance(depth: np.ndarray) -> np.ndarray:
         step = np.abs(np.diff(values, axis=0)) > _DEPTH_STEP * np.minimum(values[1:], values[:-1])
         found[1:] |= step
         found[:-1] |= step
-    # It stays above 0, as a thin part lies near a silhouette in every photo.
-    return _as_bytes(0.2 + 0.8 * _ramp(~steps, _SILHOUETTE_RAMP))
+    pixels = ndimage.distance_transform_cdt(~steps) if steps.any() else np.full(depth.shape, 255)
+    return pixels.clip(max=255).astype(np.uint8)[..., None]
 
 
 def _usability(usable: np.ndarray) -> np.ndarray:
     rows, columns = (np.minimum(np.arange(side) + 0.5, side - 0.5 - np.arange(side)) for side in usable.shape)
     border = 0.05 + 0.95 * (np.minimum(rows[:, None], columns) / (_BORDER_RAMP * max(usable.shape))).clip(max=1)
-    return _as_bytes(border if usable.all() else border * _ramp(ndimage.minimum_filter(usable, 3), _SILHOUETTE_RAMP))
+    return _as_bytes(border if usable.all() else border * _ramp(ndimage.minimum_filter(usable, 3), _MASK_RAMP))
 
 
 def _ramp(inside: np.ndarray, share: float) -> np.ndarray:
     """0 outside, rising to 1 over this share of the longer side."""
-    if inside.all():
-        return np.ones(inside.shape)
     return (ndimage.distance_transform_cdt(inside) / max(share * max(inside.shape), 1)).clip(max=1)
 
 
