@@ -39,7 +39,7 @@ PHASES: dict[str, list[tuple[Any, str]]] = {
     "thin parts": [(whole_scene, name) for name in ("fused_depths", "find_thin_parts", "with_thin_parts")],
     "previews": [(surface.Previews, "report"), (export, "save_mesh_views")],
     "meshing": [(export, "extract_surface")],
-    "culling": [(export, "guessed_faces"), (export, "seen_faces")],
+    "culling": [(export, "supported_faces")],
     "colouring": [(export, "_photo_colors")],
     "report": [(toolkit.Run, "__exit__")],
     "marching cubes": [(extraction, "marching_cubes")],

@@ -5,7 +5,7 @@ sampler: {min_weight: 0.001}
 eval_every: null
 preview_downscale: 4
 data:
-  stereo: {megapixels: 4, neighbours: 5}
+  stereo: {megapixels: 4, neighbours: 5, gaps: false}
   fusion: {max_cells: 150000}
 mesh:
   cell_size: auto

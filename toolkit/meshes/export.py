@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from toolkit.meshes.drawing import save_mesh_views
 from toolkit.meshes.extraction import extract_surface, in_largest_components, keep_faces
 from toolkit.meshes.field import Field
 from toolkit.meshes.files import check_mesh_path, save_mesh
-from toolkit.meshes.guesses import guessed_faces, is_guessed
+from toolkit.meshes.guesses import is_guessed, supported_faces
 from toolkit.meshes.settings import MAX_RESOLUTION, MeshSettings
 from toolkit.meshes.visibility import seen_faces
 from toolkit.scenes.scene import Scene
@@ -88,13 +89,14 @@ def seen_surface(
     mesh = extract_surface(field.distance, box, resolution, field.device, accelerator)
     if scene.sphere and len(mesh.faces):  # no ray has been outside it
         mesh = keep_faces(mesh, (np.linalg.norm(mesh.vertices, axis=1) < 1)[mesh.faces].all(1))
-    outlined = "object_mask" in scene.maps and "sensor_depth" not in scene.maps  # the masks have cut its guesses down
-    if settings.cull and len(mesh.faces) and start and "prior_depth" not in scene.maps and not outlined:
-        mesh = keep_faces(mesh, ~guessed_faces(mesh, start, scene.camera_centres))
     if settings.cull and len(mesh.faces):
-        # Nothing checks what one prior alone shows.
-        views = settings.min_views or (2 if start and "sensor_depth" not in scene.maps else 1)
-        mesh = keep_faces(mesh, seen_faces(mesh, scene.frames, 2 / resolution, accelerator, views))
+        views = settings.min_views or (2 if start and "sensor_depth" not in scene.maps else 1)  # one prior is unchecked
+        are_seen = partial(seen_faces, frames=scene.frames, tolerance=2 / resolution, accelerator=accelerator, views=views)
+        whole = "prior_depth" in scene.maps or ("object_mask" in scene.maps and "sensor_depth" not in scene.maps)
+        kept = supported_faces(mesh, start, scene.camera_centres, are_seen, whole) if start else are_seen(mesh)
+        mesh = keep_faces(mesh, kept)
+    if start and not settings.guesses and len(mesh.faces):
+        mesh = keep_faces(mesh, ~is_guessed(np.asarray(mesh.vertices), start)[mesh.faces].any(1))
     if settings.components and len(mesh.faces):
         mesh = keep_faces(mesh, in_largest_components(mesh, settings.components))
     if not len(mesh.faces):

@@ -11,6 +11,8 @@ class FusedStart(Protocol):
     cell: float
     surface: Tensor  # (N, 3) points that were measured
     thin: Tensor  # (N, 3) points within thin parts
+    planar: Tensor  # (N, 3) points where planes go on unmeasured
+    hidden: Tensor  # (N, 3) those that count even if no camera sees them
 
     def __call__(self, points: Tensor, /) -> tuple[Tensor, Tensor | None]: ...
 

@@ -1,36 +1,66 @@
-"""The parts of a mesh that fusion made up to close the surface where no view measured it."""
+"""The parts of a mesh that nothing measured, and which of them it keeps. V vertices, F faces."""
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
 import trimesh
-from scipy import sparse
 from scipy.spatial import KDTree
+from torch import Tensor
 
+from toolkit.meshes.extraction import component_labels
 from toolkit.meshes.field import FusedStart
 
-_REACH = 3.0  # in cells; the measured points lie about 4 apart
-_MAX_HOLE = 20, 0.1  # the side of the largest hole that stays closed: in cells, or else in viewing distances
+_REACH = 3.0  # in cells; the start's points lie about 4 apart
+_MAX_HOLE = 20, 0.25  # the side of the largest hole that stays closed: in cells, or else in viewing distances
 
 
 def is_guessed(points: np.ndarray, start: FusedStart) -> np.ndarray:
     """(N,) bool: points (N, 3) of the surface that are far from all that was measured."""
-    tree = KDTree(torch.cat([start.surface, start.thin]).cpu().numpy())
-    return np.isinf(tree.query(points, distance_upper_bound=_REACH * start.cell, workers=torch.get_num_threads())[0])
+    return ~_is_near(points, torch.cat([start.surface, start.thin]), start.cell)
 
 
-def guessed_faces(mesh: trimesh.Trimesh, start: FusedStart, camera_centres: np.ndarray) -> np.ndarray:
-    """(F,) bool: large patches that are far from all that was measured, and that training did not grow."""
-    vertices, faces, reach = np.asarray(mesh.vertices), np.asarray(mesh.faces), _REACH * start.cell
-    tree = KDTree(torch.cat([start.surface, start.thin]).cpu().numpy())
-    far = np.isinf(tree.query(vertices, distance_upper_bound=reach, workers=torch.get_num_threads())[0])
-    at_start = start(torch.tensor(vertices[far], dtype=torch.float32, device=start.surface.device))[0]
-    far[far] = (at_start.abs() < reach).cpu()
-    guessed = far[faces].any(1)
-    patches = faces[guessed]
-    edges = patches[:, :2].ravel(), patches[:, 1:].ravel()
-    graph = sparse.coo_array((np.ones(len(edges[0]), bool), edges), shape=(len(vertices),) * 2)
-    labels = sparse.csgraph.connected_components(graph, directed=False)[1][patches[:, 0]]
-    distance = np.median(KDTree(camera_centres).query(tree.data[:: len(tree.data) // 500 + 1])[0])
-    largest = max(_MAX_HOLE[0] * start.cell, _MAX_HOLE[1] * distance) ** 2
-    guessed[guessed] = np.bincount(labels, trimesh.triangles.area(vertices[patches]))[labels] > largest
-    return guessed
+def supported_faces(
+    mesh: trimesh.Trimesh,
+    start: FusedStart,
+    camera_centres: np.ndarray,
+    are_seen: Callable[[trimesh.Trimesh], np.ndarray],
+    whole: bool = False,
+) -> np.ndarray:
+    """(F,) bool: what cameras see of the measured surface and the planes; planes under furniture; enclosed holes.
+
+    If the start is `whole`, as that of priors or masks, all of it counts as measured.
+    """
+    vertices, faces, cell = np.asarray(mesh.vertices), np.asarray(mesh.faces), start.cell
+    distance = np.median(KDTree(camera_centres).query(start.surface[:: len(start.surface) // 500 + 1].cpu())[0])
+    largest = max(_MAX_HOLE[0] * cell, _MAX_HOLE[1] * distance) ** 2
+    kept = np.ones(len(faces), bool)
+    if not whole:
+        far = ~_is_near(vertices, torch.cat([start.surface, start.thin, start.planar]), cell)
+        at_start = start(torch.tensor(vertices[far], dtype=torch.float32, device=start.surface.device))[0]
+        far[far] = (at_start.abs() < _REACH * cell).cpu()  # what training has grown stays
+        kept = ~far[faces].any(1)
+        kept |= _enclosed(mesh, kept, largest, np.inf)
+    kept[kept] = are_seen(trimesh.Trimesh(vertices, faces[kept], process=False))
+    unseen = np.flatnonzero(~kept)
+    kept[unseen] = _is_near(vertices[faces[unseen, 0]], start.hidden, cell)
+    return kept | _enclosed(mesh, kept, largest, 0.5)
+
+
+def _is_near(points: np.ndarray, known: Tensor, cell: float) -> np.ndarray:
+    tree = KDTree(known.cpu().numpy())
+    return tree.query(points, distance_upper_bound=_REACH * cell, workers=torch.get_num_threads())[0] < np.inf
+
+
+def _enclosed(mesh: trimesh.Trimesh, kept: np.ndarray, largest: float, bulge: float) -> np.ndarray:
+    """(F,) bool: small patches of the other faces. Within its rim, a disc has a `bulge` of ½, and a hemisphere of 1."""
+    vertices, faces = np.asarray(mesh.vertices), np.asarray(mesh.faces)
+    others, touched, found = faces[~kept], np.zeros(len(vertices), bool), np.zeros(len(faces), bool)
+    touched[faces[kept]] = True
+    labels = component_labels(trimesh.Trimesh(vertices, others, process=False))
+    areas = trimesh.triangles.area(vertices[others])
+    # A face with two corners on the rim has about one side there.
+    rims = np.bincount(labels, (touched[others].sum(1) == 2) * np.sqrt(2 * areas))
+    areas = np.bincount(labels, areas)
+    found[~kept] = ((areas < largest) & (2 * np.pi * areas / bulge < rims**2))[labels]
+    return found

@@ -15,7 +15,9 @@ class MeshSettings(Settings):
     cell_size: Annotated[PositiveFloat | Literal["auto"] | None, ClearedBy("resolution")] = "auto"
     """The side of those cells in the input's units. auto is fusion's cell; without one, or if null, resolution acts."""
     cull: bool = True
-    """Drop the mesh's faces that no camera saw, and those that fusion only guessed across a large hole."""
+    """Keep only the faces that the photos or a plane support, and those that close enclosed holes."""
+    guesses: bool = True
+    """Keep faces where nothing was measured. A PLY or a GLB marks their vertices as guessed."""
     min_views: PositiveInt | None = None
     """How many cameras must see a face, with cull; by default 2 where stereo or priors were fused, and else 1."""
     components: PositiveInt | None = None

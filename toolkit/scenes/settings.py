@@ -29,7 +29,9 @@ class PriorSettings(Settings):
 
 class StereoSettings(Settings):
     enabled: bool = True
-    """Find depth by matching the photos, where there is no sensor depth and fusion is enabled."""
+    """Find depth by matching the photos, if fusion is enabled."""
+    gaps: bool = True
+    """With sensor depth too, for the pixels that it lacks."""
     megapixels: PositiveFloat = 12
     """All photos together are shrunk to this for stereo, but none below 320 pixels. Its time and memory follow."""
     neighbours: Annotated[int, Field(ge=1, le=32)] = 8
@@ -43,6 +45,8 @@ class FusionSettings(Settings):
     """Start the SDF from the fused depth of a sensor, stereo or priors. false starts from a sphere, as published."""
     thin_parts: bool = True
     """Add legs and poles that the photos show and the depth lacks to the fused start."""
+    planes: bool = True
+    """Flatten walls, floors and table tops, continue them where nothing was measured, and bridge black gaps."""
     cell_size: PositiveFloat | None = None
     """The side of a cell in the input's units; by default as fine as the depth supports, within max_cells."""
     max_cells: Annotated[int, Field(ge=1000, le=20_000_000)] = 300_000

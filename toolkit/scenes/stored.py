@@ -153,8 +153,8 @@ def open_scene(path: Path) -> Scene:
     if "points.positions" in arrays:
         fields["points"] = SparsePoints(*(arrays.get(f"points.{name}") for name in SparsePoints._fields))  # type: ignore[arg-type]
     if "start.fine" in arrays:
-        parts = (arrays[f"start.{name}"] for name in Volume._fields[1:])
-        fields["start"] = Volume(Lattice.over(fields["box"], fields["cell"]), *parts)
+        parts = {name: arrays[key] for name in Volume._fields if (key := f"start.{name}") in arrays}
+        fields["start"] = Volume(Lattice.over(fields["box"], fields["cell"]), **parts)
     return Scene(**fields, reference_points=arrays.get("reference_points"), has_photos=whole)
 
 

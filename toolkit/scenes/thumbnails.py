@@ -78,8 +78,8 @@ class Thumbnails:
         """An image's map without the padding."""
         return np.ascontiguousarray(maps[image, : self.sizes[image, 0], : self.sizes[image, 1]])
 
-    def first(self, count: int) -> "Thumbnails":
-        return Thumbnails(*(getattr(self, field.name)[:count] for field in fields(self)))
+    def take(self, images: np.ndarray | slice) -> "Thumbnails":
+        return Thumbnails(*(getattr(self, field.name)[images] for field in fields(self)))
 
     @cached_property
     def centres(self) -> np.ndarray:

@@ -66,7 +66,7 @@ def test_true_depth_leaves_no_gaps_and_their_slopes_predict_those_of_a_scaled_vi
 
 
 def test_a_step_of_the_poses_equals_that_of_the_full_system_by_finite_differences():
-    views, rng, count = room.views().first(4), np.random.default_rng(0), 12
+    views, rng, count = room.views().take(slice(4)), np.random.default_rng(0), 12
     corners = matching.Corners(np.repeat([0, 1, 3], 4), rng.uniform(10, 40, (count, 2)))
     point, depths = np.repeat(np.arange(count), 2), at(views.depth, *corners).astype(float)
     source = corners.images[point]

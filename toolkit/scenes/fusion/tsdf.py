@@ -58,7 +58,8 @@ class DepthMaps:
         list(in_threads(self._prepare, range(len(views)), "preparing depth"))
         self._farthest = views.depth.max((1, 2))
         sampled = views.depth[:, ::8, ::8][views.weights[:, ::8, ::8] > 0]
-        self._typical_depth = float(np.median(sampled)) if len(sampled) else 1.0
+        self.typical_depth = float(np.median(sampled)) if len(sampled) else 1.0
+        self.deviation = noise * self.typical_depth  # of a typical measurement
 
     def _prepare(self, image: int) -> None:
         """Fills in the image's maps, and marks all blocks that its surface needs."""
@@ -90,7 +91,7 @@ class DepthMaps:
         offsets = np.indices((side,) * 3).reshape(3, -1) * spacing
         maps = views.depth, self._weights, self._cosines, self._normals
         cameras = views.projections, views.sizes, self._farthest
-        limits = TRUNCATION * self.lattice.cell, self._reach, self._typical_depth
+        limits = TRUNCATION * self.lattice.cell, self._reach, self.typical_depth
 
         def integrate(first: int) -> None:
             part = slice(first, first + _BLOCKS_PER_TASK)

@@ -11,8 +11,10 @@ from scipy.spatial import KDTree
 
 from toolkit.common.numba_cache import cached_njit
 from toolkit.images.threads import in_threads, read_ahead
+from toolkit.scenes.fusion.planes import Plane, find_planes, flattened
 from toolkit.scenes.fusion.tsdf import BLOCK, TRUNCATION, DepthMaps, Lattice, Voxels
 
+MIN_SLACK = 0.3  # in cells
 _MIN_WEIGHT = 0.1
 _THIN_RADIUS = 0.9  # in cells, around each point of a thin part
 _THIN_REACH, _SURE_WEIGHT = 3, 3.0  # in cells, and in views
@@ -28,6 +30,9 @@ class Volume(NamedTuple):
     fine: np.ndarray  # (K, 9, 9, 9)
     surface: np.ndarray  # (N, 3) points of the surface that was measured, and not filled in
     thin: np.ndarray = np.zeros((0, 3))  # points within the thin parts
+    slack: np.ndarray = np.zeros(0)  # (N,) how far off each point of the `surface` may be, in cells
+    planar: np.ndarray = np.zeros((0, 3))  # points where walls, floors and table tops go on unmeasured
+    hidden: np.ndarray = np.zeros((0, 3))  # those of them that belong in the mesh even if no camera sees them
 
     def slots(self) -> np.ndarray:
         """(X, Y, Z) each block's index in `fine`, or -1."""
@@ -36,15 +41,26 @@ class Volume(NamedTuple):
         return slots
 
 
-def build_volume(maps: DepthMaps) -> Volume | None:
-    """None if the views confirm no surface. Holes are closed by the tangent planes around them."""
+def build_volume(maps: DepthMaps, with_planes: bool = True) -> Volume | None:
+    """None if the views confirm no surface. Holes are closed by large planes, or the tangent planes around."""
     lattice, size = maps.lattice, BLOCK * maps.lattice.cell
     blocks = np.argwhere(maps.near_surface)
     voxels = maps.fuse(lattice.origin + size * blocks, BLOCK + 1, lattice.cell)
-    surface, normals = _surfels(lattice, blocks, voxels)
+    surface, normals, support = _surfels(lattice, blocks, voxels)
     points, normals = surface[normals.any(1)], normals[normals.any(1)]
     if len(points) < _NEAREST:
         return None
+
+    planes: list[Plane] = []
+    flat = len(points)  # where the points of the planes begin
+    if with_planes:
+        planes, points, normals = find_planes(points, normals, maps)
+        marked = np.zeros(lattice.blocks, bool)
+        for side in (-2, 2):
+            lattice.mark(marked, points[flat:] + side * lattice.cell * normals[flat:])
+        more = np.argwhere(marked & ~maps.near_surface)
+        further = maps.fuse(lattice.origin + size * more, BLOCK + 1, lattice.cell)
+        blocks, voxels = np.vstack([blocks, more]), Voxels(*map(np.concatenate, zip(voxels, further, strict=True)))
 
     coarse, away = _guessed_distances(lattice, points, normals)
     # Far from the surface, the nearest planes change from corner to corner.
@@ -57,10 +73,13 @@ def build_volume(maps: DepthMaps) -> Volume | None:
     def merge(part: slice) -> None:
         between = upsampled(coarse, blocks[part])
         fine[part] = _merged(voxels.distances[part], voxels.weights[part], between, between, float(lattice.cell))
+        fine[part] = flattened(fine[part], voxels.weights[part], blocks[part], planes, maps)
         shares[part] = 1 / (1 + voxels.weights[part] / _SMOOTH_WEIGHT)
 
     list(read_ahead(merge, _parts(len(blocks))))
-    volume = Volume(lattice, coarse, blocks, fine, surface)
+    hidden = np.vstack([points[:0], *(plane.points(plane.sure & ~plane.measured) for plane in planes)])
+    slack = (maps.deviation / lattice.cell / np.sqrt(support)).clip(min=MIN_SLACK)
+    volume = Volume(lattice, coarse, blocks, fine, surface, slack=slack, planar=points[flat:], hidden=hidden)
     for _ in range(_SMOOTHING_PASSES):
         volume = _smoothed(volume, shares)
     return volume._replace(thin=_thin_cores(volume, voxels.weights > _SURE_WEIGHT))
@@ -125,7 +144,7 @@ def with_thin_parts(volume: Volume, points: np.ndarray) -> Volume:
     offsets = lattice.cell * np.argwhere(np.ones((BLOCK + 1,) * 3))
     away = tree.query(lattice.origin + size * blocks[chosen, None] + offsets, eps=0.1)[0] - radius
     fine[chosen] = np.minimum(fine[chosen], away.reshape(-1, *fine.shape[1:]))
-    return Volume(lattice, coarse, blocks, fine, volume.surface, np.concatenate([volume.thin, points]))
+    return volume._replace(coarse=coarse, blocks=blocks, fine=fine, thin=np.concatenate([volume.thin, points]))
 
 
 def upsampled(coarse: np.ndarray, blocks: np.ndarray) -> np.ndarray:
@@ -192,14 +211,14 @@ def _merged(seen: np.ndarray, weights: np.ndarray, guess: np.ndarray, away: np.n
     return guess + (weights / _MIN_WEIGHT).clip(max=1) * (seen - guess)
 
 
-def _surfels(lattice: Lattice, blocks: np.ndarray, voxels: Voxels) -> tuple[np.ndarray, np.ndarray]:
-    """Positions and unit normals (N, 3) of the zero crossings, averaged over cubes of half a block's side.
+def _surfels(lattice: Lattice, blocks: np.ndarray, voxels: Voxels) -> tuple[np.ndarray, ...]:
+    """Positions and unit normals (N, 3) of the zero crossings, averaged over cubes of half a block's side; and weights (N,).
 
     A normal is 0 where the cube's surface is far from flat.
     """
 
     def crossings(part: slice) -> np.ndarray:
-        """(6, N) positions in cells, and unit normals."""
+        """(7, N) positions in cells, unit normals and weights."""
         distances, known, found = voxels.distances[part], voxels.weights[part] > _MIN_WEIGHT, []
         solid, inner = distances < 0, np.s_[:, :-1, :-1, :-1]
         for step in np.eye(3, dtype=int)[..., None]:
@@ -209,16 +228,17 @@ def _surfels(lattice: Lattice, blocks: np.ndarray, voxels: Voxels) -> tuple[np.n
             shares = distances[here] / (distances[here] - distances[there])
             normals = (voxels.normals[part][here] + voxels.normals[part][there]).T.copy()
             normals /= np.linalg.norm(normals, axis=0).clip(min=1e-12)
-            found.append(np.vstack([BLOCK * blocks[part].T.take(block, 1) + within + shares * step, normals]))
+            positions = BLOCK * blocks[part].T.take(block, 1) + within + shares * step
+            found.append(np.vstack([positions, normals, voxels.weights[part][here]]))
         return np.hstack(found)
 
-    found = np.hstack([np.zeros((6, 0)), *read_ahead(crossings, _parts(len(blocks)))])
+    found = np.hstack([np.zeros((7, 0)), *read_ahead(crossings, _parts(len(blocks)))])
     keys = np.ravel_multi_index(tuple(found[:3].astype(int) // (BLOCK // 2)), 2 * np.array(lattice.blocks) + 1)
     _, group, counts = np.unique(keys, return_inverse=True, return_counts=True)
     means = np.column_stack([np.bincount(group, values) for values in found]) / counts[:, None]
-    lengths = np.linalg.norm(means[:, 3:], axis=1)
-    normals = means[:, 3:] / lengths.clip(min=0.5)[:, None] * (lengths > 0.5)[:, None]
-    return lattice.origin + lattice.cell * means[counts >= 4, :3], normals[counts >= 4]
+    lengths = np.linalg.norm(means[:, 3:6], axis=1)
+    normals = means[:, 3:6] / lengths.clip(min=0.5)[:, None] * (lengths > 0.5)[:, None]
+    return lattice.origin + lattice.cell * means[counts >= 4, :3], normals[counts >= 4], means[counts >= 4, 6]
 
 
 def _parts(count: int, size: int = _BLOCKS_PER_TASK) -> list[slice]:

@@ -44,7 +44,7 @@ def register_sensor(views: Thumbnails, photos: int) -> Registration | None:
 
     They do not where the colour camera's intrinsics or timing are not the sensor's.
     """
-    seen = views.first(photos)
+    seen = views.take(slice(photos))
     grey = matching.grey_images(seen, 0.7)
     corners = matching.find_corners(seen, grey, _CORNERS)
     matches = matching.match_corners(seen, grey, corners, overlapping_views(seen, _NEIGHBOURS), _RADIUS)

@@ -52,7 +52,7 @@ def measure_depth(
         views, points = replace(views, poses=priors.poses), points_of_depth(priors, priors.depth)
     elif sparse := scene.points or triangulate_points(frames):
         small, points = views.shrunk(LONGEST_SIDE), points_in_view(views, sparse.positions)
-        if not (found := _adjusted(small, points, settings.priors.adjust_poses, workers)):
+        if not (found := adjusted(small, points, settings.priors.adjust_poses, workers)):
             return None
         poses, points, notes = found
         views = replace(views, poses=poses)
@@ -90,7 +90,7 @@ def with_measured_depth(scene: Scene, views: Thumbnails) -> Scene:
     return replace(scene, training_frames=frames, priors_corrected=True, points=None)  # points would pockmark it
 
 
-def _adjusted(
+def adjusted(
     views: Thumbnails, points: list[np.ndarray], adjust: bool, workers: Workers
 ) -> tuple[np.ndarray, list[np.ndarray], list[str]] | None:
     """The poses, each view's own points, and notes; or None if stereo does not suit these photos.

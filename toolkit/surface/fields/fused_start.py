@@ -14,11 +14,13 @@ from toolkit.surface.fields.hash_grid import HashGrid
 from toolkit.surface.fields.sdf import SignedDistanceField
 from toolkit.surface.kernels.dispatch import as_array, kernel_fits, needs_gradient, step_kernels
 
+_POINTS = "surface", "thin", "slack", "planar", "hidden"  # as in a `Volume`
+
 
 class DistanceLattice(nn.Module):
     """Trilinear look-ups in a `Volume`. It is saved with the model, so that a trained run needs no fusion."""
 
-    variable_length = ("values", "surface", "thin", "poses")  # they take the length of what is loaded
+    variable_length = ("values", "poses", *_POINTS)  # they take the length of what is loaded
 
     def __init__(self, lattice: Lattice) -> None:
         super().__init__()
@@ -36,6 +38,9 @@ class DistanceLattice(nn.Module):
         self.firsts: Tensor = nn.Buffer(torch.zeros(int(coarse.prod()), dtype=torch.int32))  # of fine values, or 0
         self.surface: Tensor = nn.Buffer(torch.zeros(0, 3))
         self.thin: Tensor = nn.Buffer(torch.zeros(0, 3))
+        self.slack: Tensor = nn.Buffer(torch.zeros(0))
+        self.planar: Tensor = nn.Buffer(torch.zeros(0, 3))
+        self.hidden: Tensor = nn.Buffer(torch.zeros(0, 3))
         self.poses: Tensor = nn.Buffer(torch.zeros(0, 4, 4))  # those of the training frames, as the depth was fused
         self.placement = nn.Buffer(torch.tensor([*lattice.origin, lattice.cell], dtype=torch.float32))
         self.register_state_dict_post_hook(_fill_empties)
@@ -47,9 +52,8 @@ class DistanceLattice(nn.Module):
         values = np.concatenate([volume.coarse.ravel(), volume.fine.ravel()]) / self.cell
         self.values = torch.tensor(values, dtype=torch.float16, device=device)
         self.firsts = torch.tensor(firsts.ravel(), device=device)
-        self.surface, self.thin, self.poses = (
-            torch.tensor(array, dtype=torch.float32, device=device) for array in (volume.surface, volume.thin, poses)
-        )
+        for name, array in ({name: getattr(volume, name) for name in _POINTS} | {"poses": poses}).items():
+            setattr(self, name, torch.tensor(array, dtype=torch.float32, device=device))
         self.filled = len(volume.surface) > 0
 
     def _resize_for(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
@@ -57,10 +61,9 @@ class DistanceLattice(nn.Module):
         if theirs is None or not torch.allclose(theirs.cpu(), self.placement.cpu(), rtol=1e-3):
             state.update(self.state_dict(prefix=prefix))  # another scene's distances would mean nothing here
         for name in self.variable_length:
-            if prefix + name in state:
-                if state[prefix + name].isposinf().all():
-                    state[prefix + name] = state[prefix + name][:0]
-                setattr(self, name, getattr(self, name).new_empty(state[prefix + name].shape))
+            if (key := prefix + name) not in state or state[key].isposinf().all():
+                state[key] = getattr(self, name)[:0]
+            setattr(self, name, getattr(self, name).new_empty(state[key].shape))
         self.filled = len(self.surface) > 0
 
     def forward(self, points: Tensor, gradient: bool = False) -> tuple[Tensor, Tensor | None]:
