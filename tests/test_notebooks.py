@@ -41,7 +41,7 @@ def execute(name, steps):
 def test_the_room_notebook():
     _, pages, bars = execute("room", 100)
     assert 4 <= bars < 30, "each of two runs has a bar for its steps, one for its colours, and one for any slow phase"
-    assert [page.startswith("<iframe") for page in pages] == [False, True, True]
+    assert [page.startswith("<iframe") for page in pages] == [False, True] and "<iframe" in pages[0]
     assert "data:image/" in pages[0] and "<svg" in pages[0]
     assert summary("runs/room/manhattan")["metrics"]["manhattan"] > 0
     plain, changed = (weights(f"runs/room/{name}") for name in ("plain", "manhattan"))

@@ -167,6 +167,8 @@ def test_an_object_is_closed_and_says_where(capsys):
     assert ball.is_volume and guessed[heights < 0.02].all() and not guessed[heights > 0.5].any()
     share = np.average(guessed[ball.faces].mean(1), weights=ball.area_faces)
     assert f"{share:.0%} of its area is guessed" in capsys.readouterr().out
+    call(ndsdf.export, "out=open.ply", "export.object=true", "mesh.cell_size=0.05", "mesh.guesses=false")
+    assert not trimesh.load("open.ply").is_watertight and "\n0% of its area" in capsys.readouterr().out
 
 
 def test_a_crop_and_a_known_length_act_in_the_assets_own_coordinates():

@@ -91,7 +91,9 @@ def seen_surface(
         mesh = keep_faces(mesh, (np.linalg.norm(mesh.vertices, axis=1) < 1)[mesh.faces].all(1))
     if settings.cull and len(mesh.faces):
         views = settings.min_views or (2 if start and "sensor_depth" not in scene.maps else 1)  # one prior is unchecked
-        are_seen = partial(seen_faces, frames=scene.frames, tolerance=2 / resolution, accelerator=accelerator, views=views)
+        are_seen = partial(
+            seen_faces, frames=scene.frames, tolerance=2 / resolution, accelerator=accelerator, views=views
+        )
         whole = "prior_depth" in scene.maps or ("object_mask" in scene.maps and "sensor_depth" not in scene.maps)
         kept = supported_faces(mesh, start, scene.camera_centres, are_seen, whole) if start else are_seen(mesh)
         mesh = keep_faces(mesh, kept)

@@ -1,10 +1,12 @@
 """A recipe's verbs `mesh`, `export`, `depth` and `evaluate`. Call them on all processes; the main one prints."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from accelerate import Accelerator
 
+from toolkit.common.errors import InputError
 from toolkit.common.results import check_out, run_folder_of
 from toolkit.common.sharing import on_main_process
 from toolkit.meshes.assets.export import export_asset
@@ -17,6 +19,8 @@ from toolkit.meshes.field import Field
 from toolkit.meshes.settings import EvaluateSettings, ExportSettings, MeshSettings
 from toolkit.scenes.scene import Scene
 from toolkit.scenes.settings import SceneSettings
+from toolkit.training.report import write_report
+from toolkit.training.report.records import read_runs
 from toolkit.training.settings import RunSettings
 from toolkit.training.step.accelerator import make_accelerator
 
@@ -57,6 +61,9 @@ def mesh_verb(
     views_path = run_folder / f"previews/{'other-' * namesake}{path.stem}.png"
     scores = export_and_score(path, field, scene, settings, views_path, accelerator, own)
     if accelerator.is_main_process:
+        if path.resolve() == own.resolve() and (trained := run_folder_of(run_folder)):
+            with suppress(InputError):  # a report that the user has edited stays
+                write_report(trained / "report.html", read_runs([trained]))
         scene.say_if_without_photos(_EARLIER_COLORS)
         _print_results(scores | {"The mesh is": path})
 
@@ -79,7 +86,8 @@ def export_verb(
         if not scene.has_photos:
             scene.say_if_without_photos(f"The asset has no texture. {_EARLIER_COLORS}")
             take_colors(mesh, cell, run_folder / "mesh.ply", scene)
-        print(*export_asset(files, mesh, cell, field, scene, settings, run_folder_of(run_folder)), sep="\n")
+        said = export_asset(files, mesh, cell, field, scene, settings, run_folder_of(run_folder), meshing.guesses)
+        print(*said, sep="\n")
 
     on_main_process(accelerator, finish)
 

@@ -20,7 +20,7 @@ CUBE, CPU = np.array([[-1.0] * 3, [1.0] * 3]), torch.device("cpu")
 
 
 def field(function):
-    return SimpleNamespace(distance=function, device=CPU)
+    return SimpleNamespace(distance=function, device=CPU, start=None)
 
 
 def floor_and_rod(points):

@@ -8,8 +8,6 @@ from scipy.spatial import KDTree
 
 from tests.surface import papered_room as room
 from toolkit import InputError, scenes, surface
-from toolkit.meshes.extraction import extract_surface
-from toolkit.meshes.guesses import guessed_faces
 from toolkit.scenes.fusion.ray_casting import fused_depths
 from toolkit.scenes.fusion.thin_parts import find_thin_parts
 from toolkit.scenes.fusion.tsdf import DepthMaps, Lattice
@@ -105,18 +103,6 @@ def test_a_saved_field_needs_no_fusion():
     saved.start_from(with_thin_parts(exact_volume(), room.POLE_AXIS), room.views().poses)
     loaded.load_state_dict(saved.state_dict())
     assert loaded.cell == CELL and torch.equal(loaded.distance(points), saved.distance(points))
-
-
-def test_a_small_hole_stays_closed_and_the_ceiling_that_no_view_saw_is_a_guess():
-    views, hole = room.views(), np.array([0.3, 0.3, -0.5])
-    images, pixels = views.lattice(96)
-    points = views.centres[images] + views.depth.reshape(-1, 1) * views.directions(images, pixels)
-    known = (np.linalg.norm(points - hole, axis=1) > 5 * CELL).reshape(views.depth.shape)
-    start = distances(fuse(replace(views, depth=views.depth * known, weights=views.weights * known)))
-    mesh = extract_surface(lambda points: start(points)[0], room.BOX, 99, torch.device("cpu"))
-    guessed, centres = guessed_faces(mesh, start, room.views().centres), mesh.triangles_center
-    assert np.linalg.norm(centres[~guessed] - hole, axis=1).min() < CELL
-    assert guessed[centres[:, 2] > 0.48].mean() > 0.99 and guessed[centres[:, 2] < -0.2].mean() < 0.02
 
 
 def test_a_depth_at_the_horizon_is_not_searched_for():

@@ -34,7 +34,7 @@ def export_asset(
     scene: Scene,
     settings: ExportSettings,
     run_folder: Path | None,
-    guesses: bool = True,
+    guesses: bool,
 ) -> list[str]:
     """Write the asset of the `whole` surface, which lies in the cube. Returns what to tell the user.
 
@@ -102,7 +102,8 @@ def _cropped(
     if settings.crop:
         planes, bounds = box_planes(settings.crop, placement.from_cube), _moved(mesh, placement.from_cube).bounds
         if not len((mesh := cut(mesh, planes)).faces):
-            raise InputError(f"export.crop holds none of the surface, which fills {bounds.ravel().round(2).tolist()}.")
+            corners = bounds.ravel().round(2).tolist()
+            raise InputError(f"export.crop holds none of the surface, which fills {corners} in metres.")
     return (without_crumbs(mesh, settings.crumb_cells * cell) if len(planes) else mesh), planes
 
 

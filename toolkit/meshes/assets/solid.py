@@ -16,6 +16,7 @@ from toolkit.meshes.field import Field
 _VOXELS, _PADDING = 96, 32  # of the winding number: along the longest side, and around the surface
 _SAMPLES = 600_000
 _WALL_CELLS = 1.8  # over √3, so that marching cubes finds no hole in it
+_HIDDEN_CELLS = 6
 _SURE_WINDING = 0.85
 
 
@@ -37,6 +38,12 @@ def solid_mesh(
     wrapped, core = _distances(winding > 0.5) - 1, _distances(winding > _SURE_WINDING) + 2
     tree, ends = KDTree(kept.vertices), planes.copy()
     ends[-1:, 3] += sunk
+    if field.start:  # a leg goes on where the seat hides it
+        thin = field.start.thin.cpu().numpy()
+        thin = thin[trimesh.bounds.contains(kept.bounds, thin)]
+        tree = KDTree(
+            np.vstack([tree.data, thin[tree.query(thin, distance_upper_bound=_HIDDEN_CELLS * cell)[0] < np.inf]])
+        )
 
     def distance(queries: Tensor) -> Tensor:
         points, thickness = queries.cpu().numpy().astype(float), max(wall, voxel, _WALL_CELLS * max(cell, spacing))

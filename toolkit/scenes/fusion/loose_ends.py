@@ -15,7 +15,8 @@ from toolkit.scenes.fusion.tsdf import BLOCK
 from toolkit.scenes.fusion.volume import Volume
 from toolkit.scenes.thumbnails import Thumbnails, at
 
-_LINK, _CLEARANCE, _MAX_GAP = 1.8, 3, 24  # in cells: between points that touch, around a free part, and of a line
+_LINK, _CLEARANCE = 1.8, 3  # in cells: between points that touch, and around a free part
+_MAX_GAP, _MAX_JOINT = 24, 10  # in cells: to a surface, and to another part
 _LINKS, _MIN_POINTS = 8, 5  # of the stretch that gives an end its direction
 _ELONGATION = 1.5  # of that stretch, as a ratio of standard deviations
 _FAN, _LINES = np.radians(35), 400
@@ -94,7 +95,9 @@ def _best_line(
         votes[live] += (agrees.sum(1) + 0.5) / (count + 1)
         shown[live] += (agrees & odd).sum(1) >= np.maximum(count / 3, 2)
         away, nearest = parts.query(points, distance_upper_bound=cell)
-        arrived = (away < cell) & ((parts.data[nearest % parts.n] - tip) @ end.axes[2] > 2 * cell)
+        arrived = (
+            (step <= _MAX_JOINT) & (away < cell) & ((parts.data[nearest % parts.n] - tip) @ end.axes[2] > 2 * cell)
+        )
         arrived |= _distances(volume, slots, points + cell * directions[live]) < -cell / 2  # a wisp holds nothing
         # Of lines that the photos cannot tell apart, the straightest wins.
         scores = (votes[live] / step - 0.1 * live / _LINES) * arrived * (2 * shown[live] >= step - _UNSHOWN)

@@ -39,16 +39,17 @@ class Plane(NamedTuple):
 def find_planes(points: np.ndarray, normals: np.ndarray, maps: DepthMaps) -> tuple[list[Plane], np.ndarray, np.ndarray]:
     """The planes; and the points (N, 3) and their unit normals, followed by those that the planes add."""
     planes: list[Plane] = []
-    measured = points
     for axes, own in _flat_parts(points, normals, maps):
-        heights = (measured - own.mean(0)) @ axes[2] / _tolerance(maps)
+        heights = (points - own.mean(0)) @ axes[2] / _tolerance(maps)
         twin = any(plane.bounding and plane.axes[2] @ axes[2] > 0.9 for plane in planes)
         bounding = (heights < -4).mean() < 0.02 and not twin
-        standing = measured[(heights > -1) & (heights < 1 + 2 * _TILE * maps.lattice.cell / _tolerance(maps))]
+        standing = points[(heights > -1) & (heights < 1 + 2 * _TILE * maps.lattice.cell / _tolerance(maps))]
         if plane := _outlined(axes, own, standing if bounding else None, maps):
-            planes.append(plane := _cut_back(plane, points, normals, maps))
-            added = plane.points(plane.tiles & ~plane.measured)
-            points, normals = np.vstack([points, added]), np.vstack([normals, np.tile(axes[2], (len(added), 1))])
+            planes.append(plane)
+    for index, plane in enumerate(planes):
+        planes[index] = plane = _cut_back(_within(plane, planes), points, normals, maps)
+        added = plane.points(plane.tiles & ~plane.measured)
+        points, normals = np.vstack([points, added]), np.vstack([normals, np.tile(plane.axes[2], (len(added), 1))])
     return planes, points, normals
 
 
@@ -110,6 +111,15 @@ def _outlined(axes: np.ndarray, own: np.ndarray, standing: np.ndarray | None, ma
     return Plane(axes, origin, side, bounding, measured, tiles | measured, sure)
 
 
+def _within(plane: Plane, planes: list[Plane]) -> Plane:
+    """Without the guessed tiles behind the floors and walls that cross it."""
+    tiles = plane.tiles.copy()
+    for other in planes:
+        if other.bounding and abs(other.axes[2] @ plane.axes[2]) < _MIN_COSINE:
+            tiles[tiles] = (plane.points(tiles) - other.origin) @ other.axes[2] > -plane.side / 2
+    return plane._replace(tiles=tiles | plane.measured)
+
+
 def _cut_back(plane: Plane, points: np.ndarray, normals: np.ndarray, maps: DepthMaps) -> Plane:
     """Without the tiles that views looked through, and those behind a known surface."""
     tolerance, measured, guessed = _tolerance(maps), plane.measured, plane.tiles & ~plane.measured
@@ -125,8 +135,9 @@ def _cut_back(plane: Plane, points: np.ndarray, normals: np.ndarray, maps: Depth
     offsets, nearest = KDTree(points[close]).query(candidates, distance_upper_bound=_SHADOW * tolerance)
     nearest = close[nearest.clip(max=len(close) - 1)]
     heights = ((candidates - points[nearest]) * normals[nearest]).sum(1) / tolerance * (offsets < np.inf)
-    buried[guessed] = heights < -1
-    doubled[guessed] = (np.abs(heights) > 1) & (normals[nearest] @ plane.axes[2] > 0.7)
+    alike = normals[nearest] @ plane.axes[2] > 0.7
+    heights *= ~alike | (np.abs((points[nearest] - plane.origin) @ plane.axes[2]) > tolerance)  # a rim's normals lean
+    buried[guessed], doubled[guessed] = heights < -1, alike & (np.abs(heights) > 1)
 
     clear = guessed & ~crossed & ~doubled
     tiles = ndimage.binary_propagation(measured, mask=measured | (clear & ~buried))
@@ -157,7 +168,7 @@ def flattened(
 def _heights(planes: list[Plane], firsts: np.ndarray, cell: float) -> np.ndarray:
     """(K, 9, 9, 9): above the nearest plane, or infinite, for the blocks that start at `firsts` (K, 3)."""
     offsets = cell * np.argwhere(np.ones((BLOCK + 1,) * 3))
-    nearest = np.full((len(firsts), len(offsets)), np.inf, np.float32)
+    nearest, lowest = np.full((2, len(firsts), len(offsets)), np.inf, np.float32)
     for plane in planes:
         to_tiles = plane.axes.T / [plane.side, plane.side, 1]
         starts, steps = ((x @ to_tiles).astype(np.float32) for x in (firsts - plane.origin, offsets))
@@ -165,5 +176,8 @@ def _heights(planes: list[Plane], firsts: np.ndarray, cell: float) -> np.ndarray
         u, v, heights = (starts[near, axis, None] + steps[:, axis] for axis in range(3))
         # The outermost tiles are empty.
         u, v = ((x + 0.5).clip(0, side - 1).astype(np.int32) for x, side in zip((u, v), plane.tiles.shape, strict=True))
-        nearest[near] = np.where(plane.tiles[u, v] & (np.abs(heights) < np.abs(nearest[near])), heights, nearest[near])
-    return nearest.reshape(-1, *(BLOCK + 1,) * 3)
+        heights = np.where(plane.tiles[u, v], heights, np.inf)
+        nearest[near] = np.where(np.abs(heights) < np.abs(nearest[near]), heights, nearest[near])
+        if plane.bounding:  # what lies behind a wall is solid, even just above the floor
+            lowest[near] = np.minimum(lowest[near], heights)
+    return np.minimum(nearest, lowest).reshape(-1, *(BLOCK + 1,) * 3)

@@ -22,6 +22,7 @@ _MIN_CONTRAST = 30.0  # in levels of 255, beyond the range that another view sho
 _MAX_RAYS, _MAX_VOTERS = 60_000, 40
 _MAX_STEPS = 200
 _MIN_LENGTH, _SMOOTHING = 8, 3  # in cells: of a part, and the radius over which its points are evened
+_MIN_SHARE = 0.1  # of the rays that find the best point nearby
 _TIE = 0.04  # between votes along a ray; a part's middle is that of the stretch that ties with the best
 _MIN_VOTES, _MIN_AGREEMENT = 4, 0.8
 _MIN_SPREAD = 0.1  # the root mean square angle between the agreeing views and their mean, in radians
@@ -45,7 +46,8 @@ def find_thin_parts(views: Thumbnails, cell: float, noise: float, volume: Volume
     points = _long_parts(np.concatenate(list(in_threads(search, range(len(views)), "finding thin parts"))), cell)
     joints = joined_ends(views, contrasts > _MIN_CONTRAST / 2, volume, points) if volume else points[:0]
     # Each ray places its point with some noise, and gets a sphere around it. Both would fatten a part.
-    means = [points[near].mean(0) for near in KDTree(points).query_ball_point(points, _SMOOTHING * cell)]
+    every = np.vstack([points, joints, volume.thin]) if volume else points
+    means = [every[near].mean(0) for near in KDTree(every).query_ball_point(points, _SMOOTHING * cell)]
     return np.vstack([(points + np.reshape(means, (-1, 3))) / 2, joints])
 
 
@@ -232,6 +234,10 @@ def _long_parts(points: np.ndarray, cell: float) -> np.ndarray:
     means = np.column_stack([np.bincount(inverse.ravel(), values) for values in points.T]) / counts[:, None]
     if not len(means := means[counts > 1]):
         return means
+    rays = KDTree(points).query_ball_point(means, 1.5 * cell, return_length=True)
+    means = means[
+        rays > _MIN_SHARE * np.array([rays[near].max() for near in KDTree(means).query_ball_point(means, 4 * cell)])
+    ]
     pairs = KDTree(means).query_pairs(2 * cell, output_type="ndarray")
     graph = sparse.coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), shape=(len(means),) * 2)
     count, labels = sparse.csgraph.connected_components(graph, directed=False)

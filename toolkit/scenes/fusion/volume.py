@@ -212,7 +212,7 @@ def _merged(seen: np.ndarray, weights: np.ndarray, guess: np.ndarray, away: np.n
 
 
 def _surfels(lattice: Lattice, blocks: np.ndarray, voxels: Voxels) -> tuple[np.ndarray, ...]:
-    """Positions and unit normals (N, 3) of the zero crossings, averaged over cubes of half a block's side; and weights (N,).
+    """Positions, unit normals (N, 3) and weights (N,) of the zero crossings, averaged over cubes of half a block.
 
     A normal is 0 where the cube's surface is far from flat.
     """
