@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import toolkit
 from toolkit import Adjustable, Noise, OneOrMore, PerCommand, Run, Settings, Weight, meshes, ramp, scenes, surface
 from toolkit.scenes import Scene
-from toolkit.surface import Landmarks, Rays, angle_gate, composite, masked_mean
+from toolkit.surface import Landmarks, Rays, Views, angle_gate, composite, masked_mean
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Terms = dict[str, Tensor]
@@ -30,6 +30,8 @@ Doubt = Tensor | float  # ω, (B, R); 0 without a deflection field
 class DeflectionSettings(Settings):
     enabled: bool = True
     """Learn the deflection field. false trusts the priors everywhere, like MonoSDF."""
+    derived_normals: bool = False
+    """Without normal priors, learn it for the normals of stereo, its planes, and corrected depth priors."""
     head: surface.HeadSettings = surface.HeadSettings(width=32, code_size=0)
     anneal_end: Fraction = 0.15
     """The fraction of the run over which the deflection fades in. Guided sampling, colour and unbiasing start then."""
@@ -70,6 +72,8 @@ class LossSettings(surface.AddedWeights):
     """Weight of the depth-prior loss at any deflection angle."""
     adaptive_smoothness: Weight = 0.0
     """Weight of a smoothness term that fades as the deflection angle grows."""
+    patch: Weight = 0.1
+    """Weight of the multi-view patch loss. It acts on a start that was fused without a sensor."""
     point_sdf: Weight = 0.5
     """Weight of |f| at the scene's sparse points, which draws the surface through them."""
     point_normal: Weight = 0.01
@@ -184,7 +188,8 @@ class Model(nn.Module):
         self.sdf, self.buried_cameras = surface.make_sdf(cfg.sdf, cfg.grid, scene)
         self.radiance = surface.RadianceField(images, self.sdf.feature_count, **dict(cfg.radiance))
         self.deflection = None
-        if cfg.deflection.enabled and "prior_normal" in scene.maps:
+        has_normals = "prior_normal" in scene.maps or (cfg.deflection.derived_normals and scene.priors_corrected)
+        if cfg.deflection.enabled and has_normals:
             self.deflection = surface.DeflectionField(images, self.sdf.feature_count, **dict(cfg.deflection.head))
         refines = cfg.optimizer.pose_lr_factor > 0, cfg.optimizer.exposure_lr_factor > 0
         self.cameras = surface.CameraCorrections(images, *refines)
@@ -323,6 +328,35 @@ def paper_losses(model: Model, render: Render, rays: Rays, coverage: Terms, doub
     return terms
 
 
+def patch_loss(render: Render, rays: Rays, views: Views, images: Tensor, poses: Tensor, coverage: Terms) -> Tensor:
+    """Geo-NeuS's: how unlike 5×5 points of the rendered tangent plane look in a ray's photo and in others.
+
+    `images` (B, V) are each row's own and its neighbours, with their `poses` (B·V, 3, 4).
+    """
+    (rows, count), normals = images.shape, render.normal[:, :, None]
+    depth, cosines = render.depth / render.opacity.clamp(min=0.1), rays.cosines(normals)  # (B, R), (B, R, 1)
+    centres = rays.points_at((depth / rays.depth_per_distance)[..., None])  # (B, R, 1, 3)
+    # The camera's x and y axes, slid along the ray into the plane, and as long as two pixels.
+    axes = rays.rotations.mT[:, None, :2]
+    axes = axes - rays.directions[:, :, None] * ((axes * normals).sum(-1) / cosines.clamp(max=-0.1))[..., None]
+    axes = axes * (2 * depth.detach() / views.intrinsics[images[:, :1], 0, 0])[..., None, None]
+    points = torch.cat([centres, centres + axes], 2).flatten(1, 2).repeat_interleave(count, 0)
+    positions, _, inside = views.project(images.flatten(), points, poses)
+
+    # So small a patch warps affinely, so three projections place all 25 points.
+    centre, right, down = positions.unflatten(1, (-1, 3)).movedim(-1, 0)[..., None].unbind(-2)  # (2, B·V, R, 1)
+    steps = torch.arange(25, device=depth.device)
+    positions = centre + (steps % 5 - 2) * (right - centre) + (steps // 5 - 2) * (down - centre)
+    grey = views.sample("grey", images.flatten(), positions.flatten(2).movedim(0, -1)).view(rows, count, -1, 25)
+    own, others = (grey - grey.mean(-1, keepdim=True)).split([1, count - 1], 1)
+
+    # 1 − SSIM's contrast and structure. Unlike 1 − NCC it is 0, and not noise, between patches without texture.
+    errors = (own - others).square().mean(-1) / (own.square().mean(-1) + others.square().mean(-1) + (2 / 255) ** 2)
+    errors = errors.where(inside[:, ::3].view(rows, count, -1)[:, 1:], 1).clamp(max=0.6)  # (B, V − 1, R)
+    errors = errors.topk(count // 2, 1, largest=False).values.mean(1)  # the worse half may be occluded
+    return masked_mean(errors, rays.usable & render.foreground & (cosines[..., 0] < -0.15), coverage["usable"])
+
+
 def build_optimizer(model: Model) -> torch.optim.Optimizer:
     rates = model.cfg.optimizer
     lr_factors = {  # by the parameters' names; all others learn at optimizer.lr
@@ -351,14 +385,17 @@ def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) ->
     views = surface.training_views(scene, device, model.backdrop, cfg.stream, cfg.rays_per_image, aligned)
     previews = surface.Previews(scene, model.backdrop, cfg.preview_downscale, accelerator, cfg.preview_fields)
     landmarks = Landmarks.of(scene, device) if cfg.loss.point_sdf or cfg.loss.point_normal else None
+    matches = cfg.loss.patch and model.sdf.has_start and "sensor_depth" not in scene.maps and len(views) > 1
+    neighbours = views.neighbours(min(8, len(views) - 1)) if matches else None
     loader = toolkit.StepLoader(torch.arange(len(views)), accelerator, cfg)
 
     angle_map, sampler = surface.AngleMap(views, needed=model.deflection is not None), build_sampler(model)
     budget = surface.RayBudget(cfg.rays_per_image, cfg.sampler.samples_per_ray, min(views.fewest_pixels, 8192))
     table_exchange = surface.TableExchange(model, accelerator)
     prepared, optimizer = accelerator.prepare(model, build_optimizer(model))
-    stages: list[Any] = [angle_map.choose_pixels, views.rays, sampler, compute_losses]  # `prepare` compiled the model
-    choose_pixels, rays_through, sample, losses_of = map(torch.compile, stages) if cfg.run.compile else stages
+    stages: list[Any] = [angle_map.choose_pixels, views.rays, sampler, compute_losses, patch_loss]
+    stages = [*map(torch.compile, stages)] if cfg.run.compile else stages  # `prepare` has compiled the model
+    choose_pixels, rays_through, sample, losses_of, patches_of = stages
 
     state: dict[str, Any] = {"angle_map": angle_map, "sampler": sampler, "budget": budget}
     facts, scoring = scene.run_facts, {"downscale": cfg.preview_downscale}
@@ -381,10 +418,15 @@ def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) ->
             # Render their rays, and accumulate the gradient.
             optimizer.zero_grad()
             for part in loader.microbatches(batch, prepared):
-                rays = model.cameras.move(all_rays.take(part.rows), step >= cfg.levels_end * cfg.steps)
+                rays = model.cameras.move(all_rays.take(part.rows), moving := step >= cfg.levels_end * cfg.steps)
                 samples = sample(model.sdf.distance, rays, beta, part.noise)
                 render = prepared(rays, samples, angles[part.rows], part.noise, landmarks)
                 terms = losses_of(model, render, rays, coverage, part.noise)
+                if neighbours is not None:  # compare each image with four of them
+                    own, order = batch.data[part.rows], part.noise.rand("neighbours", neighbours.shape[1]).argsort()
+                    images = torch.cat([own[:, None], neighbours[own].gather(1, order[:, :4])], 1)
+                    poses = model.cameras.poses(views.poses, images.flatten(), moving)
+                    terms["patch"] = patches_of(render, rays, views, images, poses, coverage)
                 loss = surface.weighted_sum(terms, cfg.loss, step / cfg.steps)
                 with table_exchange.in_place():
                     accelerator.backward(loss * part.share)

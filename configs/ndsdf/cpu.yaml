@@ -1,9 +1,11 @@
 # A room, an object or a façade within about 10 minutes on two CPU cores.
-steps: 5000
+steps: 3000
 batch_size: 16
+rays_per_image: 128
 optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}
+loss: {eikonal: 0.05, normal: 0.05}  # a fused start has its thin parts, so it can bear stronger regularisers
 sampler: {min_weight: 0.001}
-eval_every: 2500
+eval_every: 1500
 data:
   stereo: {megapixels: 40, neighbours: 10}
   fusion: {max_cells: 1000000}

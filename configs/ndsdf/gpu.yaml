@@ -3,6 +3,7 @@ steps: 10000
 batch_size: 16
 rays_per_image: 512
 optimizer: {cooldown_fraction: 0.1}
+loss: {eikonal: 0.05, normal: 0.05}  # a fused start has its thin parts, so it can bear stronger regularisers
 eval_every: 2500
 data:
   stereo: {megapixels: 64, neighbours: 10}

@@ -2,6 +2,7 @@
 steps: 1500
 batch_size: 16
 optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}
+loss: {eikonal: 0.05, normal: 0.05}  # a fused start has its thin parts, so it can bear stronger regularisers
 sampler: {min_weight: 0.001}
 background: {samples: 6}
 eval_every: null

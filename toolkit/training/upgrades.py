@@ -19,6 +19,7 @@ ADDED: dict[str, Any] = {
     "data.stereo.enabled": False,
     "data.stereo.gaps": False,
     "density.beta_cells": [1.0, 0.4],
+    "loss.patch": 0.0,
     "mesh.cell_size": None,
     "mesh.min_views": None,
     "sampler.min_weight": 0.0,

@@ -12,9 +12,8 @@ from scipy.spatial import KDTree
 from toolkit.common.numba_cache import cached_njit
 from toolkit.images.threads import in_threads, read_ahead
 from toolkit.scenes.fusion.planes import Plane, find_planes, flattened
-from toolkit.scenes.fusion.tsdf import BLOCK, TRUNCATION, DepthMaps, Lattice, Voxels
+from toolkit.scenes.fusion.tsdf import BLOCK, MIN_SLACK, TRUNCATION, DepthMaps, Lattice, Voxels
 
-MIN_SLACK = 0.3  # in cells
 _MIN_WEIGHT = 0.1
 _THIN_RADIUS = 0.9  # in cells, around each point of a thin part
 _THIN_REACH, _SURE_WEIGHT = 3, 3.0  # in cells, and in views

@@ -22,15 +22,21 @@ class CameraCorrections(nn.Module):
         """The rays from the corrected poses. Unless `active`, the corrections get a zero gradient."""
         if self.pose_changes is None or rays.images is None:
             return rays
-        changes = _centred(self.pose_changes, rays.images)
-        turns, shifts = (changes if active else changes.detach() + 0 * changes).split(3, -1)
-        turned = _rotation_matrices(turns)
+        turned, shifts = _motions(self.pose_changes, rays.images, active)
         return rays._replace(
             rotations=rotate(turned, rays.rotations.mT).mT,
             origins=rays.origins + shifts[:, None],
             directions=rotate(turned, rays.directions),
             prior_normal=None if rays.prior_normal is None else rotate(turned, rays.prior_normal),
         )
+
+    def poses(self, given: Tensor, images: Tensor, active: bool = True) -> Tensor:
+        """Those (B, 3, 4) from which `move` casts the rays of images (B,), for all images' `given` ones (I, 4, 4)."""
+        poses = given[images, :3]
+        if self.pose_changes is None:
+            return poses
+        turned, shifts = _motions(self.pose_changes, images, active)
+        return torch.cat([rotate(turned, poses[..., :3].mT).mT, poses[..., 3:] + shifts[..., None]], -1)
 
     @torch.no_grad()
     def applied(self, scene: Scene) -> Scene:
@@ -54,6 +60,12 @@ class CameraCorrections(nn.Module):
 
 def _centred(values: Tensor, images: Tensor) -> Tensor:
     return values[images] - values.mean(0)
+
+
+def _motions(pose_changes: Tensor, images: Tensor, active: bool) -> tuple[Tensor, Tensor]:
+    changes = _centred(pose_changes, images)
+    turns, shifts = (changes if active else changes.detach() + 0 * changes).split(3, -1)
+    return _rotation_matrices(turns), shifts
 
 
 def _rotation_matrices(turns: Tensor) -> Tensor:

@@ -73,8 +73,8 @@ class Views:
         self.pixel_counts = torch.tensor(counts, dtype=torch.long, device=device)
         self.first_pixels = self.pixel_counts.cumsum(0) - self.pixel_counts
         self.sizes = torch.tensor([frame.size for frame in frames], device=device).view(-1, 2)  # height, width
-        self._intrinsics = stack([frame.intrinsics for frame in frames])
-        self._poses = stack([frame.camera_to_world for frame in frames])
+        self.intrinsics = stack([frame.intrinsics for frame in frames])
+        self.poses = stack([frame.camera_to_world for frame in frames])
         self._box = stack(list(scene.box))
         kept: dict[str, Any] = {name: kind for name, kind in _STORAGE.items() if name == "rgb" or name in scene.maps}
         self._extra = sorted(scene.maps - _STORAGE.keys()) if frames else []
@@ -106,7 +106,7 @@ class Views:
 
     def rays(self, images: Tensor, pixels: Tensor) -> Rays:
         """The rays of images (B,) through their pixels (B, R)."""
-        poses = self._poses[images]
+        poses = self.poses[images]
         directions, depth_per_distance, near, far, hit = self._cast(
             images, poses, pixels - self.first_pixels[images, None]
         )
@@ -157,8 +157,8 @@ class Views:
         A position is (x, y) in pixels, whose centres lie at +½. It is differentiable in the points, and in any
         `poses` (B, 4, 4) that stand in for the images' own.
         """
-        poses = self._poses[images] if poses is None else poses
-        projected = rotate(self._intrinsics[images], rotate(poses[:, :3, :3].mT, points - poses[:, None, :3, 3]))
+        poses = self.poses[images] if poses is None else poses
+        projected = rotate(self.intrinsics[images], rotate(poses[:, :3, :3].mT, points - poses[:, None, :3, 3]))
         depths = projected[..., 2]
         positions = projected[..., :2] / depths.clamp(min=_NEAREST)[..., None]
         within = (positions >= 0) & (positions < self.sizes[images, None].flip(-1))
@@ -171,20 +171,23 @@ class Views:
         return self.first_pixels[images, None] + rows * sizes[..., 0] + columns
 
     def sample(self, name: str, images: Tensor, positions: Tensor) -> Tensor:
-        """A map of images (B,) at positions (B, N, 2), as (B, N) or (B, N, C): "rgb", or one in `scene.maps`.
+        """A map of images (B,) at positions (B, N, 2), as (B, N) or (B, N, C): "rgb", "grey", or one in `scene.maps`.
 
         It is bilinear and differentiable in the positions, but masks and integers are the nearest pixel's.
+        Grey is the green channel, which holds most of the luminance at a third of the look-ups.
         """
-        packed = self._maps[name]
-        if name != "rgb" and not packed.is_floating_point():
+        photo, packed = name in ("rgb", "grey"), self._maps["rgb"][:, 1] if name == "grey" else self._maps[name]
+        if not photo and not packed.is_floating_point():
             return look_up(packed, self.pixels_at(images, positions), self.device)
-        first = (positions - 0.5).floor()
-        shares = (positions - 0.5 - first).view(*positions.shape[:2], *[1] * (packed.ndim - 1), 2)
-        steps = torch.arange(4, device=self.device)
-        corners = (first[:, :, None] + torch.stack([steps % 2, steps // 2], 1)).flatten(1, 2)
-        values = look_up(packed, self.pixels_at(images, corners), self.device).unflatten(1, (-1, 4)).to(shares.dtype)
-        top, bottom = (torch.lerp(values[:, :, row], values[:, :, row + 1], shares[..., 0]) for row in (0, 2))
-        return torch.lerp(top, bottom, shares[..., 1]) / (255 if name == "rgb" else 1)
+        height, width = self.sizes[images, :, None].unbind(1)
+        x, y = (positions - 0.5).nan_to_num().clamp(min=0).unbind(-1)
+        x, y = x.minimum(width - 1), y.minimum(height - 1)
+        column, row = x.long().minimum(width - 2), y.long().minimum(height - 2)
+        first = self.first_pixels[images, None] + row * width + column
+        corners = torch.stack([first, first + 1, first + width, first + (width + 1)])
+        a, b, c, d = look_up(packed, corners, self.device).to(positions.dtype)
+        x, y = (share.view(*share.shape, *[1] * (packed.ndim - 1)) for share in (x - column, y - row))
+        return torch.lerp(torch.lerp(a, b, x), torch.lerp(c, d, x), y) / (255 if photo else 1)
 
     @torch.no_grad()
     def neighbours(self, count: int) -> Tensor:
@@ -205,14 +208,14 @@ class Views:
             rays.origins + distances[..., None] * rays.directions, rays.directions, strict=True
         ):
             seen = self.project(images, points.expand(len(self), -1, -1))[2]  # (I, 64)
-            cosines = (F.normalize(points - self._poses[:, None, :3, 3], dim=-1) * directions).sum(-1)
+            cosines = (F.normalize(points - self.poses[:, None, :3, 3], dim=-1) * directions).sum(-1)
             degrees = cosines.clamp(-1, 1).acos().rad2deg()
             scores.append((seen * (degrees / 5).clamp(max=1) * (2 - degrees / 45).clamp(0, 1)).mean(1))
         return torch.stack(scores).fill_diagonal_(-1).topk(count).indices
 
     def _cast(self, images: Tensor, poses: Tensor, within_image: Tensor) -> tuple[Tensor, ...]:
         """The rays' directions, z-depths per distance, near, far and hit."""
-        widths, intrinsics, shape = self.sizes[images, 1], self._intrinsics[images], within_image.shape
+        widths, intrinsics, shape = self.sizes[images, 1], self.intrinsics[images], within_image.shape
         if kernel_fits(poses) and shape[:-1] == images.shape:  # on a CPU; delete this branch to run the rest
             results = np.empty((*shape, 3), np.float32), *np.empty((3, *shape), np.float32), np.empty(shape, bool)
             inputs = map(as_array, (within_image, widths, intrinsics, poses, self._box))

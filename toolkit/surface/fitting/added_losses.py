@@ -18,11 +18,11 @@ class AddedWeights(Settings):
     mask: Weight = 0.1
     """Weight of the binary cross-entropy between rendered opacity and the object masks."""
     enclosure: Weight = 0.2
-    """Weight of the hinge that makes a room's ray end in solid if it crosses no surface, where no prior acts."""
+    """Weight of the hinge that makes a room's ray end in solid if it crosses no surface. It acts from a sphere."""
     thin_parts: Weight = 2.0
     """Weight of the hinge that keeps the thin parts of a fused start solid."""
     drift: Weight = 10.0
-    """Weight of the hinge that keeps the surface within a third of a cell of the sensor's fused depth."""
+    """Weight of the hinge that keeps the surface near the sensor's fused depth: the nearer, the more views saw it."""
     sensor_depth: Weight = 1.0
     """Weight of the L1 error between rendered and measured depth."""
     free_space: Weight = 1.0
@@ -59,7 +59,9 @@ def added_losses(
         terms.pop("drift", None)
     if rays.object_mask is not None:
         terms["mask"] = masked_mean(mask_error(render.opacity, rays.object_mask), rays.usable, coverage["usable"])
-    if closed:  # a ray that crosses no surface gets no prior, so a wall that left the bounds would never return
+    # A ray that crosses no surface gets no prior, so a wall that left the bounds would never return. A fused start
+    # has its walls, and there the hinge would only grow blobs in its openings.
+    if closed and not sdf.has_start:
         escaping = rays.prior_mask & ~render.foreground
         terms["enclosure"] = masked_mean(render.sdf[..., -1].relu(), escaping, coverage["prior"])
     if (expected := rays.expected_distance) is not None:  # from the sensor, or from the aligned depth priors

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from toolkit.common.randomness import Noise
+from toolkit.scenes.fusion.tsdf import MIN_SLACK
 from toolkit.scenes.scene import Scene
 from toolkit.surface.fields.encodings import unit
 from toolkit.surface.fields.sdf import SignedDistanceField
@@ -16,7 +17,7 @@ from toolkit.surface.kernels.noise import rand
 if TYPE_CHECKING:
     from toolkit.surface.fields.fused_start import DistanceLattice
 
-_SLACK_CELLS, _CORE_CELLS = 0.3, 0.8
+_CORE_CELLS = 0.8
 
 
 class Landmarks(NamedTuple):
@@ -51,17 +52,18 @@ class Landmarks(NamedTuple):
 def start_errors(sdf: SignedDistanceField, count: int, noise: Noise) -> dict[str, Tensor]:
     """How far f has left a fused start f₀, each as a mean over (B, count) points. A start may lack either kind.
 
-    drift       max(0, |f − f₀| − 0.3 cells), on the measured surface
+    drift       max(0, |f − f₀| − σ), on the measured surface, whose deviation σ there is 0.3 cells or more
     thin_parts  max(0, f − max(f₀, −0.8 cells)), within thin parts
     """
     if sdf.cell == math.inf:
         return {}
     start = cast("DistanceLattice", sdf.start)
     known = {"drift": start.surface, "thin_parts": start.thin}
-    drawn = {name: points[_draw(name, len(points), count, noise)] for name, points in known.items() if len(points)}
-    points = torch.stack(list(drawn.values())).flatten(1, 2)
+    drawn = {name: _draw(name, len(points), count, noise) for name, points in known.items() if len(points)}
+    points = torch.stack([known[name][chosen] for name, chosen in drawn.items()]).flatten(1, 2)
     now, before = sdf.distance(points).unbind(), start(points.flatten(0, 1))[0].view(points.shape[:2])
-    errors = {"drift": ((now[0] - before[0]).abs() - _SLACK_CELLS * sdf.cell).relu().mean()}
+    slack = start.slack[drawn["drift"]].flatten() if len(start.slack) else MIN_SLACK
+    errors = {"drift": ((now[0] - before[0]).abs() - slack * sdf.cell).relu().mean()}
     if "thin_parts" in drawn:
         errors["thin_parts"] = (now[1] - before[1].clamp(min=-_CORE_CELLS * sdf.cell)).relu().mean()
     return errors
