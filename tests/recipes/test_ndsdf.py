@@ -161,9 +161,10 @@ CHANGES = {
     "priors": "loss.aligned_depth=0",
     "fused": """
         data.fusion.enabled=false data.fusion.thin_parts=false data.fusion.cell_size=0.05 data.fusion.max_cells=1000
-        data.priors.adjust_poses=false density.beta_cells=[0.5,0.2] loss.thin_parts=0""",
+        data.fusion.planes=false data.priors.adjust_poses=false density.beta_cells=[0.5,0.2] loss.thin_parts=0""",
     "fused optimizer.lr=0.1": "loss.drift=0",  # it acts beyond a third of a cell
     "bent": "data.priors.correct=false",
+    "warped": "loss.patch=0 deflection.derived_normals=true",
     "room density.final_beta=null": "optimizer.density_lr_factor=3",
     "room optimizer.schedule=steps": "optimizer.drops=[0.2,0.4]",
     "room sdf.depth=2": "sdf.skip=1",
@@ -185,12 +186,14 @@ SCENES = {
     "masks": ball.write_sdfstudio,
     "fused": functools.partial(papered_room.write, sensor_factor=1.04),
     "bent": papered_room.write,
+    "warped": papered_room.write,
 }
 # The changes that raise (+) or lower (-) a measure of `outcome`. Kinds, such as another activation, have no direction.
 DIRECTIONS = {
     "+parameters": """
         sdf.depth=2 sdf.octaves=2 radiance.depth=2 deflection.head.depth=2 deflection.head.code_size=4
-        background.code_size=2 optimizer.pose_lr_factor=1 optimizer.exposure_lr_factor=1""",
+        background.code_size=2 optimizer.pose_lr_factor=1 optimizer.exposure_lr_factor=1
+        deflection.derived_normals=true""",
     "-parameters": """
         grid.levels=5 grid.levels=0 grid.coarsest=8 grid.log2_rows=9 sdf.width=32 sdf.features=4 radiance.width=8
         radiance.code_size=0 deflection.enabled=false deflection.head.width=8""",
@@ -241,7 +244,7 @@ def outcome(tmp_path_factory):
     @functools.cache
     def in_scene(scene, *words):
         key, folder = (scene, *(word for word in words if word.startswith("data."))), tmp_path_factory.mktemp("run")
-        fusion = "data.fusion.max_cells=5000" if scene == "fused" else "data.fusion.enabled=false"
+        fusion = "data.fusion.max_cells=5000" if scene in ("fused", "warped") else "data.fusion.enabled=false"
         result = train_and_measure(
             f"data.path={prepared.get(key, written(scene))}", fusion, *words, f"run.dir={folder}"
         )
@@ -301,9 +304,7 @@ def test_no_method_setting_is_left_out_of_that():
     keys = {key for key, _, marks in leaf_fields(ndsdf.Config) if "adjustable" not in marks}
     changed = {word.partition("=")[0] for words in CHANGES.values() for word in words.split()}
     changed.add("data.drop_outliers")  # these scenes have none; tests/scenes/test_outliers.py has
-    changed |= {
-        f"data.stereo.{name}" for name in ("enabled", "megapixels", "neighbours", "planes")
-    }  # in test_stereo.py
+    changed |= {f"data.stereo.{name}" for name in dict(ndsdf.Config().data.stereo)}  # tests/scenes tries these
     assert keys - changed == {"steps", "data.maps", "data.crop", "data.object_masks", "run.seed"}
     assert set(" ".join(DIRECTIONS.values()).split()) <= set(" ".join(CHANGES.values()).split())
 

@@ -96,6 +96,17 @@ def test_two_processes_resume_a_fused_start_exactly_without_its_capture(sensor_f
     assert len(weights("a")["sdf.start.thin"]) > 10
 
 
+def test_guesses_are_marked_can_be_left_out_and_the_report_follows():
+    room.write("scene", sensor_factor=1)
+    train("steps=1 run.dir=a")
+    whole, page = trimesh.load("a/mesh.ply", process=False), Path("a/report.html").read_text()
+    guessed = whole.metadata["_ply_raw"]["vertex"]["data"]["guessed"].astype(bool)
+    ndsdf.mesh(load_config(ndsdf.Config, ["run.dir=a", "mesh.guesses=false"]))
+    distances = KDTree(trimesh.load("a/mesh.ply").vertices).query(whole.vertices)[0]
+    assert guessed.any() and distances[guessed].min() > 0 and np.mean(distances[~guessed] < 1e-6) > 0.99
+    assert Path("a/report.html").read_text() != page
+
+
 def test_the_meshs_cells_are_fusions_unless_a_size_or_a_resolution_is_set():
     room.write("scene", sensor_factor=1)
     train("steps=1 run.dir=a")
