@@ -28,7 +28,7 @@ from toolkit.training.settings import flatten
 
 PREPARED = "prepared"
 _PLACES, _PARTIAL, _MATCHED = ("path", "images"), ".preparing-", ".stereo-for-"
-_METHOD = 3  # raise it when the same capture and settings come to give another scene
+_METHOD = 4  # raise it when the same capture and settings come to give another scene
 
 
 def make_prepared(

@@ -59,6 +59,15 @@ def test_the_mesh_keeps_what_planes_support_as_a_guess_and_drops_the_ceiling_tha
     assert is_guessed(centres[np.linalg.norm(centres - [-0.3, -0.3, -0.5], axis=1) < 0.15], start).mean() < 0.05
 
 
+def test_only_the_floor_goes_on_where_no_camera_looks():
+    def hidden(up):
+        points = build_volume(DepthMaps(blind_around(CORNER, 0.3)[0], LATTICE, NOISE), up=up).hidden
+        return points[np.linalg.norm(points - CORNER, axis=1) < 0.3]
+
+    assert len(hidden(None)) > 10 and np.abs(hidden(None)[:, 2] + 0.5).max() < CELL
+    assert not len(hidden(np.array([0, 0, -1.0])))
+
+
 def test_planes_flatten_noise_and_leave_the_ball_round():
     views = room.views().take(slice(0, None, 3))
     noisy = replace(views, depth=views.depth * np.random.default_rng(0).normal(1, NOISE, views.depth.shape).astype("f"))

@@ -16,6 +16,7 @@ _TILE = BLOCK // 2  # in cells, like the spacing of the points
 _ATTEMPTS, _TRIALS, _SCORED = 40, 200, 4000
 _MIN_SIDE, _MARGIN = 0.15, 0.15  # in viewing distances: of the smallest plane, and around a floor or a wall
 _MIN_COSINE = 0.85  # between a point's normal and its plane's
+_LEVEL = 0.6  # the same between up and a floor's normal
 _SEEN_THROUGH = 2.0  # the views that it takes to end a plane
 _SHADOW = 8  # in tolerances: how far behind a known surface no plane goes on
 _BAND = 5  # in cells: how far from itself a plane moves the distances
@@ -36,16 +37,21 @@ class Plane(NamedTuple):
         return self.origin + self.side * np.argwhere(tiles) @ self.axes[:2]
 
 
-def find_planes(points: np.ndarray, normals: np.ndarray, maps: DepthMaps) -> tuple[list[Plane], np.ndarray, np.ndarray]:
+def find_planes(
+    points: np.ndarray, normals: np.ndarray, maps: DepthMaps, up: np.ndarray | None
+) -> tuple[list[Plane], np.ndarray, np.ndarray]:
     """The planes; and the points (N, 3) and their unit normals, followed by those that the planes add."""
+    up = -maps.views.poses[:, :3, 1].mean(0) if up is None else up
     planes: list[Plane] = []
     for axes, own in _flat_parts(points, normals, maps):
         heights = (points - own.mean(0)) @ axes[2] / _tolerance(maps)
         twin = any(plane.bounding and plane.axes[2] @ axes[2] > 0.9 for plane in planes)
-        bounding = (heights < -4).mean() < 0.02 and not twin
+        facing_up = axes[2] @ up / max(np.linalg.norm(up), 1e-9)
+        bounding = (heights < -4).mean() < 0.02 and not twin and facing_up > -_LEVEL  # a shelf is no ceiling
         standing = points[(heights > -1) & (heights < 1 + 2 * _TILE * maps.lattice.cell / _tolerance(maps))]
         if plane := _outlined(axes, own, standing if bounding else None, maps):
-            planes.append(plane)
+            is_floor = bounding and facing_up > _LEVEL
+            planes.append(plane if is_floor else plane._replace(sure=ndimage.binary_fill_holes(plane.measured)))
     for index, plane in enumerate(planes):
         planes[index] = plane = _cut_back(_within(plane, planes), points, normals, maps)
         added = plane.points(plane.tiles & ~plane.measured)
@@ -106,7 +112,6 @@ def _outlined(axes: np.ndarray, own: np.ndarray, standing: np.ndarray | None, ma
     tiles, sure = outside < margin + 0.5, outside < 0.5
     if not bounding:
         tiles &= ndimage.distance_transform_edt(~measured) < np.sqrt(measured.sum()) / 2
-        sure = ndimage.binary_fill_holes(measured)
     origin = np.append(side * low, own.mean(0) @ axes[2]) @ axes
     return Plane(axes, origin, side, bounding, measured, tiles | measured, sure)
 

@@ -40,8 +40,11 @@ class Volume(NamedTuple):
         return slots
 
 
-def build_volume(maps: DepthMaps, with_planes: bool = True) -> Volume | None:
-    """None if the views confirm no surface. Holes are closed by large planes, or the tangent planes around."""
+def build_volume(maps: DepthMaps, with_planes: bool = True, up: np.ndarray | None = None) -> Volume | None:
+    """None if the views confirm no surface. Holes are closed by large planes, or the tangent planes around.
+
+    `up` tells which plane is the floor; by default the photos count as upright.
+    """
     lattice, size = maps.lattice, BLOCK * maps.lattice.cell
     blocks = np.argwhere(maps.near_surface)
     voxels = maps.fuse(lattice.origin + size * blocks, BLOCK + 1, lattice.cell)
@@ -53,7 +56,7 @@ def build_volume(maps: DepthMaps, with_planes: bool = True) -> Volume | None:
     planes: list[Plane] = []
     flat = len(points)  # where the points of the planes begin
     if with_planes:
-        planes, points, normals = find_planes(points, normals, maps)
+        planes, points, normals = find_planes(points, normals, maps, up)
         marked = np.zeros(lattice.blocks, bool)
         for side in (-2, 2):
             lattice.mark(marked, points[flat:] + side * lattice.cell * normals[flat:])

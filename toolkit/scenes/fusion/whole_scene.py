@@ -77,7 +77,9 @@ def fuse_scene(scene: Scene, settings: SceneSettings, workers: Workers | None = 
     if (cell := fitted.cell) is None:
         return fitted
 
-    volume = build_volume(DepthMaps(views, Lattice.over(scene.box, cell), noise, blur), settings.fusion.planes)
+    maps = DepthMaps(views, Lattice.over(scene.box, cell), noise, blur)
+    volume = build_volume(maps, settings.fusion.planes, scene.up)
+    del maps  # they are large
     if volume is None:
         return _noted(scene, _UNFUSED.format(scene.in_units(cell)))
     if "object_mask" in scene.maps and "sensor_depth" not in scene.maps:

@@ -52,18 +52,23 @@ class Landmarks(NamedTuple):
 def start_errors(sdf: SignedDistanceField, count: int, noise: Noise) -> dict[str, Tensor]:
     """How far f has left a fused start f₀, each as a mean over (B, count) points. A start may lack either kind.
 
-    drift       max(0, |f − f₀| − σ), on the measured surface, whose deviation σ there is 0.3 cells or more
+    drift       max(0, |f − f₀| − σ), on the measured surface, whose deviation σ there is 0.3 cells or more;
+                and a tenth of |f − f₀| where planes go on unmeasured
     thin_parts  max(0, f − max(f₀, −0.8 cells)), within thin parts
     """
     if sdf.cell == math.inf:
         return {}
     start = cast("DistanceLattice", sdf.start)
-    known = {"drift": start.surface, "thin_parts": start.thin}
+    known = {"drift": start.surface, "thin_parts": start.thin, "planes": start.planar}
     drawn = {name: _draw(name, len(points), count, noise) for name, points in known.items() if len(points)}
     points = torch.stack([known[name][chosen] for name, chosen in drawn.items()]).flatten(1, 2)
+    if "planes" in drawn:  # they lie 4 cells apart, and nothing else holds the surface between them
+        points[-1] += 4 * sdf.cell * (rand(noise, "between planes", count, 3).flatten(0, 1) - 0.5)
     now, before = sdf.distance(points).unbind(), start(points.flatten(0, 1))[0].view(points.shape[:2])
     slack = start.slack[drawn["drift"]].flatten() if len(start.slack) else MIN_SLACK
     errors = {"drift": ((now[0] - before[0]).abs() - slack * sdf.cell).relu().mean()}
+    if "planes" in drawn:
+        errors["drift"] = errors["drift"] + 0.1 * (now[-1] - before[-1]).abs().mean()
     if "thin_parts" in drawn:
         errors["thin_parts"] = (now[1] - before[1].clamp(min=-_CORE_CELLS * sdf.cell)).relu().mean()
     return errors
