@@ -342,6 +342,8 @@ def patch_loss(render: Render, rays: Rays, views: Views, images: Tensor, poses: 
     axes = axes * (2 * depth.detach() / views.intrinsics[images[:, :1], 0, 0])[..., None, None]
     points = torch.cat([centres, centres + axes], 2).flatten(1, 2).repeat_interleave(count, 0)
     positions, _, inside = views.project(images.flatten(), points, poses)
+    if views.masked:
+        inside = inside & views.sample("pixel_mask", images.flatten(), positions)
 
     # So small a patch warps affinely, so three projections place all 25 points.
     centre, right, down = positions.unflatten(1, (-1, 3)).movedim(-1, 0)[..., None].unbind(-2)  # (2, B·V, R, 1)

@@ -6,6 +6,8 @@ import pytest
 import torch
 import trimesh
 from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import save_file
 from scipy.spatial import KDTree
 
 from recipes import ndsdf
@@ -105,6 +107,24 @@ def test_guesses_are_marked_can_be_left_out_and_the_report_follows():
     distances = KDTree(trimesh.load("a/mesh.ply").vertices).query(whole.vertices)[0]
     assert guessed.any() and distances[guessed].min() > 0 and np.mean(distances[~guessed] < 1e-6) > 0.99
     assert Path("a/report.html").read_text() != page
+
+
+def test_weights_whose_start_has_no_planes_or_deviations_give_their_mesh():
+    room.write("scene", sensor_factor=1)
+    train("steps=1 run.dir=a data.fusion.planes=false")
+    shutil.rmtree("a/checkpoints")
+    with safe_open("a/model.safetensors", "pt") as file:
+        metadata = file.metadata()
+    kept = {key: value for key, value in weights("a").items() if not key.endswith((".slack", ".planar", ".hidden"))}
+    save_file({key: value.clone() for key, value in kept.items()}, "a/model.safetensors", metadata)
+    ndsdf.mesh(load_config(ndsdf.Config, ["run.dir=a", "out=again.ply"], trained=True))
+    assert np.allclose(trimesh.load("again.ply").vertices, trimesh.load("a/mesh.ply").vertices)
+
+
+def test_derived_normals_are_deflected_though_held_out_frames_have_none():
+    room.write("scene")
+    train("steps=4 run.dir=a deflection.derived_normals=true data.stereo.enabled=false")
+    assert metric_rows("a")[-1]["angle_degrees"] > 0 and Path("a/mesh.ply").exists()
 
 
 def test_the_meshs_cells_are_fusions_unless_a_size_or_a_resolution_is_set():

@@ -1,5 +1,6 @@
 """The multi-view patch loss, in the exactly traced room."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -47,6 +48,16 @@ def test_the_true_surface_is_the_best_and_the_gradient_leads_to_it(scene):
     for factor in torch.tensor([0.9, 0.98, 1.02, 1.1]):
         worse = loss(views, rays, render, depth=factor.requires_grad_() * render["depth"])
         assert worse > best and torch.autograd.grad(worse, factor)[0] * (factor - 1) > 0
+
+
+def test_masked_pixels_of_a_neighbour_move_nothing(scene):
+    def hidden(frame):
+        return replace(frame, load=lambda: frame.load()._replace(pixel_mask=np.zeros(room.SIZE, bool)))
+
+    frames = [frame if index in IMAGES[:, 0] else hidden(frame) for index, frame in enumerate(scene.frames)]
+    views, rays, render = true_surface(replace(scene, frames=frames, maps=scene.maps | {"pixel_mask"}))
+    depth = render["depth"].requires_grad_()
+    assert not torch.autograd.grad(loss(views, rays, render), depth)[0].any()
 
 
 def test_a_neighbours_wrong_pose_gets_a_gradient_back_to_the_true_one(scene):

@@ -7,6 +7,7 @@ import trimesh
 
 from tests.surface import painted_room as room
 from tests.surface.papered_room import BALL, BALL_RADIUS, distance
+from toolkit import InputError
 from toolkit.meshes.assets.atlas import unwrap
 from toolkit.meshes.assets.decimation import decimate
 from toolkit.meshes.assets.selection import box_planes, cut, looked_at_object, without_crumbs
@@ -140,3 +141,12 @@ def test_a_texture_holds_detail_that_its_few_faces_cannot():
 def test_a_mesh_of_loose_triangles_meets_its_budget():
     mesh = keep_faces(room.mesh(), np.arange(len(room.mesh().faces)) % 7 == 0)
     assert len(decimate(mesh, 200, room.CELL).faces) <= 200
+
+
+def test_few_faces_do_not_swell_a_solid():
+    whole = extract_surface(ball, CUBE, 40, CPU)
+    half = keep_faces(whole, whole.triangles_center[:, 0] < 0.3)
+    dense, few = (solid_mesh(half, field(ball), np.empty((0, 4)), 0.025, faces=faces) for faces in (50_000, 100))
+    assert few.is_volume and len(few.faces) <= 100 and few.extents == pytest.approx(dense.extents, rel=0.1)
+    with pytest.raises(InputError, match=r"needs export\.faces=\d+"):
+        solid_mesh(half, field(ball), np.empty((0, 4)), 0.025, faces=2)

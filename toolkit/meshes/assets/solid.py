@@ -10,6 +10,8 @@ from scipy import fft, ndimage
 from scipy.spatial import KDTree
 from torch import Tensor
 
+from toolkit.common.errors import InputError
+from toolkit.meshes.assets.decimation import decimate
 from toolkit.meshes.extraction import component_labels, extract_surface, keep_faces
 from toolkit.meshes.field import Field
 
@@ -18,6 +20,7 @@ _SAMPLES = 600_000
 _WALL_CELLS = 1.8  # over √3, so that marching cubes finds no hole in it
 _HIDDEN_CELLS = 6
 _SURE_WINDING = 0.85
+_FEWEST_CELLS = 48  # along the body
 
 
 def solid_mesh(
@@ -31,7 +34,8 @@ def solid_mesh(
 ) -> trimesh.Trimesh:
     """At least `wall` thick, and flat at the `planes` (P, 4). What the last one cuts goes straight on by `sunk`.
 
-    Marching cubes always closes a surface, and collapsing edges may pinch it. So the cells grow to meet `faces`.
+    Marching cubes always closes a surface, and collapsing edges may pinch it. So the cells grow to meet `faces`,
+    but only so far, as the walls thicken with them.
     """
     winding, origin, voxel = _winding_numbers(kept, planes)
     # A voxel more makes up for the blur, which would leave a gap behind the wall.
@@ -59,7 +63,8 @@ def solid_mesh(
         near[asked] = np.minimum(near[asked], (away - thickness).clip(max=4 * spacing))
         return queries.new_tensor(np.maximum(np.minimum(np.maximum(seen, near), within), beyond))
 
-    spacing = max(cell / 2, np.sqrt(4 * kept.area / faces)) if faces else cell
+    widest = max(cell, kept.extents.max() / _FEWEST_CELLS)
+    spacing = np.clip(np.sqrt(4 * kept.area / faces), cell / 2, widest) if faces else cell
     while True:
         box = kept.bounds + (max(wall, 2 * voxel) + sunk + 3 * max(cell, spacing)) * np.array([[-1], [1]])
         body = extract_surface(distance, box, max(round(np.ptp(box, axis=0).max() / spacing), 8), field.device)
@@ -68,7 +73,11 @@ def solid_mesh(
         body = _without_cavities_and_crumbs(body)
         if not faces or len(body.faces) <= faces:
             return body
-        spacing *= 1.03 * np.sqrt(len(body.faces) / faces)
+        if spacing == widest:
+            if (fewer := decimate(body, faces, spacing)).is_volume:
+                return fewer
+            raise InputError(f"A watertight body of this shape needs export.faces={len(body.faces)} or more.")
+        spacing = min(spacing * 1.03 * np.sqrt(len(body.faces) / faces), widest)
 
 
 def _winding_numbers(mesh: trimesh.Trimesh, planes: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:

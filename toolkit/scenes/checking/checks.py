@@ -25,7 +25,7 @@ def suspicions(scene: Scene) -> Iterator[str]:
     if all(maps.prior_mask is not None and not maps.prior_mask.any() for maps, _ in loaded):
         yield "the masks leave no pixel at which a prior may be used."
     if "prior_depth" in scene.maps and "prior_normal" not in scene.maps:
-        yield "there are no normal priors, so ND-SDF's deflection field cannot be used. The prepare verb adds them."
+        yield "there are no normal priors, so the deflection field needs deflection.derived_normals=true."
     depths = [maps.sensor_depth.max() for maps, _ in loaded if maps.sensor_depth is not None]
     if depths and max(depths) < 0.05:
         yield "the measured depths are tiny beside the cameras' path. Are the poses in another unit?"

@@ -66,7 +66,7 @@ class Views:
         def stack(arrays: list[np.ndarray]) -> Tensor:
             return torch.as_tensor(np.array(arrays), dtype=torch.float32, device=device)
 
-        self.frames, self.device = frames, device
+        self.frames, self.device, self.masked = frames, device, "pixel_mask" in scene.maps
         self._sphere, self._near_far, self._backdrop = scene.sphere, scene.near_far, backdrop
         counts = [math.prod(frame.size) for frame in frames]
         self.fewest_pixels, self.pixels = min(counts, default=0), sum(counts)

@@ -123,10 +123,11 @@ def _deflection_panels(maps: Pictures, rotation: np.ndarray) -> Pictures:
     quaternions, degrees = maps["quaternion"], np.degrees(maps["angle"])
     sine = np.linalg.norm(quaternions[..., 1:], axis=-1)
     inverse = torch.from_numpy(quaternions * np.array([1, -1, -1, -1], np.float32))
-    corrected = deflect(torch.from_numpy(maps["prior_normal"]), inverse, 1).numpy()
-    return {
-        "deflected normal": direction_colors(maps["deflected_normal"], rotation),
-        "corrected prior": np.where(maps["prior_mask"][..., None], direction_colors(corrected, rotation), 1),
+    panels = {"deflected normal": direction_colors(maps["deflected_normal"], rotation)}
+    if "prior_normal" in maps:  # only training frames have derived ones
+        corrected = deflect(torch.from_numpy(maps["prior_normal"]), inverse, 1).numpy()
+        panels["corrected prior"] = np.where(maps["prior_mask"][..., None], direction_colors(corrected, rotation), 1)
+    return panels | {
         "rotation axis": direction_colors(quaternions[..., 1:] / (sine[..., None] + 1e-6), rotation),
         "half rotation, 0 to 180 degrees": false_color(np.arctan2(sine, quaternions[..., 0]), 0, np.pi),
         "angle, 0 to 60 degrees": false_color(degrees, 0, 60),

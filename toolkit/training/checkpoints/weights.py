@@ -139,7 +139,7 @@ def load_matching(
     """Load the tensors that fit and are not skipped. Returns a report of the others.
 
     The model must already hold the frozen weights that the source has `left_out`.
-    A module that resizes buffers as it loads them lists their names in `variable_length`.
+    A module that resizes buffers as it loads them lists their names in `variable_length`. Those may be absent.
     """
     own, frozen = model.state_dict(), left_out or {}
     resized = {
@@ -154,7 +154,7 @@ def load_matching(
     shared = (own.keys() & tensors.keys()) - skipped
     rebuilt = (own.keys() & frozen.keys()) - skipped
     faults = {
-        "missing": own.keys() - stored - skipped,
+        "missing": own.keys() - stored - skipped - resized,
         "unexpected": stored - own.keys() - skipped,
         "of another shape": {name for name in shared - resized if own[name].shape != tensors[name].shape},
         _NOT_REBUILT: {name for name in rebuilt if not is_rebuilt(own[name], frozen[name])},
