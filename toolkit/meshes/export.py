@@ -98,7 +98,7 @@ def seen_surface(
         kept = supported_faces(mesh, start, scene.camera_centres, are_seen, whole) if start else are_seen(mesh)
         mesh = keep_faces(mesh, kept)
     if start and not settings.guesses and len(mesh.faces):
-        mesh = keep_faces(mesh, ~is_guessed(np.asarray(mesh.vertices), start)[mesh.faces].any(1))
+        mesh = keep_faces(mesh, is_guessed(np.asarray(mesh.vertices), start)[mesh.faces].sum(1) == 0)
     if settings.components and len(mesh.faces):
         mesh = keep_faces(mesh, in_largest_components(mesh, settings.components))
     if not len(mesh.faces):

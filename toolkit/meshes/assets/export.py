@@ -65,9 +65,8 @@ def export_asset(
             color_vertices(dense, painter)
         asset = vertex_colored(asset, dense)
     if "guessed" in dense.vertex_attributes:
-        asset.vertex_attributes["guessed"] = dense.vertex_attributes["guessed"][
-            KDTree(dense.vertices).query(asset.vertices)[1]
-        ]
+        nearest = KDTree(dense.vertices).query(asset.vertices)[1]
+        asset.vertex_attributes["guessed"] = np.take(dense.vertex_attributes["guessed"], nearest)
 
     upright, to_file = _moved(asset, placement.from_cube), placement.from_cube
     if settings.frame == "input":
@@ -113,7 +112,7 @@ def _marked(body: trimesh.Trimesh, kept: trimesh.Trimesh, whole: trimesh.Trimesh
     nearest = KDTree(whole.vertices, balanced_tree=False, compact_nodes=False).query(body.vertices, eps=0.3)[1]
     body.visual.vertex_colors = filled(body, whole.visual.vertex_colors[nearest, :3], ~added, cell).round().astype("u1")  # type: ignore[union-attr]
     guessed = whole.vertex_attributes.get("guessed", np.zeros(len(whole.vertices), np.uint8))
-    body.vertex_attributes["guessed"] = guessed[nearest] | added
+    body.vertex_attributes["guessed"] = np.take(guessed, nearest) | added
     return body
 
 
@@ -141,9 +140,8 @@ def _describe(upright: trimesh.Trimesh, placement: Placement, size: int, guessed
         f"Up comes from {placement.up_from}, and the scale from {placement.scale_from}.",
     ]
     if (marks := upright.vertex_attributes.get("guessed")) is not None:
-        lines.append(
-            f"{np.average(marks[upright.faces].mean(1), weights=upright.area_faces):.0%} of its area is guessed."
-        )
+        share = np.average(np.asarray(marks)[upright.faces].mean(1), weights=upright.area_faces)
+        lines.append(f"{share:.0%} of its area is guessed.")
     if guessed:
         lines.append(
             "note: to correct the scale, measure a length in this asset and set export.known_length=[that,true]."
