@@ -1,5 +1,4 @@
 # A room, an object or a façade within about 10 minutes on two CPU cores.
-steps: 3000
 batch_size: 16
 rays_per_image: 128
 optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}

@@ -181,9 +181,10 @@ def test_evaluate_refuses_other_classes_for_the_same_images():
 
 
 @pytest.mark.parametrize("kind", ["encoder", "timm"])
-def test_an_export_that_does_not_fit_the_disk_is_an_input_error(kind):
+def test_an_export_that_does_not_fit_the_disk_is_an_input_error(kind, monkeypatch):
     write_images()
     train(classify, "steps=1 run.dir=a")
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # the limit would cut a first import's .pyc short
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**14, limits[1]))
     try:

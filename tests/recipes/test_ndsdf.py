@@ -60,7 +60,7 @@ def test_culling_colours_previews_and_verbs_follow_the_refined_poses(monkeypatch
         original = pkgutil.resolve_name(name)
 
         def watched(*arguments, **options):
-            used.append(frames_of(*arguments)[0].camera_to_world)
+            used.append((options.get("frames") or frames_of(*arguments))[0].camera_to_world)
             return original(*arguments, **options)
 
         monkeypatch.setattr(name, watched)

@@ -4,6 +4,7 @@ import math
 import os
 import resource
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -74,6 +75,7 @@ def train(cfg: Config):
 
             if hazard.startswith("file_limit"):
                 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+                sys.dont_write_bytecode = True  # the limit would cut a first import's .pyc short
                 resource.setrlimit(resource.RLIMIT_FSIZE, (int(hazard.partition(":")[2]),) * 2)
             if hazard in ("endless_shares", "endless_main", "slow_main") and run.every(1):
                 with run.interruptible():
