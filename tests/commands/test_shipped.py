@@ -100,7 +100,8 @@ def test_a_copy_among_a_checkouts_recipes_has_its_presets_among_theirs():
 
 
 def test_a_preset_is_found_by_name_unless_a_file_has_that_name():
-    assert [toolkit.load_config(ndsdf.Config, [w]).steps for w in ("cpu.yaml", "configs/ndsdf/cpu.yaml")] == [5000] * 2
+    for word in ("cpu.yaml", "configs/ndsdf/cpu.yaml"):
+        assert toolkit.load_config(ndsdf.Config, [word]).rays_per_image == 128
     Path("cpu.yaml").write_text("steps: 5")
     assert toolkit.load_config(ndsdf.Config, ["cpu.yaml"]).steps == 5
     for word, message in (("cpus.yaml", "none of the presets: cpu.yaml"), ("mine/cpu.yaml", "mine/cpu.yaml")):

@@ -152,7 +152,7 @@ def test_a_stored_runs_settings_win_over_a_shipped_preset_but_not_over_the_users
 
     preset = load("cpu.yaml")
     monkeypatch.setattr(layers, "_saved_settings", lambda *_: {"steps": "7000", "batch_size": "8"})
-    with pytest.warns(UserWarning, match="keeps its stored batch_size, .*steps, which"):
+    with pytest.warns(UserWarning, match="keeps its stored batch_size, .*rays_per_image, .*which"):
         cfg = load("cpu.yaml")
     assert (cfg.steps, cfg.batch_size, cfg.sampler.min_weight, cfg.data.fusion.max_cells) == (7000, 8, 0, 300_000)
     assert cfg.mesh.cell_size is None
@@ -160,4 +160,4 @@ def test_a_stored_runs_settings_win_over_a_shipped_preset_but_not_over_the_users
         for_a_verb = layers.load_config(ndsdf.Config, ["cpu.yaml", "run.dir=run"], trained=True)
     assert (for_a_verb.steps, for_a_verb.mesh) == (7000, preset.mesh)
     Path("mine.yaml").write_text("steps: 9")
-    assert (load("mine.yaml").steps, load("cpu.yaml", "run.allow_changes=true").steps) == (9, preset.steps)
+    assert (load("mine.yaml").steps, load("cpu.yaml", "run.allow_changes=true").batch_size) == (9, preset.batch_size)

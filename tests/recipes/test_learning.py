@@ -95,8 +95,8 @@ def test_deflection_recovers_a_pole_that_the_priors_lack(deflects):
         loss.depth=[0.5,0.6,0,0.1] loss.normal=[0.5,0.6,0.002,0.5] loss.aligned_depth=0 loss.color=1
         loss.smoothness=0 loss.eikonal=0.001 density.final_beta=0.02 radiance.width=8 radiance.code_size=0
         grid.levels=6 grid.finest=96 grid.log2_rows=13 sampler.cached.resolution=32 optimizer.kind=lazy_adamw
-        mesh.resolution=64 run.threads=1 run.trackers=[] run.dir=a"""
+        loss.thin_parts=0 loss.patch=0 mesh.resolution=64 run.threads=1 run.trackers=[] run.dir=a"""
     ndsdf.train(load_config(ndsdf.Config, words.split()))
     axis = pole.FOOT + np.linspace(0.2, 0.9, 30)[:, None] * [0, 0, pole.HEIGHT]
     recall = np.mean(KDTree(trimesh.load("a/mesh.ply").vertices).query(axis)[0] < 2 * pole.RADIUS)
-    assert recall > 0.8 if deflects else recall < 0.4
+    assert recall > 0.8 if deflects else recall < 0.4, recall

@@ -50,6 +50,8 @@ def find_planes(
         bounding = (heights < -4).mean() < 0.02 and not twin and facing_up > -_LEVEL  # a shelf is no ceiling
         standing = points[(heights > -1) & (heights < 1 + 2 * _TILE * maps.lattice.cell / _tolerance(maps))]
         if plane := _outlined(axes, own, standing if bounding else None, maps):
+            if bounding and facing_up <= _LEVEL:  # above a wall there may be sky
+                plane.tiles[plane.tiles] = plane.points(plane.tiles) @ up <= (plane.points(plane.measured) @ up).max()
             is_floor = bounding and facing_up > _LEVEL
             planes.append(plane if is_floor else plane._replace(sure=ndimage.binary_fill_holes(plane.measured)))
     for index, plane in enumerate(planes):

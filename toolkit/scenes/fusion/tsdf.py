@@ -14,7 +14,6 @@ from toolkit.scenes.thumbnails import Thumbnails
 
 BLOCK = 8  # cells per side
 TRUNCATION = 3.0  # in cells, at least
-MIN_SLACK = 0.3  # in cells: how far off the surest fused surface may be
 _TRUNCATED_DEVIATIONS = 4.0
 _EDGE_WEIGHT = 0.2
 _BLOCKS_PER_TASK = 256

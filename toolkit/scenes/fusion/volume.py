@@ -12,7 +12,7 @@ from scipy.spatial import KDTree
 from toolkit.common.numba_cache import cached_njit
 from toolkit.images.threads import in_threads, read_ahead
 from toolkit.scenes.fusion.planes import Plane, find_planes, flattened
-from toolkit.scenes.fusion.tsdf import BLOCK, MIN_SLACK, TRUNCATION, DepthMaps, Lattice, Voxels
+from toolkit.scenes.fusion.tsdf import BLOCK, TRUNCATION, DepthMaps, Lattice, Voxels
 
 _MIN_WEIGHT = 0.1
 _THIN_RADIUS = 0.9  # in cells, around each point of a thin part
@@ -80,7 +80,7 @@ def build_volume(maps: DepthMaps, with_planes: bool = True, up: np.ndarray | Non
 
     list(read_ahead(merge, _parts(len(blocks))))
     hidden = np.vstack([points[:0], *(plane.points(plane.sure & ~plane.measured) for plane in planes)])
-    slack = (maps.deviation / lattice.cell / np.sqrt(support)).clip(min=MIN_SLACK)
+    slack = maps.deviation / lattice.cell / np.sqrt(support)
     volume = Volume(lattice, coarse, blocks, fine, surface, slack=slack, planar=points[flat:], hidden=hidden)
     for _ in range(_SMOOTHING_PASSES):
         volume = _smoothed(volume, shares)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from toolkit.common.randomness import Noise
-from toolkit.scenes.fusion.tsdf import MIN_SLACK
 from toolkit.scenes.scene import Scene
 from toolkit.surface.fields.encodings import unit
 from toolkit.surface.fields.sdf import SignedDistanceField
@@ -17,7 +16,7 @@ from toolkit.surface.kernels.noise import rand
 if TYPE_CHECKING:
     from toolkit.surface.fields.fused_start import DistanceLattice
 
-_CORE_CELLS = 0.8
+_SLACK_CELLS, _CORE_CELLS = 0.3, 0.8
 
 
 class Landmarks(NamedTuple):
@@ -65,7 +64,7 @@ def start_errors(sdf: SignedDistanceField, count: int, noise: Noise) -> dict[str
     if "planes" in drawn:  # they lie 4 cells apart, and nothing else holds the surface between them
         points[-1] += 4 * sdf.cell * (rand(noise, "between planes", count, 3).flatten(0, 1) - 0.5)
     now, before = sdf.distance(points).unbind(), start(points.flatten(0, 1))[0].view(points.shape[:2])
-    slack = start.slack[drawn["drift"]].flatten() if len(start.slack) else MIN_SLACK
+    slack = start.slack[drawn["drift"]].flatten().clamp(min=_SLACK_CELLS) if len(start.slack) else _SLACK_CELLS
     errors = {"drift": ((now[0] - before[0]).abs() - slack * sdf.cell).relu().mean()}
     if "planes" in drawn:
         errors["drift"] = errors["drift"] + 0.1 * (now[-1] - before[-1]).abs().mean()
