@@ -12,6 +12,7 @@ from scipy.spatial import KDTree
 
 from recipes import ndsdf
 from tests.helpers import ROOT, assert_identical, fork, metric_rows, weights
+from tests.scenes.fusion.test_unmeasured import CORNER, blind_around
 from tests.surface import papered_room as room
 from tests.surface.scenes_on_disk import write_meta_data
 from toolkit import InputError, scenes
@@ -100,7 +101,9 @@ def test_two_processes_resume_a_fused_start_exactly_without_its_capture(sensor_f
 
 def test_guesses_are_marked_can_be_left_out_and_the_report_follows():
     room.write("scene", sensor_factor=1)
-    train("steps=1 run.dir=a")
+    for index, depth in enumerate(blind_around(CORNER, 0.3)[0].depth):
+        np.save(f"scene/{index}.npy", depth)
+    train("steps=1 run.dir=a data.stereo.gaps=false")
     whole, page = trimesh.load("a/mesh.ply", process=False), Path("a/report.html").read_text()
     guessed = whole.metadata["_ply_raw"]["vertex"]["data"]["guessed"].astype(bool)
     ndsdf.mesh(load_config(ndsdf.Config, ["run.dir=a", "mesh.guesses=false"]))

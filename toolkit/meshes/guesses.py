@@ -59,6 +59,6 @@ def _enclosed(mesh: trimesh.Trimesh, kept: np.ndarray, largest: float, bulge: fl
     # A face with two corners on the rim has about one side there.
     rims = np.bincount(labels, (touched[others].sum(1) == 2) * np.sqrt(2 * areas))
     at_bounds = ((vertices == vertices.min(0)) | (vertices == vertices.max(0))).any(1)
-    areas = np.bincount(labels, np.where(at_bounds[others].any(1), np.inf, areas))  # what the box cuts off is open
+    areas = np.bincount(labels, np.where(at_bounds[others].any(1), largest, areas))  # what the box cuts is open
     found[~kept] = ((areas < largest) & (2 * np.pi * areas / bulge < rims**2))[labels]
     return found
