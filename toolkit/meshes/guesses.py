@@ -36,7 +36,10 @@ def supported_faces(
     largest = max(_MAX_HOLE[0] * cell, _MAX_HOLE[1] * distance) ** 2
     kept = np.ones(len(faces), bool)
     if not whole:
-        kept = _is_near(vertices, torch.cat([start.surface, start.thin, start.planar]), cell)[faces].all(1)
+        far = ~_is_near(vertices, torch.cat([start.surface, start.thin, start.planar]), cell)
+        at_start = start(torch.tensor(vertices[far], dtype=torch.float32, device=start.surface.device))[0]
+        far[far] = (at_start.abs() < _REACH * cell).cpu()  # what training has grown stays
+        kept = ~far[faces].any(1)
         kept |= _enclosed(mesh, kept, largest, np.inf)
     kept[kept] = are_seen(trimesh.Trimesh(vertices, faces[kept], process=False))
     unseen = np.flatnonzero(~kept)
