@@ -6,6 +6,7 @@ loss: {eikonal: 0.05, normal: 0.05}  # a fused start has its thin parts, so it c
 sampler: {min_weight: 0.001}
 eval_every: 1500
 data:
+  side: 1500
   stereo: {megapixels: 40, neighbours: 10}
   fusion: {max_cells: 1000000}
 mesh:

@@ -6,6 +6,7 @@ sampler: {min_weight: 0.001}
 eval_every: null
 preview_downscale: 4
 data:
+  side: 640
   stereo: {megapixels: 4, neighbours: 5, gaps: false}
   fusion: {max_cells: 150000}
 mesh:

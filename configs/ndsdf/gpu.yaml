@@ -6,6 +6,7 @@ optimizer: {cooldown_fraction: 0.1}
 loss: {eikonal: 0.05, normal: 0.05}  # a fused start has its thin parts, so it can bear stronger regularisers
 eval_every: 2500
 data:
+  side: 1500
   stereo: {megapixels: 64, neighbours: 10}
   fusion: {max_cells: 3000000}
 grid: {levels: 12, finest: 1024, log2_rows: 19}

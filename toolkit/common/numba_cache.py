@@ -41,7 +41,7 @@ class _Notice(event.Listener):
     def on_start(self, compilation: Any) -> None:
         if not self.said and compilation.data["dispatcher"].py_func.__module__.startswith("toolkit."):
             self.said = True
-            print("Compiling CPU kernels as they are needed: up to two minutes in all, and only once.", file=sys.stderr)
+            print("Compiling CPU kernels as they are needed: up to a minute in all, and only once.", file=sys.stderr)
 
     def on_end(self, compilation: Any) -> None:
         pass

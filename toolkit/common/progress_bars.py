@@ -4,7 +4,9 @@ import importlib.util
 import multiprocessing
 import os
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -15,7 +17,7 @@ T = TypeVar("T")
 def progress_bar(items: Iterable[Any] | None = None, title: str | None = None, **options: Any) -> tqdm:
     """`options` are tqdm's. Only the first process shows a bar."""
     first = os.environ.get("RANK", "0") == "0"
-    if first and _in_a_notebook():
+    if first and in_a_notebook():
         # A rank that notebook_launcher forked can print into the cell, but cannot own a widget.
         if importlib.util.find_spec("ipywidgets") and multiprocessing.parent_process() is None:
             from tqdm import notebook
@@ -33,6 +35,24 @@ def if_slow(items: Iterable[T], title: str, total: int | None = None) -> Iterabl
     return progress_bar(items, title, total=total, leave=False, delay=2)
 
 
-def _in_a_notebook() -> bool:
+@contextmanager
+def polled_bar(done: Callable[[], int], title: str, total: int) -> Iterator[None]:
+    """A bar for a library call that reports nothing. Another thread asks each second how much is `done`."""
+
+    def poll() -> None:
+        while not bar.disable and not ended.wait(1):
+            bar.update(min(done(), total) - bar.n)
+
+    ended = threading.Event()
+    with progress_bar(title=title, total=total, leave=False) as bar:
+        (poller := threading.Thread(target=poll, daemon=True)).start()
+        try:
+            yield
+        finally:
+            ended.set()
+            poller.join()
+
+
+def in_a_notebook() -> bool:
     """Libraries import ipykernel too, so look for a shell that has a kernel."""
     return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")

@@ -3,12 +3,14 @@
 These collectives run on gloo, so no GPU waits, and have no time limit of their own: one rank may export for hours.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 
@@ -66,14 +68,19 @@ def alone(task: Task) -> None:
 
 
 def led_by_main_process(accelerator: Accelerator, action: Callable[[OnAll], T]) -> T:
-    """`on_main_process`, for an `action` that is given a function which runs a picklable task on all processes."""
+    """`on_main_process`, for an `action` that is given a function which runs a picklable task on all processes.
+
+    Between such tasks, the action has the threads of all its machine's processes.
+    """
+    own = torch.get_num_threads()
 
     def join(task: Task | None) -> bool:
         if (task := on_main_process(accelerator, lambda: task)) is None:
             return False
         failures = []
         try:
-            task(*place_among_processes(accelerator))
+            with _threads(own):
+                task(*place_among_processes(accelerator))
         except OSError as error:
             failures.append(error)
         if (failures := gather_parts(accelerator, failures)) and accelerator.is_main_process:
@@ -82,7 +89,8 @@ def led_by_main_process(accelerator: Accelerator, action: Callable[[OnAll], T]) 
 
     def lead() -> T:
         try:
-            result = action(join)
+            with _threads(own * int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
+                result = action(join)
         except InputError:
             join(None)
             raise
@@ -92,6 +100,16 @@ def led_by_main_process(accelerator: Accelerator, action: Callable[[OnAll], T]) 
     while not accelerator.is_main_process and join(None):
         pass
     return on_main_process(accelerator, lead)
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def on_main_process(accelerator: Accelerator | None, action: Callable[[], T]) -> T:

@@ -1,6 +1,7 @@
 """Image files as arrays. Where a function is given the file's `content`, its path only names it in messages."""
 
 import io
+import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -85,8 +86,12 @@ def warn_of_bands(path: Path, content: bytes | None = None) -> None:
         warnings.warn(f"TIFF images in {path.parent} have a last band that is not alpha. It is dropped.", stacklevel=1)
 
 
-def decode_image(path: Path, upright: bool = True, content: bytes | None = None) -> Image.Image:
+def decode_image(path: Path, upright: bool = True, content: bytes | None = None, downscale: float = 1) -> Image.Image:
+    """A JPEG comes up to `downscale` times smaller, which takes a fraction of the time."""
     with opened_image(path, content) as image:
+        # Other factors would round the sides up, and so shift the pixels.
+        if factors := [each for each in (2, 4, 8) if each <= downscale and math.gcd(*image.size) % each == 0]:
+            image.draft(None, (image.width // factors[-1], image.height // factors[-1]))
         if image.format == "TIFF" and (pages := getattr(image, "n_frames", 1)) > 1:
             size = image.size
             image.seek(1)

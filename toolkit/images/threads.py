@@ -1,5 +1,6 @@
 """Decoding files, and other work that releases the GIL, on several cores."""
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,18 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 from toolkit.common.progress_bars import if_slow
 
 T = TypeVar("T")
 R = TypeVar("R")
+_thread_pools = functools.cache(ThreadpoolController)
 
 
 def read_ahead(read: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> Iterator[R]:
     """A threaded `map` with bounded prefetch. `Executor.map` would hold all results, and finish them on an error."""
-    threads = threads or min(8, torch.get_num_threads())
+    threads = threads or torch.get_num_threads()
     waiting = iter(items)
-    with ThreadPoolExecutor(threads) as pool:
+    # NumPy's BLAS would start threads of its own in each of these, and leave them spinning.
+    with _thread_pools().limit(limits=1, user_api="blas"), ThreadPoolExecutor(threads) as pool:
         pending = deque(pool.submit(read, item) for item in itertools.islice(waiting, threads))
         while pending:
             result = pending.popleft().result()

@@ -16,7 +16,7 @@ from toolkit.common.progress_bars import progress_bar
 from toolkit.common.sharing import on_main_process, place_among_processes, share_work
 from toolkit.meshes.coloring import Painter, color_vertices
 from toolkit.meshes.drawing import save_mesh_views
-from toolkit.meshes.extraction import extract_surface, in_largest_components, keep_faces
+from toolkit.meshes.extraction import corners_among, extract_surface, in_largest_components, keep_faces
 from toolkit.meshes.field import Field
 from toolkit.meshes.files import check_mesh_path, save_mesh
 from toolkit.meshes.guesses import is_guessed, supported_faces
@@ -88,7 +88,7 @@ def seen_surface(
     resolution = mesh_resolution(replace(scene, box=box, cell=start.cell if start else None), settings)
     mesh = extract_surface(field.distance, box, resolution, field.device, accelerator)
     if scene.sphere and len(mesh.faces):  # no ray has been outside it
-        mesh = keep_faces(mesh, (np.linalg.norm(mesh.vertices, axis=1) < 1)[mesh.faces].all(1))
+        mesh = keep_faces(mesh, corners_among(mesh.faces, np.linalg.norm(mesh.vertices, axis=1) >= 1) == 0)
     if settings.cull and len(mesh.faces):
         views = settings.min_views or (2 if start and "sensor_depth" not in scene.maps else 1)  # one prior is unchecked
         are_seen = partial(
@@ -98,7 +98,7 @@ def seen_surface(
         kept = supported_faces(mesh, start, scene.camera_centres, are_seen, whole) if start else are_seen(mesh)
         mesh = keep_faces(mesh, kept)
     if start and not settings.guesses and len(mesh.faces):
-        mesh = keep_faces(mesh, is_guessed(np.asarray(mesh.vertices), start)[mesh.faces].sum(1) == 0)
+        mesh = keep_faces(mesh, corners_among(mesh.faces, is_guessed(np.asarray(mesh.vertices), start)) == 0)
     if settings.components and len(mesh.faces):
         mesh = keep_faces(mesh, in_largest_components(mesh, settings.components))
     if not len(mesh.faces):

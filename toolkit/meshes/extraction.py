@@ -147,11 +147,18 @@ def _weld(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarr
     """Only vertices on block faces can repeat, so this sorts a twentieth of what trimesh's merging would."""
     x, y, z = (np.rint(vertices / _BLOCK) * _BLOCK == vertices).T
     on_seam = np.flatnonzero(x | y | z)
-    _, first, inverse = np.unique(vertices[on_seam], axis=0, return_index=True, return_inverse=True)
+    rows = vertices[on_seam].view(f"V{3 * vertices.itemsize}")  # as bytes, which sort faster than fields
+    _, first, inverse = np.unique(rows, return_index=True, return_inverse=True)
     twin = np.arange(len(vertices))
     twin[on_seam] = on_seam[first[inverse.ravel()]]
     kept = twin == np.arange(len(vertices))
     return vertices[kept], (np.cumsum(kept) - 1)[twin][faces]
+
+
+def corners_among(faces: np.ndarray, marked: np.ndarray) -> np.ndarray:
+    """(F,): how many of each face's vertices are `marked` (V,). A sum along so short an axis would be slow."""
+    a, b, c = marked.view(np.uint8).take(faces).T
+    return a + b + c
 
 
 def keep_faces(mesh: trimesh.Trimesh, kept: np.ndarray) -> trimesh.Trimesh:

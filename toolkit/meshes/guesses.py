@@ -8,7 +8,7 @@ import trimesh
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from toolkit.meshes.extraction import component_labels
+from toolkit.meshes.extraction import component_labels, corners_among
 from toolkit.meshes.field import FusedStart
 
 _REACH = 3.0  # in cells; the start's points lie about 4 apart
@@ -39,9 +39,9 @@ def supported_faces(
         far = ~_is_near(vertices, torch.cat([start.surface, start.thin, start.planar]), cell)
         at_start = start(torch.tensor(vertices[far], dtype=torch.float32, device=start.surface.device))[0]
         far[far] = (at_start.abs() < _REACH * cell).cpu()  # what training has grown stays
-        kept = ~far[faces].any(1)
+        kept = corners_among(faces, far) == 0
         kept |= _enclosed(mesh, kept, largest, np.inf)
-    kept[kept] = are_seen(trimesh.Trimesh(vertices, faces[kept], process=False))
+    kept[kept] = are_seen(trimesh.Trimesh(vertices, faces.compress(kept, 0), process=False))
     unseen = np.flatnonzero(~kept)
     kept[unseen] = _is_near(vertices[faces[unseen, 0]], start.hidden, cell)
     return kept | _enclosed(mesh, kept, largest, 0.5)
@@ -55,13 +55,13 @@ def _is_near(points: np.ndarray, known: Tensor, cell: float) -> np.ndarray:
 def _enclosed(mesh: trimesh.Trimesh, kept: np.ndarray, largest: float, bulge: float) -> np.ndarray:
     """(F,) bool: small patches of the other faces. Within its rim, a disc has a `bulge` of ½, and a hemisphere of 1."""
     vertices, faces = np.asarray(mesh.vertices), np.asarray(mesh.faces)
-    others, touched, found = faces[~kept], np.zeros(len(vertices), bool), np.zeros(len(faces), bool)
-    touched[faces[kept]] = True
+    others, touched, found = faces.compress(~kept, 0), np.zeros(len(vertices), bool), np.zeros(len(faces), bool)
+    touched[faces.compress(kept, 0)] = True
     labels = component_labels(trimesh.Trimesh(vertices, others, process=False))
-    areas = trimesh.triangles.area(vertices[others])
+    area = trimesh.triangles.area(vertices[faces[:: len(faces) // 2000 + 1]]).mean()  # marching cubes' are alike
     # A face with two corners on the rim has about one side there.
-    rims = np.bincount(labels, (touched[others].sum(1) == 2) * np.sqrt(2 * areas))
-    at_bounds = ((vertices == vertices.min(0)) | (vertices == vertices.max(0))).any(1)
-    areas = np.bincount(labels, np.where(at_bounds[others].any(1), largest, areas))  # what the box cuts is open
+    rims = np.bincount(labels, corners_among(others, touched) == 2) * np.sqrt(2 * area)
+    at_bounds = np.logical_or.reduce([(along == along.min()) | (along == along.max()) for along in vertices.T])
+    areas = np.bincount(labels, np.where(corners_among(others, at_bounds), largest, area))  # what the box cuts is open
     found[~kept] = ((areas < largest) & (2 * np.pi * areas / bulge < rims**2))[labels]
     return found

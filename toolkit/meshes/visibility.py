@@ -9,9 +9,10 @@ from accelerate import Accelerator
 from toolkit.common.numba_cache import cached_njit
 from toolkit.common.sharing import gather_parts, place_among_processes
 from toolkit.images.threads import in_threads
+from toolkit.meshes.extraction import corners_among
 from toolkit.meshes.painting import look_up
 from toolkit.meshes.raster import NEAR, interpolate, rasterize
-from toolkit.scenes.depth_maps import pixel_directions
+from toolkit.scenes.depth_maps import clay
 from toolkit.scenes.filters import extreme_nearby
 from toolkit.scenes.frames import Frame
 
@@ -39,8 +40,7 @@ def seen_faces(
 
     for found in in_threads(look, frames[rank::processes], "culling"):
         seen += found
-    a, b, c = (np.sum(gather_parts(accelerator, [seen]), axis=0) >= views)[faces].T
-    return a | b | c
+    return corners_among(faces, np.sum(gather_parts(accelerator, [seen]), axis=0) >= views) > 0
 
 
 @cached_njit(nogil=True, error_model="numpy")
@@ -66,11 +66,7 @@ def shaded_view(
     _, nearest = rasterize(projected, faces, *size, False)
     a, b, c = (vertices.take(corners, 0) for corners in np.moveaxis(faces.take(nearest, 0), 2, 0))  # (H, W, 3)
     normals = trimesh.unitize(np.cross(b - a, c - a).reshape(-1, 3) * 1e6).reshape(a.shape) @ camera_to_world[:3, :3]
-    rays = pixel_directions(intrinsics, size)
-    headlight = -np.einsum("hwi,hwi->hw", normals, rays) / np.sqrt(np.einsum("hwi,hwi->hw", rays, rays))
-    key_light = (normals @ [-0.45, -0.75, -0.48]).clip(min=0)
-    clay = (0.2 + 0.35 * headlight + 0.5 * key_light)[..., None] * [0.95, 0.93, 0.88]
-    return np.where((nearest < 0)[..., None], 1.0, clay), colors_at(mesh, projected, nearest)
+    return np.where((nearest < 0)[..., None], 1.0, clay(normals, intrinsics)), colors_at(mesh, projected, nearest)
 
 
 def colors_at(mesh: trimesh.Trimesh, projected: np.ndarray, nearest: np.ndarray) -> np.ndarray:

@@ -63,6 +63,14 @@ def normals_from_depth(
     return np.stack(list(normals), -1, dtype=np.float32), eroded(on_a_surface, int(np.ceil(sigma)))
 
 
+def clay(normals: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
+    """(H, W, 3) in [0, 1]: a surface with these normals (H, W, 3) in camera axes, lit from the camera and from above."""
+    rays = pixel_directions(intrinsics, normals.shape[:2])
+    headlight = -np.einsum("hwi,hwi->hw", normals, rays) / np.sqrt(np.einsum("hwi,hwi->hw", rays, rays))
+    key_light = (normals @ [-0.45, -0.75, -0.48]).clip(min=0)
+    return (0.2 + 0.35 * headlight + 0.5 * key_light)[..., None] * [0.95, 0.93, 0.88]
+
+
 class Anchors(NamedTuple):
     """Pixels whose depth is known."""
 

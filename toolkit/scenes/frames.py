@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from toolkit.common.errors import InputError
-from toolkit.images import read_rgb
-from toolkit.images.files import read_header
+from toolkit.images.files import as_rgb, decode_image, read_header
 from toolkit.scenes.capture import MapKind, Shot
 from toolkit.scenes.depth_maps import register
 from toolkit.scenes.lens import Lens, Size, pinhole_within, resized, undistortion_grid
@@ -42,7 +41,7 @@ class Frame:
     load: Callable[[], Maps]  # reads the files again at each call, so that a scene holds no pixels
     shot: Shot | None = None  # what it was made from, without the maps that are ignored
     downscale: float = 1.0  # the photo's own sides over `size`
-    load_photo: Callable[[], np.ndarray] | None = None  # the same view at the photo's own size, without its maps
+    load_photo: Callable[..., np.ndarray] | None = None  # `full_photo`: the same view, without its maps
     photo: "Photo | None" = None  # how the shot's is read
 
 
@@ -90,7 +89,8 @@ def make_frame(shot: Shot, photo: Photo, downscale: float, ignore: Collection[st
 
     def load() -> Maps:
         alpha = photo.has_alpha and "object_mask" not in ignore
-        stored = read_rgb(shot.photo, photo.upright, photo.has_alpha) if isinstance(shot.photo, Path) else shot.photo
+        if isinstance(stored := shot.photo, Path):
+            stored = as_rgb(decode_image(stored, photo.upright, downscale=downscale), stored, photo.has_alpha)
         pixels = fit(stored if alpha else stored[..., :3])
         maps: dict[MapKind, np.ndarray] = {}
         if alpha and pixels[..., 3].min() < 255:
@@ -123,9 +123,9 @@ def make_frame(shot: Shot, photo: Photo, downscale: float, ignore: Collection[st
     return Frame(shot.name, size, pinhole, shot.camera_to_world, load, used, downscale, load_photo, photo)
 
 
-def full_photo(shot: Shot, photo: Photo) -> np.ndarray:
-    """Undistorted, at its own size."""
-    return make_frame(replace(shot, maps={}, extra={}), photo, 1, ["object_mask"]).load().rgb
+def full_photo(shot: Shot, photo: Photo, downscale: int = 1) -> np.ndarray:
+    """Undistorted, at its own size or so many times smaller."""
+    return make_frame(replace(shot, maps={}, extra={}), photo, downscale, ["object_mask"]).load().rgb
 
 
 def stretched_maps(shot: Shot, photo: Photo, ignore: Collection[str]) -> list[str]:

@@ -15,6 +15,7 @@ from toolkit.common.fingerprints import fingerprint_files
 from toolkit.common.sharing import OnAll, alone
 from toolkit.common.text import read_json
 from toolkit.data.listing import files_below
+from toolkit.scenes.fusion.picture import draw_start
 from toolkit.scenes.fusion.whole_scene import fuse_scene
 from toolkit.scenes.loading import with_trained_poses
 from toolkit.scenes.preparing import is_prepared
@@ -24,11 +25,12 @@ from toolkit.scenes.scene import Scene
 from toolkit.scenes.settings import SceneSettings
 from toolkit.scenes.stereo.sharing import Workers
 from toolkit.scenes.stored import SCENE_FILE, read_record, save_scene
+from toolkit.training.report.records import START_PICTURE
 from toolkit.training.settings import flatten
 
 PREPARED = "prepared"
 _PLACES, _PARTIAL, _MATCHED = ("path", "images"), ".preparing-", ".stereo-for-"
-_METHOD = 4  # raise it when the same capture and settings come to give another scene
+_METHOD = 5  # raise it when the same capture and settings come to give another scene
 
 
 def make_prepared(
@@ -39,6 +41,10 @@ def make_prepared(
     scene = fuse_scene(scene.with_fingerprints(), data, Workers(matched, on_all))
     with _replacing(folder) as partial:
         save_scene(with_trained_poses(scene, checkpoint) if checkpoint else scene, partial, _settings(data))
+        if scene.start:
+            draw_start(scene, partial / START_PICTURE)
+    if scene.start:
+        print(f"A picture of the start is {folder / START_PICTURE}", flush=True)
     shutil.rmtree(matched, ignore_errors=True)
 
 
@@ -65,7 +71,7 @@ def check_replaceable(folder: Path) -> None:
         shutil.rmtree(stale, ignore_errors=True)
     if folder.exists():
         ours = {SCENE_FILE, *read_record(folder / SCENE_FILE).sizes} if (folder / SCENE_FILE).is_file() else set()
-        if foreign := sorted(set(files_below(folder)) - ours):
+        if foreign := sorted(set(files_below(folder)) - ours - ({START_PICTURE} if ours else set())):
             raise InputError(f"{folder / foreign[0]} is of no prepared scene, and would be lost. Move it.")
 
 

@@ -4,6 +4,7 @@ plainloop-scene.json  the cameras, the normalisation, what the log says, and the
 frames/N.safetensors  each frame's undistorted photo and maps, at the training size
 photos/N.*            the photo's own file, where that is larger
 arrays.safetensors    the fused start, and the sparse points
+start.png             a picture of that start, which nothing reads
 """
 
 import shutil

@@ -62,8 +62,11 @@ def usable_frames(capture: Capture, settings: SceneSettings) -> tuple[list[Frame
     if downscale is None:
         megapixels = sum(math.prod(photo.size) for photo in photos) / 1e6
         downscale = math.ceil(math.sqrt(megapixels / settings.max_megapixels))
+        reason = f"as {megapixels:.4g} megapixels exceed data.max_megapixels"
+        if settings.side and (by_side := min(max(photo.size) for photo in photos) // settings.side) > downscale:
+            downscale, reason = by_side, f"which leaves data.side={settings.side} pixels or more"
         if downscale > 1:
-            notes.append(f"Downscaled by {downscale}, as {megapixels:.4g} megapixels exceed data.max_megapixels")
+            notes.append(f"Downscaled by {downscale}, {reason}")
     if guessed := [shot.name for shot, photo in zip(shots, photos, strict=True) if photo.guessed]:
         warnings.append(
             f"{len(guessed)} photos ({some(guessed)}) have an EXIF rotation, and their size does not tell whether the "

@@ -29,6 +29,7 @@ from .fitting.losses import (
 from .fitting.optimizer import OptimizerSettings as OptimizerSettings, build_optimizer as build_optimizer
 from .fitting.start import describe_start as describe_start, make_sdf as make_sdf, training_views as training_views
 from .fitting.table_gradients import LazyAdamW as LazyAdamW, TableExchange as TableExchange
+from .kernels.ahead import compile_ahead as compile_ahead
 from .kernels.dispatch import plain_versions as plain_versions
 from .pictures.new_views import render_verb as render_verb
 from .pictures.previews import Previews as Previews

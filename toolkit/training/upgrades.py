@@ -16,6 +16,7 @@ ADDED: dict[str, Any] = {
     "data.max_depth": None,
     "data.priors.adjust_poses": False,
     "data.priors.correct": False,
+    "data.side": None,
     "data.stereo.enabled": False,
     "data.stereo.gaps": False,
     "density.beta_cells": [1.0, 0.4],

@@ -17,7 +17,6 @@ from toolkit.scenes.frames import Frame, resize_map
 
 MAX_PHOTOS = 300
 _FITTED_POINTS = 100_000
-_BLUR = 1.2  # of the small copies by which outliers are found, in their pixels
 _OUTLIER = 30.0  # of 255: a colour this far from the photos' mean counts half
 _NEGLIGIBLE = 1e-3  # of the best photo's share
 
@@ -102,9 +101,7 @@ class Painter:
     def _judged(
         self, points: np.ndarray, normals: np.ndarray, tolerance: float, photo: Photo
     ) -> tuple[np.ndarray, np.ndarray]:
-        indices, found = judge(
-            points, normals, photo.sight, tolerance, self.cell, photo.corrections, photo.blurred(_BLUR)
-        )
+        indices, found = judge(points, normals, photo.sight, tolerance, self.cell, photo.corrections, photo.blurred)
         found[:, 0] *= photo.sharpness * (_focal_length(photo.frame) / 1000) ** 2
         return indices, found
 
@@ -128,7 +125,8 @@ def _pixels(photo: Photo, spacing: float) -> np.ndarray:
     zoom = photo.distance / (spacing * frame.intrinsics[0, 0])
     size = max(round(zoom * frame.size[0]), 2), max(round(zoom * frame.size[1]), 2)
     if min(size[0], 0.99 * frame.size[0] * frame.downscale) > len(pixels):
-        pixels = frame.load_photo() if frame.load_photo else frame.load().rgb
+        downscale = max(int(frame.downscale / max(zoom, 1)), 1)
+        pixels = frame.load_photo(downscale) if zoom > 1 and frame.load_photo else frame.load().rgb
     return np.require(
         resize_map(pixels, size, False) if size[0] < 0.8 * len(pixels) else pixels, requirements=["C", "W"]
     )

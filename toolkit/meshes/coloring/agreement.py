@@ -19,6 +19,7 @@ from toolkit.scenes.filters import blurred
 
 _BLURS = (0.012, 0.008, 0.005, 0.003, 0.002)  # of each round, as shares of a photo's longer side
 _STEPS_PER_BLUR = 2
+_SIGHTINGS = 6000  # points in a photo: about 50 for each cell of its corrections
 _DARK = 8.0  # added to levels of 255 before a logarithm, below which noise would decide
 _GAIN_STIFFNESS, _WARP_STIFFNESS, _WARP_PRIOR = 0.5, 0.4, 0.02  # against the data of an average cell
 # Pulls towards no gain. Without them, small errors add up along a chain of photos, and tint a room's far end.
@@ -35,6 +36,11 @@ class _Sightings(NamedTuple):
 
 def make_agree(photos: Sequence[Photo], points: np.ndarray, normals: np.ndarray, tolerance: float, align: bool) -> None:
     """Set the photos' gains and sharpness, and with `align` their shifts, by the colours of these surface points."""
+    # Where many photos see each point, a part of the points is enough.
+    few = points[::20].copy(), normals[::20].copy()
+    usual = 20 * np.median([np.count_nonzero(observe(*few, photo.sight, tolerance)[:, 2]) for photo in photos[::4]])
+    stride = max(round(usual / (_SIGHTINGS if align else _SIGHTINGS / 2)), 1)
+    points, normals = points[::stride].copy(), normals[::stride].copy()
     found = in_threads(lambda photo: _sightings(photo, points, normals, tolerance), photos, "comparing photos")
     pairs = [(photo, seen) for photo, seen in zip(photos, found, strict=True) if len(seen.points) >= 20]
     if len(pairs) < 2:

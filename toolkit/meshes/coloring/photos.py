@@ -1,6 +1,7 @@
 """A frame as a source of colour: a small copy of its photo, what it sees of the mesh, and its corrections."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import ndimage
@@ -13,6 +14,7 @@ from toolkit.scenes.frames import Frame, resize_map
 from toolkit.scenes.lens import resized
 
 _LONGEST_SIDE = 400
+_BLUR = 1.2  # of the copy by which outliers are found, in pixels
 _CORRECTION_CELLS = 12  # along that side
 _DEPTH_STEP = 0.06  # between neighbouring pixels, as a share of the depth: a silhouette
 _MASK_RAMP, _BORDER_RAMP = 0.012, 0.08  # over which a photo fades in, as shares of its longer side
@@ -33,9 +35,10 @@ class Photo:
     def corrections(self) -> np.ndarray:
         return np.concatenate([self.shifts, np.exp(self.log_gains)], -1).astype(np.float32)
 
-    def blurred(self, pixels: float) -> np.ndarray:
+    @cached_property
+    def blurred(self) -> np.ndarray:
         """(H, W, 4): the colours and their usability."""
-        channels = (blurred(self.rgb[..., channel].astype(np.float32), pixels, truncate=2) for channel in range(3))
+        channels = (blurred(self.rgb[..., channel].astype(np.float32), _BLUR, truncate=2) for channel in range(3))
         return np.stack([*(np.rint(values).astype(np.uint8) for values in channels), self.usability[..., 0]], -1)
 
 

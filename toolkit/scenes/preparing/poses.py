@@ -1,5 +1,6 @@
 """Camera poses and sparse points from photos, by COLMAP."""
 
+import math
 import shutil
 from itertools import combinations
 from pathlib import Path
@@ -8,10 +9,11 @@ from typing import Any
 import torch
 
 from toolkit.common.errors import InputError, import_extra
+from toolkit.common.progress_bars import polled_bar, progress_bar
 from toolkit.images.files import matching_images, read_header
 from toolkit.scenes.preparing.failures import HOW_TO_SHOOT
 
-_MAX_FOR_ALL_PAIRS = 60
+_MAX_FOR_ALL_PAIRS, _DOUBLINGS = 60, 10
 _ENOUGH_OF_A_VIDEO = 0.95  # its other frames show the same
 _LARGE_SIDE = 1000
 _FEATURES = {"max_num_features": 4096}
@@ -34,15 +36,30 @@ def estimate_poses(project: Path, in_sequence: bool, seed: int = 0) -> None:
     images, database, partial = project / "images", project / "database.db", project / ".sparse.partial"
     count, threads = len(frames := matching_images(images, "*/*")), {"num_threads": torch.get_num_threads()}
     # Sequential matching also tries neighbours at doubling distances, which closes short loops.
-    match = colmap.match_sequential if in_sequence and count > _MAX_FOR_ALL_PAIRS else colmap.match_exhaustive
+    if in_sequence and count > _MAX_FOR_ALL_PAIRS:
+        match, pairs = colmap.match_sequential, sum(max(count - 2**power, 0) for power in range(_DOUBLINGS))
+        pairing = {"overlap": _DOUBLINGS}
+    else:
+        match, pairs, pairing = colmap.match_exhaustive, math.comb(count, 2), {}
 
     def largest_model(features: dict[str, Any], max_ratio: float) -> Any:
-        colmap.extract_features(database, images, [], "PER_FOLDER", extraction_options=threads | {"sift": features})
-        matching, ransac = threads | {"sift": {"max_ratio": max_ratio}}, _RANSAC | {"random_seed": seed}
-        match(database, matching_options=matching, verification_options={"ransac": ransac})
+        with colmap.Database.open(database) as stored:
+
+            def described() -> int:
+                return sum(stored.exists_descriptors(image.image_id) for image in stored.read_all_images())
+
+            with polled_bar(described, "finding features", count):
+                extraction = threads | {"sift": features}
+                colmap.extract_features(database, images, [], "PER_FOLDER", extraction_options=extraction)
+            with polled_bar(stored.num_matched_image_pairs, "matching pairs", pairs):
+                matching, ransac = threads | {"sift": {"max_ratio": max_ratio}}, _RANSAC | {"random_seed": seed}
+                match(database, matching, pairing, {"ransac": ransac})
         partial.mkdir(exist_ok=True)
         options = threads | _MAPPING | {"random_seed": seed, "min_model_size": min(count, 10)}
-        models = colmap.incremental_mapping(database, images, partial, options).values()
+        with progress_bar(title="placing cameras", total=count, leave=False) as bar:
+            # Each model starts anew from two pictures.
+            follow = {"initial_image_pair_callback": lambda: bar.update(2 - bar.n), "next_image_callback": bar.update}
+            models = colmap.incremental_mapping(database, images, partial, options, **follow).values()
         return max(models, key=colmap.Reconstruction.num_reg_images, default=colmap.Reconstruction())
 
     is_large = all(max(read_header(frame).stored_size) >= _LARGE_SIDE for frame in frames)

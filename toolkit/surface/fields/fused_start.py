@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from toolkit.common.numba_threads import match_torch_threads
 from toolkit.scenes.fusion.tsdf import BLOCK, Lattice
 from toolkit.scenes.fusion.volume import Volume
 from toolkit.surface.fields.hash_grid import HashGrid
@@ -92,7 +91,6 @@ class DistanceLattice(nn.Module):
         count = points.shape[0]
         distances, gradients = np.empty(count, np.float32), np.empty((count * gradient, 3), np.float32)
         lattice = as_array(self.values).view(np.uint16), as_array(self.firsts), self._frame, BLOCK
-        match_torch_threads()
         step_kernels("lattice").look_up(as_array(points.view(count, 3).T), *lattice, distances, gradients)
         return torch.from_numpy(distances), torch.from_numpy(gradients) if gradient else None
 

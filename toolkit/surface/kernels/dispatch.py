@@ -3,8 +3,6 @@
 A function that has a kernel says so in its body, in a branch on `kernel_fits`. Delete that branch to run the rest.
 """
 
-import functools
-import importlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +16,7 @@ from torch import Tensor, nn
 
 from toolkit.common.numba_threads import usable_in_this_process
 from toolkit.common.private_names import has_storage, linear_parameters, transforms_are_active
+from toolkit.surface.kernels.ahead import load_kernels
 
 _ORDINARY = Tensor, nn.Parameter  # unlike a fake tensor, say
 _enabled = True
@@ -117,10 +116,8 @@ def with_parameters(body: Callable[..., Any], layers: Sequence[nn.Module]) -> Ca
     return call
 
 
-@functools.cache
 def step_kernels(name: str) -> ModuleType:
-    """A module of `step/`. Numba is slow to import, so it is loaded with the first kernel that runs."""
-    return importlib.import_module(f"{__package__}.step.{name}")
+    return load_kernels(f"step.{name}")
 
 
 def as_array(tensor: Tensor) -> np.ndarray:

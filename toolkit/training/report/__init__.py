@@ -15,4 +15,4 @@ def write_report(path: Path, runs: Sequence[RunRecord]) -> None:
 
 
 def notebook_html(run: RunRecord) -> str:
-    return str(render("notebook.html", report=Report([run])))
+    return str(render("notebook.html", report=Report([run]), with_meshes=True))

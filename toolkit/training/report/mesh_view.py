@@ -125,7 +125,8 @@ def _load(path: Path) -> "Trimesh":
     import trimesh  # here, as most runs have no mesh
 
     try:
-        mesh = trimesh.load_mesh(path, process=False)
+        loaded: Any = trimesh.load(path, process=False)  # load_mesh would copy it, which takes longer than reading
+        mesh = loaded if isinstance(loaded, trimesh.Trimesh) else trimesh.load_mesh(path, process=False)
     except Exception as error:  # each of its readers raises kinds of its own
         raise InputError(f"{path} cannot be read as a mesh: {error}. Export it again.") from None
     if not len(mesh.faces) or not np.isfinite(mesh.vertices).all():

@@ -19,6 +19,7 @@ from toolkit.common.warning_log import START_OF_A_RUN, WARNING
 from toolkit.training.settings import flatten
 
 Curve = list[tuple[int, float]]
+START_PICTURE = "start.png"  # in a prepared scene
 
 
 def transform_file(asset: Path) -> Path:
@@ -90,6 +91,13 @@ class RunRecord:
         return timedelta(seconds=round(self.summary["seconds"]))
 
     @property
+    def time_left(self) -> timedelta | None:
+        """Of its steps, at their latest pace. Only a run that reports on itself knows how many it has."""
+        if not ("steps" in self.summary and (pace := self.curves.get("steps_per_second"))):
+            return None
+        return timedelta(seconds=round((self.summary["steps"] - self.summary["step"]) / max(pace[-1][1], 1e-9)))
+
+    @property
     def error(self) -> str:
         path = self.folder / "error.txt"
         return path.read_text(errors="replace") if self.summary["status"] == "failed" and path.is_file() else ""
@@ -107,7 +115,8 @@ class RunRecord:
     def other_pictures(self) -> list[Path]:
         found = (*self.folder.glob("previews/[!.]*.png"), *self.folder.glob("evaluation/final/[!.]*.png"))
         others = (path for path in found if not path.name.startswith(("step-", "floor-plan")))
-        return sorted(filter(self._is_current, others))
+        start = self.folder.glob(f"prepared/{START_PICTURE}") if self.summary["status"] != "finished" else ()
+        return [*sorted(filter(self._is_current, others)), *start]
 
     @property
     def mesh(self) -> Path | None:

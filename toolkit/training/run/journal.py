@@ -23,8 +23,8 @@ from toolkit.training.checkpoints.state_files import save_tensors
 from toolkit.training.checkpoints.trainable_export import split_frozen
 from toolkit.training.checkpoints.weights import save_weights
 from toolkit.training.config.recipe_files import first_command, next_command, recipe_file, recipe_name, resume_command
-from toolkit.training.report import write_report
-from toolkit.training.report.records import read_runs, read_warnings
+from toolkit.training.report.live import LiveReport
+from toolkit.training.report.records import read_warnings
 from toolkit.training.run.folder import describe_environment, keep_source
 from toolkit.training.run.tracking import Recorder, format_values, read_rows
 from toolkit.training.settings import RecipeConfig, flatten
@@ -77,6 +77,7 @@ class Journal(Recorder):
         self._cfg, self._progress, self._contents = cfg, progress, contents
         self._checkpoint: Path | None = None
         self._after_last_step: tuple[dict[str, str], dict[str, Any]] | None = None  # the export's digests and shapes
+        self._report = LiveReport(folder)
         self.suggestion: tuple[Sequence[str], str | None] = (), None
 
     def open(self, checkpoint: Path | None, start: Start) -> None:
@@ -104,6 +105,13 @@ class Journal(Recorder):
         outdated = start.manifest and scores_are_outdated(start.manifest, self._contents.facts, self._contents.scoring)
         if outdated and store.forget_scores(folder) and self._cfg.run.keep_best:
             self.say("The validation has changed, so the best checkpoint is chosen among those from here on.")
+
+    def follow(self) -> None:
+        """Bring the report up to date, if it is time. The run's end says why, if that fails."""
+        if self._report.is_due:
+            progress = self._progress
+            with suppress(Exception):
+                self._report.update({"step": progress.done, "steps": progress.total, "seconds": progress.seconds})
 
     def write_summary(self, status: str, **more: Any) -> None:
         progress = self._progress
@@ -215,7 +223,7 @@ class Journal(Recorder):
     def _write_report(self, quietly: bool = False) -> bool:
         """Everything else is on the disk by now, and a report can be made again, so its failure is not the run's."""
         try:
-            write_report(self._folder / "report.html", read_runs([self._folder]))
+            self._report.update({})
         except Exception as error:
             if not quietly:
                 self.say(f"warning: report.html was not written: {error!r}. `toolkit report` tries again.")

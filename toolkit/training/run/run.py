@@ -99,6 +99,7 @@ class Run:
         self._checkpointer.restart_clock()
         if self._journal:
             self._journal.start_bar(progress.done, progress.total)
+            self._journal.follow()
         while (step := progress.done) < progress.total:
             if step >= (cfg.stop_at_step or math.inf):
                 self._save_and_stop()
@@ -266,6 +267,7 @@ class Run:
         self._progress.latest |= (row := self._meter.take_row())
         if row and self._journal:
             self._journal.record(self._progress.done, row)
+            self._journal.follow()
 
     def _save(self, ended_early: bool = False) -> None:
         entries = {"score": self._meter.score, "ended early": ended_early, **self._loaders.manifest_entries()}

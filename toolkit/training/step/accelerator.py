@@ -13,6 +13,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.utils import set_seed
 
 from toolkit.common.errors import InputError
+from toolkit.common.idle_threads import yield_to_other_programs
 from toolkit.common.private_names import reset_accelerate_state
 from toolkit.common.randomness import derive_seed
 from toolkit.common.warning_log import warning_log
@@ -62,7 +63,8 @@ def make_accelerator(run: RunSettings) -> Accelerator:
 
     # Launchers set OMP_NUM_THREADS=1, which would leave all cores but one idle.
     torch.set_num_threads(run.threads or _cores_per_process(launched_processes))
-    _choose_kernels(deterministic, cpu)
+    yield_to_other_programs()
+    _choose_kernels(deterministic, cpu, run.compile)
     if cpu:
         _keep_freed_memory()
     set_seed(derive_seed(run.seed, "initial weights") % 2**32)
@@ -119,10 +121,12 @@ def _cores_per_process(launched_processes: int) -> int:
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", launched_processes)))
 
 
-def _choose_kernels(deterministic: bool, cpu: bool) -> None:
+def _choose_kernels(deterministic: bool, cpu: bool, compiles: bool) -> None:
     if deterministic and not cpu:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(deterministic)
+    torch.set_deterministic_debug_mode("error" if deterministic else "default")
+    if compiles:  # this tells the compiler too, which takes a second to import
+        torch.use_deterministic_algorithms(deterministic)
     # Deterministic mode would otherwise write every torch.empty once more than needed.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = not deterministic

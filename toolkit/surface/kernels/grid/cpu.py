@@ -8,10 +8,10 @@ import functools
 from typing import Any
 
 import numpy as np
-from numba import prange
 from torch import Tensor
 
 from toolkit.common.numba_cache import cached_njit, helper
+from toolkit.common.numba_parallel import in_parallel
 from toolkit.common.numba_threads import match_torch_threads
 from toolkit.surface.kernels.dispatch import as_array
 from toolkit.surface.kernels.grid import lanes
@@ -37,7 +37,7 @@ def _run(points: Tensor, table: Tensor, layout: GridLayout, active: int, channel
     coordinates, rows, planes = as_array(points.T), as_array(table), as_array(channels)
     grid = planes[0].size if len(planes) == 4 else 0, layout.scales, layout.sides, layout.offsets, layout.smoothstep
     tasks = _tasks(active, match_torch_threads(), backward)
-    _each_level(coordinates, rows.reshape(-1), planes.reshape(-1), *grid, *tasks, backward)
+    _each_level(len(tasks[0]), coordinates, rows.reshape(-1), planes.reshape(-1), *grid, *tasks, backward)
 
 
 @functools.cache
@@ -49,8 +49,15 @@ def _tasks(levels: int, threads: int, backward: bool) -> tuple[np.ndarray, int]:
     return np.concatenate([np.arange(first, levels * parts, threads) for first in range(threads)]), parts
 
 
-@cached_njit(parallel=True)
-def _each_level(
+@cached_njit(nogil=True)
+def _each_level(tasks: int, *arguments: Any) -> None:
+    in_parallel(_one_level, tasks, arguments)
+
+
+@_called
+def _one_level(
+    task: int,
+    _: int,
     coordinates: np.ndarray,
     table: np.ndarray,
     channels: np.ndarray,
@@ -66,14 +73,13 @@ def _each_level(
     """`plane` is the distance in `channels` from a feature to its derivative along x, or 0 if there is none."""
     total = coordinates.shape[1]
     share = -(-total // (parts * LANES)) * LANES
-    for task in prange(len(tasks)):
-        level, part = tasks[task] // parts, tasks[task] % parts
-        rows, own = table[2 * offsets[level] : 2 * offsets[level + 1]], channels[2 * level * total :]
-        start, stop = part * share, min((part + 1) * share, total)
-        if backward:
-            _scatter(coordinates, start, stop, scales[level], sides[level], smoothstep, rows, own, plane)
-        else:
-            _gather(coordinates, start, stop, scales[level], sides[level], smoothstep, rows, own, plane)
+    level, part = tasks[task] // parts, tasks[task] % parts
+    rows, own = table[2 * offsets[level] : 2 * offsets[level + 1]], channels[2 * level * total :]
+    start, stop = part * share, min((part + 1) * share, total)
+    if backward:
+        _scatter(coordinates, start, stop, scales[level], sides[level], smoothstep, rows, own, plane)
+    else:
+        _gather(coordinates, start, stop, scales[level], sides[level], smoothstep, rows, own, plane)
 
 
 @_inlined

@@ -5,7 +5,6 @@ SDF's gradient needs one scatter into the table, and no double backward through 
 """
 
 import functools
-import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from toolkit.surface.kernels.ahead import load_kernels
 from toolkit.surface.kernels.dispatch import kernel_can_go_back, needs_gradient, plain_gradients
 from toolkit.surface.kernels.grid import plain
 from toolkit.surface.kernels.grid.layout import FEATURES_PER_LEVEL, make_layout
@@ -38,9 +38,8 @@ def adding_in_place(tables: Iterable[Tensor]) -> Iterator[None]:
         _in_place.clear()
 
 
-@functools.cache
 def _kernels(device: torch.device) -> ModuleType:
-    return importlib.import_module(f"{__package__}.{'gpu' if device.type == 'cuda' else 'cpu'}")
+    return load_kernels("grid.gpu" if device.type == "cuda" else "grid.cpu")
 
 
 def _features(points: Tensor, table: Tensor, active: int, shape: list[int], jacobian: bool) -> Tensor:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import float32, prange, uint64
+from numba import float32, uint64
 from numpy import ndarray
 from torch import Tensor
 
 from toolkit.common.numba_cache import cached_njit, helper
+from toolkit.common.numba_parallel import in_parallel
 from toolkit.common.numba_threads import match_torch_threads
 from toolkit.surface.kernels.dispatch import as_array, kernel_can_go_back, plain_gradients
 from toolkit.surface.kernels.step.scalars import exp
@@ -68,63 +69,21 @@ class Composited(torch.autograd.Function):
         sums = np.zeros((count_parts(len(ctx.raw)), inputs + len(last.bias), len(hidden.bias)), np.float32)
         by_bias = np.zeros((len(sums), len(last.bias)), np.float32)
         match_torch_threads()
-        _backward(*ctx.given, ctx.raw, as_array(upstream).reshape(-1, len(last.bias)), *flat, sums, by_bias)
+        _backward(len(sums), *ctx.given, ctx.raw, as_array(upstream).reshape(-1, len(last.bias)), *flat, sums, by_bias)
         sums = sums.sum(0)
         found = hidden.gradients(sums[: inputs - 1].T, sums[inputs - 1]) + last.gradients(sums[inputs:], by_bias.sum(0))
         wanted = zip(by_inputs, ctx.needs_input_grad[2:], strict=False)
         return None, None, *(torch.from_numpy(gradient) if needed else None for gradient, needed in wanted), *found
 
 
-@cached_njit(parallel=True)
-def _forward(
-    parts: int,
-    weights: ndarray,
-    per_ray: ndarray,
-    points: ndarray,
-    normals: ndarray,
-    features: ndarray,
-    first: ndarray,
-    last: ndarray,
-    bias: ndarray,
-    min_weight: float,
-    leak: float,
-    unit: bool,
-    raw: ndarray,
-    out: ndarray,
-) -> None:
-    for part in prange(parts):
-        given = _Given(weights, per_ray, points, normals, features, first, last, bias, min_weight, leak, unit)
-        _forward_part(len(out) * np.int64(part) // parts, len(out) * np.int64(part + 1) // parts, given, raw, out)
+@cached_njit(nogil=True)
+def _forward(tasks: int, *arguments: Any) -> None:
+    in_parallel(_forward_part, tasks, arguments)
 
 
-@cached_njit(parallel=True)
-def _backward(
-    weights: ndarray,
-    per_ray: ndarray,
-    points: ndarray,
-    normals: ndarray,
-    features: ndarray,
-    first: ndarray,
-    last: ndarray,
-    bias: ndarray,
-    min_weight: float,
-    leak: float,
-    unit: bool,
-    raw: ndarray,
-    upstream: ndarray,
-    by_weight: ndarray,
-    by_ray: ndarray,
-    by_point: ndarray,
-    by_normal: ndarray,
-    by_feature: ndarray,
-    sums: ndarray,
-    by_bias: ndarray,
-) -> None:
-    for part in prange(len(sums)):
-        given = _Given(weights, per_ray, points, normals, features, first, last, bias, min_weight, leak, unit)
-        gradients = by_weight, by_ray, by_point, by_normal, by_feature
-        begin, end = len(weights) * np.int64(part) // len(sums), len(weights) * np.int64(part + 1) // len(sums)
-        _backward_part(begin, end, given, raw, upstream, gradients, sums[part], by_bias[part])
+@cached_njit(nogil=True)
+def _backward(tasks: int, *arguments: Any) -> None:
+    in_parallel(_backward_part, tasks, arguments)
 
 
 @helper()
@@ -170,8 +129,10 @@ def _inverse_length(raw: ndarray, n: int) -> float:
 
 
 @helper()
-def _forward_part(begin: int, end: int, given: _Given, raw: ndarray, out: ndarray) -> None:
+def _forward_part(part: int, parts: int, *arguments: Any) -> None:
     """`raw` gets the outputs of the samples that count: after a sigmoid, but before a scaling."""
+    given, (raw, out) = _Given(*arguments[:11]), arguments[11:]
+    begin, end = len(out) * part // parts, len(out) * (part + 1) // parts
     weights, units, bias = given.weights, given.first.shape[1], given.bias
     first, result = scratch(*given.first.shape), scratch(len(bias), TILE)
     x, h = scratch(TILE, 6 + given.features.shape[1]), scratch(TILE, units)
@@ -220,18 +181,11 @@ def _clear(rows: ndarray) -> None:
 
 
 @helper()
-def _backward_part(
-    begin: int,
-    end: int,
-    given: _Given,
-    raw: ndarray,
-    upstream: ndarray,
-    gradients: tuple,
-    sums: ndarray,
-    by_bias: ndarray,
-) -> None:
-    """`sums` gains the gradients of A and B."""
-    by_weight, by_ray, by_point, by_normal, by_feature = gradients
+def _backward_part(part: int, parts: int, *arguments: Any) -> None:
+    """Its `sums` gain the gradients of A and B."""
+    given, sums, by_bias = _Given(*arguments[:11]), arguments[18][part], arguments[19][part]
+    raw, upstream, by_weight, by_ray, by_point, by_normal, by_feature = arguments[11:18]
+    begin, end = len(upstream) * part // parts, len(upstream) * (part + 1) // parts
     (rows, units), inputs, samples = given.first.shape, 6 + given.features.shape[1], given.weights.shape[1]
     first, transposed, terms = scratch(rows, units), scratch(units, inputs), scratch(*sums.shape)
     xs, by_xs, hs, by_hs = scratch(TILE, inputs), scratch(TILE, inputs), scratch(TILE, units), scratch(TILE, units)

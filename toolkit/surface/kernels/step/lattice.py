@@ -4,17 +4,20 @@ Most of its time would be spent waiting for memory. So a run of points goes thro
 then overlap, and the arithmetic vectorises.
 """
 
+from typing import Any
+
 import numpy as np
-from numba import float32, int32, prange, uint32
+from numba import float32, int32, uint32
 from numpy import ndarray
 
 from toolkit.common.numba_cache import cached_njit, helper
+from toolkit.common.numba_parallel import in_parallel
+from toolkit.common.numba_threads import match_torch_threads
 from toolkit.surface.kernels.step.scalars import from_half, inlined
 
 _RUN = 256
 
 
-@cached_njit(parallel=True)
 def look_up(
     points: ndarray, values: ndarray, firsts: ndarray, frame: ndarray, side: int, distances: ndarray, gradients: ndarray
 ) -> None:
@@ -22,9 +25,13 @@ def look_up(
 
     `points` are (3, N), and `gradients` (N, 3) may be empty.
     """
-    for run in prange(-(-len(distances) // _RUN)):
-        own = slice(run * _RUN, (run + 1) * _RUN)
-        _look_up_run(points[:, own], values, firsts, frame, side, distances[own], gradients[own])
+    match_torch_threads()
+    _look_up(-(-len(distances) // _RUN), values, firsts, frame, side, points, distances, gradients)
+
+
+@cached_njit(nogil=True)
+def _look_up(tasks: int, *arguments: Any) -> None:
+    in_parallel(_look_up_run, tasks, arguments)
 
 
 @inlined
@@ -34,8 +41,10 @@ def _lerp(low: float, high: float, share: float) -> float:
 
 @helper()
 def _look_up_run(
-    points: ndarray, values: ndarray, firsts: ndarray, frame: ndarray, side: int, distances: ndarray, gradients: ndarray
+    run: int, _: int, values: ndarray, firsts: ndarray, frame: ndarray, side: int, *of_all_runs: ndarray
 ) -> None:
+    own = slice(run * _RUN, (run + 1) * _RUN)
+    points, distances, gradients = of_all_runs[0][:, own], of_all_runs[1][own], of_all_runs[2][own]
     count, cell = len(distances), frame[2, 0]
     shares, zoom = np.empty((3, count), np.float32), np.empty(count, np.float32)
     index, starts, corners = np.zeros(count, np.int32), np.empty(count, np.int32), np.empty((8, count), np.uint16)

@@ -1,11 +1,14 @@
 """The kernels of `samplers/cached.py`. They take (B, R, ...) tensors, and give ascending distances (B, R, count)."""
 
+from typing import Any
+
 import numpy as np
 import torch
-from numba import float32, prange, uint32
+from numba import float32, uint32
 from torch import Tensor
 
 from toolkit.common.numba_cache import cached_njit, helper
+from toolkit.common.numba_parallel import in_parallel
 from toolkit.common.numba_threads import match_torch_threads
 from toolkit.surface.kernels.dispatch import as_array
 from toolkit.surface.kernels.step.scalars import exp, inlined, kernel, opacity, relu
@@ -19,9 +22,8 @@ def place_queries(
     """A line is a ray's origin, direction, near, far and two jitters."""
     out = np.empty((*lines.shape[:-1], count), np.float32)
     match_torch_threads()
-    _place_queries(
-        cache.numpy(), _per_ray(lines), np.float32(float(blur)), lookups, np.float32(hidden), out.reshape(-1, count)
-    )
+    given = cache.numpy(), _per_ray(lines), np.float32(float(blur)), lookups, np.float32(hidden)
+    _place_queries(-(-out.size // (count * _RAYS_PER_TASK)), *given, out.reshape(-1, count))
     return torch.from_numpy(out)
 
 
@@ -30,9 +32,8 @@ def place_samples(
 ) -> Tensor:
     out = np.empty((*edges.shape[:-1], count), np.float32)
     match_torch_threads()
-    _place_samples(
-        *map(_per_ray, (edges, sdf, jitter)), out.reshape(-1, count), np.float32(float(beta)), np.float32(hidden)
-    )
+    given = *map(_per_ray, (edges, sdf, jitter)), out.reshape(-1, count), np.float32(float(beta)), np.float32(hidden)
+    _place_samples(-(-out.size // (count * _RAYS_PER_TASK)), *given)
     return torch.from_numpy(out)
 
 
@@ -83,23 +84,19 @@ def _cell(x: float, side: int) -> np.int32:
     return np.int32(min(position, float32(side - 1)) if position > 0 else float32(0))  # false for NaN
 
 
-@cached_njit(parallel=True)
-def _place_queries(
-    cache: np.ndarray, lines: np.ndarray, blur: float, lookups: int, hidden: float, out: np.ndarray
-) -> None:
-    for task in prange(-(-len(lines) // _RAYS_PER_TASK)):
-        own = slice(task * _RAYS_PER_TASK, (task + 1) * _RAYS_PER_TASK)
-        _queries_of(cache, lines[own], blur, lookups, hidden, out[own])
+@cached_njit(nogil=True)
+def _place_queries(tasks: int, *arguments: Any) -> None:
+    in_parallel(_queries_of, tasks, arguments)
 
 
 @helper()
 def _queries_of(
-    cache: np.ndarray, lines: np.ndarray, blur: float, lookups: int, hidden: float, out: np.ndarray
+    task: int, _: int, cache: np.ndarray, lines: np.ndarray, blur: float, lookups: int, hidden: float, out: np.ndarray
 ) -> None:
     side, values, sharpness = len(cache), cache.reshape(cache.size), float32(1) / blur
     edges, cells = np.empty(lookups + 1, np.float32), np.empty(lookups, np.uint32)
     close, spread = np.empty(lookups, np.float32), np.empty(lookups, np.float32)
-    for ray in range(len(lines)):
+    for ray in range(task * _RAYS_PER_TASK, min((task + 1) * _RAYS_PER_TASK, len(lines))):
         x, y, z, dx, dy, dz, near, far, look_up_jitter, draw_jitter = lines[ray]
         stride, lowest = (far - near) / float32(lookups), float32(0)
         for n in range(lookups):
@@ -124,23 +121,26 @@ def _mean_density(first: float, second: float, first_tail: float, second_tail: f
     return relu(exact) if abs(second - first) * sharpness > float32(0.01) else at_second
 
 
-@cached_njit(parallel=True)
-def _place_samples(
-    edges: np.ndarray, sdf: np.ndarray, jitter: np.ndarray, out: np.ndarray, beta: float, hidden: float
-) -> None:
-    for task in prange(-(-len(edges) // _RAYS_PER_TASK)):
-        own = slice(task * _RAYS_PER_TASK, (task + 1) * _RAYS_PER_TASK)
-        _samples_of(edges[own], sdf[own], jitter[own], out[own], beta, hidden)
+@cached_njit(nogil=True)
+def _place_samples(tasks: int, *arguments: Any) -> None:
+    in_parallel(_samples_of, tasks, arguments)
 
 
 @helper()
 def _samples_of(
-    edges: np.ndarray, sdf: np.ndarray, jitter: np.ndarray, out: np.ndarray, beta: float, hidden: float
+    task: int,
+    _: int,
+    edges: np.ndarray,
+    sdf: np.ndarray,
+    jitter: np.ndarray,
+    out: np.ndarray,
+    beta: float,
+    hidden: float,
 ) -> None:
     intervals, sharpness, half = edges.shape[1] - 1, float32(1) / beta, float32(0.5)
     values, tails = np.empty(intervals + 1, np.float32), np.empty(intervals + 1, np.float32)
     solid, spread = np.empty(intervals, np.float32), np.empty(intervals, np.float32)
-    for ray in range(len(edges)):
+    for ray in range(task * _RAYS_PER_TASK, min((task + 1) * _RAYS_PER_TASK, len(edges))):
         for n in range(intervals + 1):
             values[n] = sdf[ray, min(max(n - 1, 0), intervals - 2)]
         for n in range(intervals + 1):

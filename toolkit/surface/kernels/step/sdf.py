@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import float32, int64, prange, uint64
+from numba import float32, uint64
 from numpy import ndarray
 from torch import Tensor
 
 from toolkit.common.numba_cache import cached_njit, helper
+from toolkit.common.numba_parallel import in_parallel
 from toolkit.common.numba_threads import match_torch_threads
 from toolkit.surface.kernels.dispatch import as_array, kernel_can_go_back, plain_gradients
 from toolkit.surface.kernels.step.scalars import inlined, relu
@@ -79,7 +80,7 @@ class Network(torch.autograd.Function):
         by_grid, sums = np.empty_like(grid), np.zeros((count_parts(count), rows[2], first.shape[1]), np.float32)
         by_bias = np.zeros((len(sums), len(last)), np.float32)
         match_torch_threads()
-        _backward(coordinates, grid, first, last, by_channel, features, *given, by_grid, sums, by_bias)
+        _backward(len(sums), coordinates, grid, first, last, by_channel, features, *given, by_grid, sums, by_bias)
 
         sums, by_bias = sums.sum(0), by_bias.sum(0)
         by_first, by_slopes, by_last = sums[: rows[0]], sums[rows[0] : rows[1]], sums[rows[1] :]
@@ -90,44 +91,14 @@ class Network(torch.autograd.Function):
         return None, None, torch.from_numpy(by_grid), *found
 
 
-@cached_njit(parallel=True)
-def _forward(
-    parts: int,
-    coordinates: ndarray,
-    grid: ndarray,
-    first: ndarray,
-    last: ndarray,
-    by_channel: ndarray,
-    features: ndarray,
-    slopes: ndarray,
-    bias: ndarray,
-    sdf: ndarray,
-    gradient: ndarray,
-) -> None:
-    for part in prange(parts):
-        start, stop = _share_of(grid.shape[2], int64(part), parts)
-        _forward_part(start, stop, coordinates, grid, first, last, by_channel, features, slopes, bias, sdf, gradient)
+@cached_njit(nogil=True)
+def _forward(tasks: int, *arguments: Any) -> None:
+    in_parallel(_forward_part, tasks, arguments)
 
 
-@cached_njit(parallel=True)
-def _backward(
-    coordinates: ndarray,
-    grid: ndarray,
-    first: ndarray,
-    last: ndarray,
-    by_channel: ndarray,
-    features: ndarray,
-    by_sdf: ndarray,
-    by_gradient: ndarray,
-    by_features: ndarray,
-    by_grid: ndarray,
-    sums: ndarray,
-    by_bias: ndarray,
-) -> None:
-    for part in prange(len(sums)):
-        start, stop = _share_of(grid.shape[2], int64(part), len(sums))
-        given = coordinates, grid, first, last, by_channel, features, by_sdf, by_gradient, by_features
-        _backward_part(start, stop, *given, by_grid, sums[part], by_bias[part])
+@cached_njit(nogil=True)
+def _backward(tasks: int, *arguments: Any) -> None:
+    in_parallel(_backward_part, tasks, arguments)
 
 
 @inlined
@@ -159,8 +130,8 @@ def _to_steps(h: ndarray) -> None:
 
 @helper()
 def _forward_part(
-    start: int,
-    stop: int,
+    part: int,
+    parts: int,
     coordinates: ndarray,
     grid: ndarray,
     first: ndarray,
@@ -174,6 +145,7 @@ def _forward_part(
 ) -> None:
     x, h = scratch(len(first), TILE), scratch(first.shape[1], TILE)
     out, by_x = scratch(len(last), TILE), scratch(len(slopes), TILE)
+    start, stop = _share_of(grid.shape[2], part, parts)
     for index in range(start, stop, TILE):
         n, count = uint64(index), uint64(min(TILE, stop - index))
         _fill_inputs(coordinates, grid, n, count, x)
@@ -201,8 +173,8 @@ def _forward_part(
 
 @helper()
 def _backward_part(
-    start: int,
-    stop: int,
+    part: int,
+    parts: int,
     coordinates: ndarray,
     grid: ndarray,
     first: ndarray,
@@ -213,10 +185,11 @@ def _backward_part(
     by_gradient: ndarray,
     by_features: ndarray,
     by_grid: ndarray,
-    sums: ndarray,
-    by_bias: ndarray,
+    all_sums: ndarray,
+    by_biases: ndarray,
 ) -> None:
-    """`sums` gains the gradients of A, V and B. h is computed again, which costs less than reading it from memory."""
+    """Its sums gain the gradients of A, V and B. h is computed again, which costs less than reading it from memory."""
+    (start, stop), sums, by_bias = _share_of(grid.shape[2], part, parts), all_sums[part], by_biases[part]
     (inputs, units), channels = first.shape, grid.shape[1]
     x, along, by_x = scratch(inputs, TILE), scratch(inputs - 1, TILE), scratch(channels, TILE)
     h, by_h, by_out, terms = scratch(TILE, units), scratch(TILE, units), scratch(TILE, len(last)), scratch(*sums.shape)
