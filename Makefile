@@ -1,16 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OUT ?= runs/gpu
+DEMO ?= runs/demo
 # Another environment, as in `make gpu BIN=/path/to/bin`, is used as it is.
 INSTALLED := $(if $(filter .venv/bin,$(BIN)),.venv/installed)
+RUNNABLE := $(INSTALLED:installed=runnable)
 
 # Modules are compiled on first use. Compiling all that is installed would take minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test analyse pytest gpu install
 
-demo: $(INSTALLED)
-	$(BIN)/accelerate launch --config_file accelerate_config.yaml recipes/ndsdf.py
+demo: $(RUNNABLE)
+	$(BIN)/python recipes/ndsdf.py draft.yaml run.dir="$(DEMO)"
+	$(BIN)/python recipes/ndsdf.py export run.dir="$(DEMO)"
 
 test: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -30,8 +33,16 @@ gpu: $(INSTALLED)
 
 install: $(INSTALLED)
 
-.venv/installed: setup.cfg pyproject.toml
+.venv/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Plainloop needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --no-compile --editable '.[test]'
+
+# What the demo needs. PyPI's PyTorch brings 5 GB of CUDA libraries, so without a GPU its CPU build is tried first.
+.venv/runnable: setup.cfg pyproject.toml | .venv/pyvenv.cfg
+	-command -v nvidia-smi || $(BIN)/python -m pip install --no-compile --retries 0 --index-url https://download.pytorch.org/whl/cpu torch torchvision
+	$(BIN)/python -m pip install --no-compile --editable '.[export]'
 	touch $@
+
+.venv/installed: setup.cfg pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/python -m pip install --no-compile --editable '.[test]'
+	touch .venv/runnable $@

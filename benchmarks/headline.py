@@ -1,12 +1,16 @@
-"""ND-SDF's speed on a CPU beside the released commit and Open3D's fusion, which needs `pip install open3d`.
+"""How long a user of ND-SDF waits on a CPU, beside an earlier commit and the peers.
 
-python benchmarks/headline.py OUT --scene SCENE TRUTH THRESHOLD [--scene ...] [--only PART ...]
+python benchmarks/headline.py OUT --sensor KITCHEN --photos SCENE TRUTH THRESHOLD [--photos ...] [--only PART ...]
 
-help     the time of `ndsdf.py --help`, over that of importing torch and accelerate
-step     the time and the operators of a step at the released quick.yaml's sizes, on the first scene
-presets  each preset from launch to mesh, and its F-score against that time, drawn into OUT/headline.png
+draft   the sensor's scene with draft.yaml: a first run, a later one and its export, beside Open3D's fusion
+busy    a step of quick.yaml, alone and beside one busy process
+large   nine of the sensor's frames, with photos of 12 megapixels and as they are
+stereo  stereo, fusion and marching cubes on the first --photos, beside OpenCV's SGBM with Open3D
+quick   quick.yaml on each --photos, beside the commit --longer, whose quick.yaml takes three times the steps
+demo    make demo after its install, with no compiled kernel
 
-TRUTH and THRESHOLD are as for reconstruction.py. OUT is a new folder. All kernels are compiled before a clock starts.
+KITCHEN holds RGB-D frames and their reference points. TRUTH and THRESHOLD are as for reconstruction.py. OUT is a new
+folder. The peers need `pip install open3d opencv-python-headless`. Times are from launch to file, unless they say CPU.
 """
 
 import argparse
@@ -16,154 +20,203 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import cache
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from matplotlib.figure import Figure
+import numpy as np
 from paced_training import RESULT
+from PIL import Image
 from reconstruction import score
 from timing import ROOT
 
-RELEASED = "78721c9"
-PARTS = ["help", "step", "presets"]
-ROUNDS = 9
-Points = dict[str, tuple[float, float]]  # seconds and F-score, by name
+PARTS = ["draft", "busy", "large", "stereo", "quick", "demo"]
+ROUNDS = 3  # the versions take turns, as a shared machine's speed drifts
 
 
-class Scene(NamedTuple):
+class Photos(NamedTuple):
     path: Path
     truth: Path
     threshold: float
 
 
-def start(checkout: Path, *words: object, cache: Path | None = None) -> subprocess.Popen[str]:
-    """Python in a checkout, with its own toolkit."""
-    paths = os.pathsep.join([str(checkout), *filter(None, [os.environ.get("PYTHONPATH")])])
-    variables = {"PYTHONPATH": paths, "ACCELERATE_USE_CPU": "true"} | ({"XDG_CACHE_HOME": str(cache)} if cache else {})
-    command, pipe = [sys.executable, *map(str, words)], subprocess.PIPE
-    return subprocess.Popen(command, 1, stdin=pipe, stdout=pipe, cwd=checkout, env=os.environ | variables, text=True)
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    gigabytes: float
+    output: str
 
 
-def seconds_of(checkout: Path, *words: object, cache: Path | None = None) -> float:
-    started, process = time.monotonic(), start(checkout, *words, cache=cache)
-    output = process.communicate()[0]
-    if process.returncode:
-        sys.exit(f"{output}\nThis failed in {checkout}: python {' '.join(map(str, words))}")
-    return time.monotonic() - started
+class Checkout(NamedTuple):
+    name: str
+    root: Path
+    out: Path  # for its runs and its caches
 
+    def start(self, *command: object, kernels: str = "kernels") -> subprocess.Popen[str]:
+        paths = os.pathsep.join([str(self.root), *filter(None, [os.environ.get("PYTHONPATH")])])
+        own = {"PYTHONPATH": paths, "NUMBA_CACHE_DIR": self.out / kernels, "XDG_CACHE_HOME": self.out / "cache"}
+        unset = "OMP_WAIT_POLICY", "PYTHONDONTWRITEBYTECODE"  # as on a user's machine
+        variables = {name: str(value) for name, value in (os.environ | own).items() if name not in unset}
+        variables["ACCELERATE_USE_CPU"], pipe = "true", subprocess.PIPE
+        shutil.rmtree(self.out / "cache/plainloop", ignore_errors=True)  # matplotlib's fonts stay
+        return subprocess.Popen([*map(str, command)], 1, None, pipe, pipe, cwd=self.root, env=variables, text=True)
 
-def compare_help(released: Path) -> None:
-    commands = {"imports": (ROOT, "-c", "import torch, accelerate")}
-    commands |= {name: (root, "recipes/ndsdf.py", "--help") for name, root in (("released", released), ("now", ROOT))}
-    rounds = [{name: seconds_of(*command) for name, command in commands.items()} for _ in range(5)]
-    print(f"\n--help, over the {median(each['imports'] for each in rounds):.1f} s of importing torch and accelerate")
-    for name in ("released", "now"):
-        print(f"{name:28}{median(each[name] - each['imports'] for each in rounds):6.2f} s")
-
-
-def compare_steps(released: Path, scene: Path, also: list[str], out: Path) -> None:
-    """With all levels and mechanisms on. From a sphere, a step has the same terms as the released one."""
-
-    def read(process: subprocess.Popen[str]) -> float:
+    def run(self, *command: object, kernels: str = "kernels") -> Cost:
+        started, process = time.monotonic(), self.start(*command, kernels=kernels)
         assert process.stdout
-        return next(float(line.split()[1]) for line in process.stdout if line.startswith(RESULT))
+        output, (_, status, usage) = process.stdout.read(), os.wait4(process.pid, 0)
+        if status:
+            sys.exit(f"{output}\nThis failed in {self.root}: {' '.join(map(str, command))}")
+        return Cost(time.monotonic() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9, output)
 
-    common = released / "configs/ndsdf/quick.yaml", f"data.path={scene}", "levels_end=0", "deflection.anneal_end=0"
-    sphere = "data.fusion.enabled=false", "data.priors.correct=false"
-    now = {"now, from a sphere": sphere, "now, from fusion": (), **{f"with {word}": (word,) for word in also}}
-    versions: dict[str, tuple[Path, list[str]]] = {"released": (released, [])}
-    versions |= {name: (ROOT, ["sampler.min_weight=0.001", *words]) for name, words in now.items()}
-    processes = {}
-    for index, (name, (root, words)) in enumerate(versions.items()):
-        processes[name] = start(root, ROOT / "benchmarks/paced_training.py", *common, *words, f"run.dir={out}/{index}")
-        read(processes[name])
-    times: dict[str, list[float]] = {name: [] for name in versions}
-    for _ in range(ROUNDS):
-        for name, process in processes.items():
-            print(file=process.stdin)
-            times[name].append(read(process))
-    print(f"\n{'A step':28}{'ms':>6}{'times as fast':>15}{'operators':>11}")
-    for name, process in processes.items():
-        assert process.stdin
-        process.stdin.close()
-        ratio = median(before / after for before, after in zip(times["released"], times[name], strict=True))
-        print(f"{name:28}{median(times[name]):6.1f}{ratio:15.2f}{read(process):11.0f}")
-        process.wait()
+    def recipe(self, run: str, *words: object) -> Cost:
+        return self.run(sys.executable, "recipes/ndsdf.py", *words, f"run.dir={self.out / run}")
+
+    @cache  # noqa: B019
+    def compile(self, scene: Path) -> Cost:
+        """The first call also gives the cost of a first run."""
+        self.recipe("imports", "--help")  # which writes the bytecode, as an install does
+        return self.recipe(f"first-{len(list(self.out.glob('first-*')))}", "draft.yaml", f"data.path={scene}")
 
 
-def compare_presets(released: Path, scene: Scene, presets: list[str], out: Path) -> Points:
-    def train(root: Path, preset: str, folder: Path, *words: str) -> float:
-        launch = "-m", "accelerate.commands.launch", "--num_processes=1", "recipes/ndsdf.py"
-        settings = f"configs/ndsdf/{preset}.yaml", f"data.path={scene.path}", f"run.dir={folder}", *words
-        shutil.rmtree(out / "cache/plainloop", ignore_errors=True)  # the corrected priors; matplotlib's fonts stay
-        return seconds_of(root, *launch, *settings, cache=out / "cache")
-
-    def note(name: str, seconds: float, mesh: Path) -> None:
-        points[name] = seconds, score(mesh, scene.truth, scene.threshold)["fscore"]
-        share = seconds / points["released quick"][0]
-        print(f"{name:28}{seconds:6.1f}{share:15.2f}{points[name][1]:11.3f}", flush=True)
-
-    for index, root in enumerate((released, ROOT)):
-        train(root, "quick", out / f"compiling-{index}", "steps=20", "mesh.resolution=32", "mesh.cull=true")
-    points: Points = {}
-    print(f"\n{scene.path.name:28}{'s':>6}{'of released':>15}{'F-score':>11}")
-    note("released quick", train(released, "quick", out / "released"), out / "released/mesh.ply")
-    for preset in presets:
-        note(preset, train(ROOT, preset, out / preset), out / preset / "mesh.ply")
-    voxel = f"--voxel={0.4 * scene.threshold}"
-    note("Open3D", seconds_of(ROOT, "benchmarks/fusion.py", scene.path, out / "fused.ply", voxel), out / "fused.ply")
-    return points
+def check_out(commit: str, out: Path) -> Checkout:
+    (root := out / commit / "source").mkdir(parents=True, exist_ok=True)
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, stdout=subprocess.PIPE, check=True)
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=root, check=True)
+    return Checkout(commit, root, root.parent)
 
 
-def draw(results: dict[Scene, Points], path: Path) -> None:
-    figure = Figure(figsize=(4.2 * len(results), 3.2), layout="constrained")
-    for axes, (scene, points) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
-        ours = [point for name, point in points.items() if name not in ("released quick", "Open3D")]
-        axes.plot(*zip(*ours, strict=True), marker="o")
-        for name, marker in (("released quick", "s"), ("Open3D", "^")):
-            axes.plot(*points[name], marker, color="grey")
-        for name, point in points.items():
-            axes.annotate(name, point, (0, 6), textcoords="offset points", ha="center", fontsize=9)
-        axes.set(xlabel="Seconds from launch to mesh", ylabel=f"F-score at {100 * scene.threshold:g} cm", xscale="log")
-        axes.set_title(scene.path.name)
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.margins(0.15)
-        axes.grid(alpha=0.3, which="both")
-    figure.savefig(path, dpi=130)
+def say(part: str, name: str, **figures: float) -> None:
+    print(f"{part:7}{name:18}", ", ".join(f"{key} {value:.4g}" for key, value in figures.items()), flush=True)
+
+
+def draft(versions: list[Checkout], scene: Path) -> None:
+    now, first = versions[-1], [version.compile(scene).seconds for version in versions]
+    fuse = sys.executable, "benchmarks/fusion.py", scene, now.out / "fused.ply", "--min-views=2"
+    for version in versions:
+        version.recipe("first-0", "export")  # which has kernels of its own
+    peer, runs, exports = [], [], []
+    for turn in range(ROUNDS):
+        peer.append(now.run(*fuse).seconds)
+        runs.append([each.recipe(f"draft-{turn}", "draft.yaml", f"data.path={scene}").seconds for each in versions])
+        exports.append([each.recipe(f"draft-{turn}", "export").seconds for each in versions])
+    say("draft", "Open3D", seconds=median(peer), fscore=score(now.out / "fused.ply", scene)["fscore"])
+    for version, cold, warm, export in zip(versions, first, np.median(runs, 0), np.median(exports, 0), strict=True):
+        fscore = score(version.out / "draft-0/mesh.ply", scene)["fscore"]
+        say("draft", version.name, seconds=warm, over_peer=warm / median(peer), fscore=fscore)
+        say("draft", version.name, first_run_adds=cold - warm, export=export)
+
+
+def busy(version: Checkout, scene: Path) -> None:
+    def milliseconds() -> float:
+        assert training.stdout
+        print(file=training.stdin)
+        return next(float(line.split()[1]) for line in training.stdout if line.startswith(RESULT))
+
+    version.compile(scene)
+    words = "quick.yaml", f"data.path={scene}", "levels_end=0", "steps=1000", f"run.dir={version.out / 'busy'}"
+    with version.start(sys.executable, ROOT / "benchmarks/paced_training.py", *words) as training:
+        milliseconds()
+        alone, beside = [], []
+        for _ in range(ROUNDS):
+            alone.append(milliseconds())
+            with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+                beside.append(milliseconds())
+                other.kill()
+            time.sleep(1)
+    say("busy", version.name, alone_ms=median(alone), beside_ms=median(beside), ratio=median(beside) / median(alone))
+
+
+def large(versions: list[Checkout], scene: Path, out: Path) -> None:
+    photos = sorted(scene.glob("*.color.jpg"))
+    for width in (Image.open(photos[0]).width, 4000):
+        (folder := out / f"nine-{width}").mkdir()
+        shutil.copyfile(scene / "camera-intrinsics.txt", folder / "camera-intrinsics.txt")
+        for photo in photos[:: len(photos) // 9][:9]:
+            zoom = width / (image := Image.open(photo)).width
+            image.resize((width, round(zoom * image.height)), Image.Resampling.BICUBIC).save(folder / photo.name)
+            for name in (photo.name.replace("color.jpg", kind) for kind in ("depth.png", "pose.txt")):
+                shutil.copyfile(scene / name, folder / name)
+        intrinsics, shift = np.loadtxt(scene / "color-intrinsics.txt"), (zoom - 1) / 2
+        np.savetxt(
+            folder / "color-intrinsics.txt", np.array([[zoom, 0, shift], [0, zoom, shift], [0, 0, 1]]) @ intrinsics
+        )
+        for version in versions:
+            version.compile(scene)
+            cost = version.recipe(folder.name, "draft.yaml", f"data.path={folder}")
+            fscore = score(version.out / folder.name / "mesh.ply", scene)["fscore"]
+            say(
+                "large",
+                f"{version.name}, {width}",
+                cpu_seconds=cost.cpu_seconds,
+                gigabytes=cost.gigabytes,
+                fscore=fscore,
+            )
+
+
+def stereo(now: Checkout, scene: Photos) -> None:
+    """The CPU seconds leave out the imports, for both."""
+    now.compile(scene.path)
+    mesh = now.out / "stereo.ply"
+    commands: dict[str, tuple[object, ...]] = {
+        f"{size} megapixels": ("benchmarks/stereo.py", "start", scene.path, mesh, f"data.stereo.megapixels={size}")
+        for size in (1, 2, 4)
+    }
+    commands |= {
+        f"SGBM at {side}": ("benchmarks/stereo_peer.py", scene.path, mesh, "--side", side) for side in (640, 768)
+    }
+    for name, command in commands.items():
+        seconds = json.loads(now.run(sys.executable, *command).output.splitlines()[-1])["cpu_seconds"]
+        say("stereo", name, cpu_seconds=seconds, fscore=score(mesh, scene.truth, scene.threshold)["fscore"])
+
+
+def quick(versions: list[Checkout], scenes: list[Photos]) -> None:
+    for index, scene in enumerate(scenes):
+        for version in versions:
+            version.compile(scenes[0].path)
+            seconds = version.recipe(f"quick-{index}", "quick.yaml", f"data.path={scene.path}").seconds
+            fscore = score(version.out / f"quick-{index}/mesh.ply", scene.truth, scene.threshold)["fscore"]
+            say("quick", f"{version.name}, {scene.path.name}", seconds=seconds, fscore=fscore)
+
+
+def demo(version: Checkout) -> None:
+    words = "make", "demo", f"BIN={Path(sys.executable).parent}", f"DEMO={version.out / 'demo'}"
+    say("demo", version.name, seconds=version.run(*words, kernels="demo-kernels").seconds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--scene", nargs=3, action="append", required=True, metavar=("SCENE", "TRUTH", "THRESHOLD"))
+    parser.add_argument("--sensor", type=Path, required=True, metavar="KITCHEN")
+    parser.add_argument("--photos", nargs=3, action="append", required=True, metavar=("SCENE", "TRUTH", "THRESHOLD"))
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, metavar="PART")
-    parser.add_argument("--presets", nargs="+", default=["draft", "quick", "cpu"], help="(%(default)s)")
-    parser.add_argument("--also", nargs="+", default=[], metavar="key=value", help="time a step with each of these too")
-    parser.add_argument("--released", default=RELEASED, help="the commit to compare with (%(default)s)")
+    parser.add_argument("--released", default="abc685d", help="the commit to compare with (%(default)s)")
+    parser.add_argument("--longer", default="36164cb", help="that for quick, which needs stereo (%(default)s)")
     arguments = parser.parse_args()
-    out = arguments.out.absolute()
-    scenes = [Scene(Path(path).absolute(), Path(truth), float(size)) for path, truth, size in arguments.scene]
+    out, sensor, parts = arguments.out.absolute(), arguments.sensor.absolute(), arguments.only
+    scenes = [Photos(Path(path).absolute(), Path(truth), float(size)) for path, truth, size in arguments.photos]
     if out.exists():
         parser.error(f"{out} exists")
-    for scene in scenes if "presets" in arguments.only else ():
-        if not (scene.truth / "reference_points.ply").is_file():
-            parser.error(f"{scene.truth} holds no reference_points.ply")
-    if "presets" in arguments.only:
-        seconds_of(ROOT, "-c", "import open3d")
+    for truth in (sensor, *(scene.truth for scene in scenes)):
+        if not (truth / "reference_points.ply").is_file():
+            parser.error(f"{truth} holds no reference_points.ply")
 
-    (released := out / "released").mkdir(parents=True)
-    archive = subprocess.run(["git", "archive", arguments.released], cwd=ROOT, stdout=subprocess.PIPE, check=True)
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=released, check=True)
-    if "help" in arguments.only:
-        compare_help(released)
-    if "step" in arguments.only:
-        compare_steps(released, scenes[0].path, arguments.also, out / "steps")
-    if "presets" in arguments.only:
-        folders = (out / f"scene-{index}" for index in range(len(scenes)))
-        results = {scene: compare_presets(released, scene, arguments.presets, next(folders)) for scene in scenes}
-        (out / "headline.json").write_text(json.dumps({str(scene.path): points for scene, points in results.items()}))
-        draw(results, out / "headline.png")
+    versions = [check_out(arguments.released, out), now := Checkout("now", ROOT, out / "now")]
+    if {"draft", "stereo"} & {*parts}:
+        now.run(sys.executable, "-c", "import open3d, cv2")
+    if "draft" in parts:
+        draft(versions, sensor)
+    for version in versions if "busy" in parts else ():
+        busy(version, sensor)
+    if "large" in parts:
+        large(versions, sensor, out)
+    if "stereo" in parts:
+        stereo(now, scenes[0])
+    if "quick" in parts:
+        quick([check_out(arguments.longer, out), now], scenes)
+    for version in versions if "demo" in parts else ():
+        demo(version)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,21 @@
 """ND-SDF from posed photos alone, beside OpenCV's SGBM with Open3D, and how its stereo and fusion scale.
 
 python benchmarks/stereo.py race SCENE TRUTH THRESHOLD OUT [--presets draft quick] [--peer "--side 768" ...]
+python benchmarks/stereo.py start SCENE MESH.ply [key=value ...]
 python benchmarks/stereo.py scaling SCENE
 
 TRUTH and THRESHOLD are as for reconstruction.py, and OUT is a new folder. Each --peer holds options of stereo_peer.py.
-Times are from launch to mesh. scaling needs photos of at least 1,100 pixels.
+race times from launch to mesh. start writes draft.yaml's fused surface, untrained, and prints the CPU seconds of that.
+scaling needs photos of at least 1,100 pixels.
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import time
 import tracemalloc
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +23,9 @@ import numpy as np
 from reconstruction import score
 from timing import ROOT, timed_training
 
+import toolkit
+from toolkit.meshes.export import seen_surface
+from toolkit.recipes import ndsdf
 from toolkit.scenes import SceneSettings, load_scene
 from toolkit.scenes.fusion.whole_scene import fuse_scene
 
@@ -36,6 +43,16 @@ def race(scene: Path, truth: Path, threshold: float, out: Path, presets: list[st
     for name, (seconds, mesh) in results.items():
         scores = ", ".join(f"{key} {value:.3f}" for key, value in score(mesh, truth, threshold).items())
         print(f"{name}: {seconds:.0f} s, {scores}")
+
+
+def start(scene: Path, mesh: Path, settings: list[str]) -> None:
+    """With all frames, as the peer has them."""
+    cfg = toolkit.load_config(ndsdf.Config, ["draft.yaml", f"data.path={scene}", "data.held_out=0", *settings])
+    toolkit.make_accelerator(cfg.run)
+    started, fused = time.process_time(), fuse_scene(load_scene(cfg.data), cfg.data)
+    surface = seen_surface(ndsdf.build_model(cfg, fused).field(), fused, cfg.mesh, None)[0]
+    surface.apply_transform(fused.to_world).export(mesh)
+    print(json.dumps({"cpu_seconds": round(time.process_time() - started, 1)}))
 
 
 def scaling(scene: Path) -> None:
@@ -67,9 +84,14 @@ def main() -> None:
         racing.add_argument(name, type=kind)
     racing.add_argument("--presets", nargs="*", default=["draft", "quick"])
     racing.add_argument("--peer", nargs="*", default=["--side 768"])
+    starting = parts.add_parser("start")
+    starting.add_argument("scene", type=Path)
+    starting.add_argument("mesh", type=Path)
+    starting.add_argument("settings", nargs="*")
     parts.add_parser("scaling").add_argument("scene", type=Path)
     arguments = vars(parser.parse_args())
-    (race if arguments.pop("part") == "race" else scaling)(**arguments)
+    commands: dict[str, Callable[..., None]] = {"race": race, "start": start, "scaling": scaling}
+    commands[arguments.pop("part")](**arguments)
 
 
 if __name__ == "__main__":

@@ -144,7 +144,7 @@ CHANGES = {
         optimizer.final_factor=0.5 optimizer.weight_decay=1 optimizer.max_grad_norm=0.01
         initial_levels=1 levels_end=1 sensor_band=0.2
         optimizer.pose_lr_factor=1 optimizer.exposure_lr_factor=1 optimizer.cooldown_fraction=0.5 data.held_out=0
-        data.frames=[1,2] data.every=2 data.downscale=2 data.max_megapixels=0.002
+        data.frames=[1,2] data.every=2 data.downscale=2 data.max_megapixels=0.002 data.side=16
         data.ignore=[prior_depth] data.mode=object data.bounds_scale=2 data.collider=sphere data.max_depth=2
         grid.levels=5 grid.levels=0 grid.coarsest=8 grid.finest=64 grid.log2_rows=9 grid.interpolation=smoothstep
         grid.kernels=plain sdf.width=32 sdf.depth=2 sdf.features=4 sdf.octaves=2 sdf.activation=softplus
@@ -198,7 +198,7 @@ DIRECTIONS = {
         grid.levels=5 grid.levels=0 grid.coarsest=8 grid.log2_rows=9 sdf.width=32 sdf.features=4 radiance.width=8
         radiance.code_size=0 deflection.enabled=false deflection.head.width=8""",
     "+pixels": "data.held_out=0",
-    "-pixels": "data.frames=[1,2] data.every=2 data.downscale=2 data.max_megapixels=0.002",
+    "-pixels": "data.frames=[1,2] data.every=2 data.downscale=2 data.max_megapixels=0.002 data.side=16",
     "+distinct_pixels": "deflection.sampling_gain=0",
     "+samples": "sampler.samples_per_ray=500",
     "-samples": """

@@ -14,10 +14,11 @@ from PIL import Image
 from recipes import ndsdf
 from tests import tiny
 from tests.helpers import ROOT, assert_identical, weights
-from tests.surface import ball
+from tests.surface import ball, papered_room
 from tests.surface.scenes_on_disk import write_rgbd
 from toolkit import InputError, load_config, scenes, surface
 from toolkit.scenes import loading, prepared
+from toolkit.scenes.depth_maps import clay, normals_from_depth
 from toolkit.scenes.fusion.whole_scene import fuse_scene
 
 SMALL = f"{tiny.WORDS['ndsdf']} steps=2 preview_downscale=8 data.fusion.cell_size=0.2"
@@ -177,3 +178,19 @@ def test_the_semantic_example_learns_labels_through_a_distorting_lens():
     on_the_ball = rays.maps["labels"] > 0
     assert (render.logits.argmax(-1) == rays.maps["labels"])[on_the_ball].float().mean() > 0.9
     assert rays.maps["labels"][on_the_ball].bincount()[1:].min() > 0.2 * on_the_ball.sum()
+
+
+def test_a_picture_of_the_start_precedes_the_first_step_and_shows_the_rooms_shape(monkeypatch):
+    def stop(*_):
+        raise SystemExit(Path("a/report.html").read_text())
+
+    monkeypatch.setattr(surface.CachedSampler, "refresh", stop)
+    words = f"data.path={papered_room.write('scene', 1)}", "data.fusion.cell_size=0.04", "data.held_out=0", "run.dir=a"
+    with pytest.raises(SystemExit, match=r"start\.png"):
+        ndsdf.train(load_config(ndsdf.Config, [*SMALL.split(), *words]))
+    depth = papered_room.trace(next(papered_room.poses()), False)[1]
+    expected = clay(normals_from_depth(depth, papered_room.INTRINSICS, 0.5)[0], papered_room.INTRINSICS)
+    drawn = np.array(Image.open("a/prepared/start.png"))[-3 * 72 :: 3, : 3 * 96 : 3] / 255
+    assert np.median(np.abs(drawn - expected)) < 0.02 < expected.std()
+    Path("a/prepared/start.png").unlink()
+    assert prepared.is_usable(Path("a/prepared"))

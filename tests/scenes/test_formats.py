@@ -250,6 +250,19 @@ def test_a_large_scene_is_downscaled_to_the_pixel_budget():
     assert np.median(color_errors(scene)) < 0.005
 
 
+@pytest.mark.parametrize(("zoom", "side", "size"), [(8, 64, (48, 64)), (6, 100, (96, 128)), (2, 100, (96, 128))])
+def test_large_photos_are_read_at_the_side_that_is_needed_and_stay_whole_for_textures(zoom, side, size):
+    folder = Path(ball.write_transforms("scene"))
+    for path in folder.rglob("*.png"):  # as JPEGs, which decode at a fraction of their size
+        Image.open(path).convert("RGB").resize((64 * zoom, 48 * zoom)).save(path, "JPEG", quality=98, subsampling=0)
+    scene = load_scene(SceneSettings(path=folder, side=side))
+    frame, whole = scene.frames[0], scene.frames[0].load_photo()
+    assert frame.size == size and whole.shape[:2] == (48 * zoom, 64 * zoom)
+    means = whole.reshape(size[0], -1, size[1], len(whole) // size[0], 3).mean((1, 3))
+    assert np.abs(frame.load().rgb - means).mean() < 0.6 and np.median(color_errors(scene)) < 0.01
+    assert load_scene(SceneSettings(path=folder, side=None)).frames[0].size == whole.shape[:2]
+
+
 def replace_text(path, old, new):
     path.write_text(path.read_text().replace(old, new, 1))
 

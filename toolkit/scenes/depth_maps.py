@@ -64,7 +64,7 @@ def normals_from_depth(
 
 
 def clay(normals: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
-    """(H, W, 3) in [0, 1]: a surface with these normals (H, W, 3) in camera axes, lit from the camera and from above."""
+    """(H, W, 3) in [0, 1]: a surface with these normals (H, W, 3) in camera axes, lit from ahead and above."""
     rays = pixel_directions(intrinsics, normals.shape[:2])
     headlight = -np.einsum("hwi,hwi->hw", normals, rays) / np.sqrt(np.einsum("hwi,hwi->hw", rays, rays))
     key_light = (normals @ [-0.45, -0.75, -0.48]).clip(min=0)

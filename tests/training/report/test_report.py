@@ -1,6 +1,8 @@
 import json
+import math
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,9 +17,8 @@ from tests.browser import browser, needs_chromium
 from tests.helpers import assert_identical, metric_rows, summary
 from toolkit import InputError
 from toolkit.commands.reporting import report_runs
-from toolkit.training.report import charts
+from toolkit.training.report import charts, live
 from toolkit.training.report.mesh_view import simplify
-from toolkit.training.run import journal
 
 ODD_NAME = "é \"a\" <img src=x onerror=document.title='ran'> &amp;"
 
@@ -41,8 +42,30 @@ def test_a_run_reports_however_it_ends(monkeypatch):
     assert f"<th>val_accuracy</th><td>{summary('a')['metrics']['val_accuracy']:.4g}" in page.partition("<details>")[0]
 
 
+def test_the_report_follows_a_run_and_a_browser_reloads_it_only_until_the_end(monkeypatch):
+    pages, evaluate = [], template.evaluate
+    monkeypatch.setattr(live, "_SECONDS", 0)
+    monkeypatch.setattr(live, "_SHARE", math.inf)
+    monkeypatch.setattr(
+        template, "evaluate", lambda *x: pages.append(Path("a/report.html").read_text()) or evaluate(*x)
+    )
+    train("a")
+    assert [re.search(r"<td>(\d+) of 40", page)[1] for page in pages] == ["5", "15", "25", "35"]
+    assert all('class="running"' in page and '"refresh"' in page and "and about 0:00" in page for page in pages)
+    assert "val_accuracy" in pages[1] and "val_accuracy" not in pages[0]
+    assert '"refresh"' not in Path("a/report.html").read_text()
+
+
+def test_a_notebook_shows_one_report_and_updates_it(monkeypatch):
+    monkeypatch.setattr(live, "in_a_notebook", lambda: True)
+    with mock.patch("IPython.display.display") as display:
+        train("a")
+    first, last = display.call_args.args[0]["text/html"], display.return_value.update.call_args.args[0]["text/html"]
+    assert display.call_count == 1 and "0 of 40" in first and 'class="finished"' in last
+
+
 def test_a_report_that_cannot_be_written_does_not_fail_the_run(monkeypatch):
-    monkeypatch.setattr(journal, "write_report", lambda *_: 1 / 0)
+    monkeypatch.setattr(live, "write_report", lambda *_: 1 / 0)
     train("a")
     assert summary("a")["status"] == "finished" and "report.html was not written" in Path("a/train.log").read_text()
 

@@ -42,7 +42,7 @@ def save_floor_plan(path: Path, mesh: trimesh.Trimesh, room: bool, scale_is_gues
         xlim=(left - margin, right + margin), ylim=(near + 3 * margin, far - margin), xlabel="x (m)", ylabel="z (m)"
     )
     axes.set_title(f"From above, cut at a height of {cut:.2g} m" if np.isfinite(cut) else "From above")
-    figure.savefig(path)
+    figure.savefig(path, pil_kwargs={"compress_level": 1})
 
 
 def _round_length(most: float) -> float:
