@@ -31,9 +31,9 @@ def checks(out: Path) -> Checks:
     def tests(*words: str) -> list[str]:
         return ["-m", "pytest", "-m", "gpu", "-v", "--tb=short", "--durations=5", *words]
 
-    def speed(part: str) -> list[str]:
+    def speed(part: str, *words: str) -> list[str]:
         shortened = ["--paper-minutes", "0.5", "--settings", "steps=2000", "mesh.resolution=192", "preview_downscale=4"]
-        return ["benchmarks/speed.py", str(out / part), "--only", part, *shortened]
+        return ["benchmarks/speed.py", str(out / part), "--only", part, *shortened, *words]
 
     marked = (path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text("utf-8"))
     files = [str(path.relative_to(ROOT)) for path in marked]
@@ -44,6 +44,7 @@ def checks(out: Path) -> Checks:
         "tests of ND-SDF": tests(*ndsdf, "-k", f"not {compiling}"),
         "speed of the kernels": speed("kernels"),
         "phases of a step": speed("phases"),
+        "from photos to an asset, by phase": speed("run", "data.ignore=[prior_depth,prior_normal]"),
         "race against the paper's configuration": speed("race"),
         **{file: tests(file) for file in files if file not in kernels + ndsdf},
         "tests of ND-SDF's host syncs, eager and compiled": tests(*ndsdf, "-k", compiling),

@@ -32,6 +32,9 @@ from reconstruction import score
 from timing import ROOT
 
 PARTS = ["draft", "busy", "large", "stereo", "quick", "demo"]
+# The draft without what Open3D does not do either, and in its voxels.
+BARE = "steps=1 data.priors.adjust_poses=false data.fusion.planes=false data.fusion.thin_parts=false "
+BARE += "data.fusion.cell_size=0.02 mesh.guesses=false"
 ROUNDS = 3  # the versions take turns, as a shared machine's speed drifts
 
 
@@ -102,6 +105,8 @@ def draft(versions: list[Checkout], scene: Path) -> None:
         runs.append([each.recipe(f"draft-{turn}", "draft.yaml", f"data.path={scene}").seconds for each in versions])
         exports.append([each.recipe(f"draft-{turn}", "export").seconds for each in versions])
     say("draft", "Open3D", seconds=median(peer), fscore=score(now.out / "fused.ply", scene)["fscore"])
+    bare = now.recipe("bare", "draft.yaml", f"data.path={scene}", *BARE.split()).seconds
+    say("draft", "bare", seconds=bare, over_peer=bare / median(peer), **score(now.out / "bare/mesh.ply", scene))
     for version, cold, warm, export in zip(versions, first, np.median(runs, 0), np.median(exports, 0), strict=True):
         fscore = score(version.out / "draft-0/mesh.ply", scene)["fscore"]
         say("draft", version.name, seconds=warm, over_peer=warm / median(peer), fscore=fscore)

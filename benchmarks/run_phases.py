@@ -1,4 +1,4 @@
-"""Where a whole run spends its time, from its first import to its report.
+"""Where a whole run spends its time, from its first import to its asset.
 
 A phase's floor is the part of it that a library must do in any case, timed alone. Those that search or solve have none.
 """
@@ -34,10 +34,12 @@ PHASES: dict[str, list[tuple[Any, str]]] = {
         (surface, "training_views"),
         (whole_scene.Thumbnails, "of"),
     ],
+    "posing": [(runs, "prepare_scene")],
+    "stereo": [(whole_scene, "measure_depth"), (whole_scene, "with_gaps_filled")],
     "aligning": [(whole_scene, "register_sensor"), (whole_scene, "correct_priors")],
     "fusing": [(whole_scene, "DepthMaps"), (whole_scene, "build_volume")],
     "thin parts": [(whole_scene, name) for name in ("fused_depths", "find_thin_parts", "with_thin_parts")],
-    "previews": [(surface.Previews, "report"), (export, "save_mesh_views")],
+    "previews": [(surface.Previews, "report"), (export, "save_mesh_views"), (prepared, "draw_start")],
     "meshing": [(export, "extract_surface")],
     "culling": [(export, "supported_faces")],
     "colouring": [(export, "_photo_colors")],
@@ -76,12 +78,15 @@ def show_run_phases(words: list[str], out: Path, device: torch.device, step_floo
                     stack.enter_context(patch.object(owner, function, timed(phase, getattr(owner, function))))
             seconds.clear()
             timed("all", ndsdf.train)(cfg)
+        timed("export", ndsdf.export)(toolkit.load_config(ndsdf.Config, [f"run.dir={out / name}"], trained=True))
 
-    decoding = _seconds_to_decode(scenes.load_scene(cfg.data))
-    floors = {"imports": _seconds_to_run(_UNAVOIDABLE_IMPORTS), "loading": decoding, "colouring": decoding}
+    decoding = _seconds_to_decode(scenes.load_scene(cfg.data)) if "posing" not in seconds else None
+    floors = {"imports": _seconds_to_run(_UNAVOIDABLE_IMPORTS)}
+    floors |= {"loading": decoding, "colouring": decoding} if decoding else {}
     floors |= {"meshing": seconds.pop("marching cubes")} | ({"steps": cfg.steps * step_floor} if step_floor else {})
-    total = seconds.pop("all")
+    total, exporting = seconds.pop("all"), seconds.pop("export")
     rows = {"imports": _seconds_to_run(_ALL_IMPORTS), **seconds, "rest": total - seconds.total()}
+    rows["export"] = exporting
     print(f"\n{'A run':12}{'s':>6}{'floor s':>9}")
     for phase, spent in rows.items():
         print(f"{phase:12}{spent:6.1f}" + (f"{floors[phase]:9.1f}" if phase in floors else ""))

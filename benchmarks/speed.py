@@ -4,7 +4,7 @@ python benchmarks/speed.py OUT [--scene SCENE --truth TRUTH] [--only PART ...]
 
 kernels  the hash grid's kernels beside plain PyTorch
 phases   a step's time by phase beside its floor, and with ten times the frames
-run      a whole run's time by phase, with draft.yaml on a CPU
+run      the time of a whole run and its export by phase, with draft.yaml on a CPU
 race     F-score against time for the fast preset and for the paper's configuration, drawn into OUT/race.png
 
 The scene is the built-in room unless one is given; TRUTH is as for reconstruction.py. OUT is a new folder.

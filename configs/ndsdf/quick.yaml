@@ -1,6 +1,5 @@
-# A room, an object or a façade within about 2 minutes on two CPU cores.
-steps: 500
-batch_size: 16
+# A room, an object or a façade in about a minute on two CPU cores.
+steps: 700
 optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}
 loss: {eikonal: 0.05, normal: 0.05}  # a fused start has its thin parts, so it can bear stronger regularisers
 sampler: {min_weight: 0.001}

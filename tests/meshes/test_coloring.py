@@ -122,7 +122,7 @@ def test_blurred_photos_count_less():
 
 
 def test_close_points_are_painted_from_the_full_size_photo():
-    def full_size():
+    def full_size(downscale):
         return np.full((288, 384, 3), 200, np.uint8)
 
     small = room.frames(lambda _, rgb: Maps(0 * rgb + 50))

@@ -265,7 +265,7 @@ def train_and_measure(*words):
     with (
         mock.patch.object(ndsdf, "save_mesh", return_value={}),
         mock.patch.object(surface.Previews, "report"),
-        mock.patch("toolkit.training.run.journal.write_report"),
+        mock.patch("toolkit.training.report.live.write_report"),
         mock.patch.object(field, "distance", autospec=True, side_effect=field.distance) as distance,
     ):
         base = "steps=6", "batch_size=8", "levels_end=0.5", "rays_per_image=32", "run.log_every=1", "run.threads=1"
