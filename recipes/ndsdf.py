@@ -120,7 +120,7 @@ class Config(toolkit.RecipeConfig):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        self.sampler.check_fit(self.density, self.run.compile)
+        self.sampler.check_fit(self.density, self.run.compile is True)
         if not set(self.preview_fields) <= set(Render._fields):
             raise ValueError(f"preview_fields takes the fields of Render: {', '.join(Render._fields)}")
         return self
@@ -380,7 +380,7 @@ def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) ->
 
     A notebook can try other `compute_losses` without a copy of this file. Each term needs its weight in `cfg.loss`.
     """
-    accelerator = toolkit.make_accelerator(cfg.run)
+    accelerator = toolkit.make_accelerator(cfg.run, cfg.sampler.kind != "occupancy")  # whose shapes vary
     surface.compile_ahead(accelerator.device)
     cfg, scene = scenes.scene_for_training(cfg, accelerator)  # posed, corrected and fused, once for this run
     meshes.mesh_resolution(scene, cfg.mesh)  # refuses a mesh that is too fine, in time
@@ -397,13 +397,13 @@ def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) ->
     table_exchange = surface.TableExchange(model, accelerator)
     prepared, optimizer = accelerator.prepare(model, build_optimizer(model))
     stages: list[Any] = [angle_map.choose_pixels, views.rays, sampler, compute_losses, patch_loss]
-    stages = [*map(torch.compile, stages)] if cfg.run.compile else stages  # `prepare` has compiled the model
+    stages = [*map(torch.compile, stages)] if (compiles := toolkit.compiles(accelerator)) else stages
     choose_pixels, rays_through, sample, losses_of, patches_of = stages
 
     state: dict[str, Any] = {"angle_map": angle_map, "sampler": sampler, "budget": budget}
     facts, scoring = scene.run_facts, {"downscale": cfg.preview_downscale}
     with Run(cfg, accelerator, model, state=state, facts=facts, maximize=previews.score, scoring=scoring) as run:
-        run.say(surface.describe_start(scene, views, model.sdf, model.buried_cameras, cfg.run.compile))
+        run.say(surface.describe_start(scene, views, model.sdf, model.buried_cameras, compiles))
         for step in run.steps():
             # Advance the schedules.
             model.set_step(step)
@@ -487,7 +487,7 @@ def build_model(cfg: Config, scene: Scene | None = None, step: int | None = None
 
 def load_model(cfg: Config) -> tuple[Model, Scene, Accelerator]:
     """The newest model of the run in run.dir, and its scene with the poses that the model fits."""
-    accelerator, scene = toolkit.make_accelerator(cfg.run), scenes.scene_of_run(cfg)
+    accelerator, scene = toolkit.make_accelerator(cfg.run, auto_compile=False), scenes.scene_of_run(cfg)
     model = build_model(cfg, scene).to(accelerator.device)
     model.set_step(toolkit.load_trained(model, cfg, scene.facts))
     return model, model.cameras.applied(scene), accelerator

@@ -23,6 +23,7 @@ from toolkit.training.settings import (
     Size,
 )
 from toolkit.training.step.accelerator import make_accelerator
+from toolkit.training.step.compilation import compiles
 from toolkit.training.step.ema import EMA
 from toolkit.training.step.loader import StepLoader
 from toolkit.training.step.loading.batches import Batch
@@ -53,6 +54,7 @@ __all__ = [
     "Weight",
     "average_norm_statistics",
     "check_out",
+    "compiles",
     "exponential_decay",
     "fingerprint_files",
     "guarded_step",

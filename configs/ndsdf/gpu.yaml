@@ -16,3 +16,4 @@ sampler:
 mesh:
   cell_size: auto
   resolution: 512  # without depth to fuse
+run: {compile: auto}

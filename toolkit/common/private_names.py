@@ -114,6 +114,11 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
+def run_eagerly_what_does_not_compile() -> None:
+    """From now on the compiler logs a warning for such a function, in place of raising."""
+    torch._dynamo.config.suppress_errors = True
+
+
 def mark_as_base_init(init: Callable[..., None]) -> None:
     """Keeps pydantic from calling a model's own `__init__` when it validates that model as a field of another."""
     init.__pydantic_base_init__ = True  # type: ignore[attr-defined]

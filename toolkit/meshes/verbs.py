@@ -94,13 +94,13 @@ def export_verb(
 
 def depth_verb(scene: Scene, run: RunSettings, out: Path) -> None:
     """Write a prepared scene's depth maps, their cameras and a dense point cloud into the folder `out`."""
-    if make_accelerator(run).is_main_process:
+    if make_accelerator(run, auto_compile=False).is_main_process:
         print(f"{export_depth(scene, out):,} points and their depth maps are in {out}")
 
 
 def evaluate_verb(settings: EvaluateSettings, data: SceneSettings, run: RunSettings, out: Path | None) -> None:
     """Score a mesh against a reference, and print the scores."""
-    if make_accelerator(run).is_main_process:
+    if make_accelerator(run, auto_compile=False).is_main_process:
         _print_results(evaluate_mesh(settings, data, run.dir, out))
 
 

@@ -17,7 +17,7 @@ _APPLIED_ONCE = {"path", "images", "every", "downscale", "ignore", "max_depth", 
 
 def inspect_verb(data: SceneSettings, run: RunSettings, out: Path | None) -> None:
     """Print what the capture holds and what looks wrong, and draw it into `out`."""
-    if make_accelerator(run).is_main_process:
+    if make_accelerator(run, auto_compile=False).is_main_process:
         print(inspect_scene(scene := load_scene(data), out or Path("scene.png")))
         if scene.cell:
             size = "about " * scene.cell_is_guess + scene.in_units(scene.cell)
@@ -26,7 +26,7 @@ def inspect_verb(data: SceneSettings, run: RunSettings, out: Path | None) -> Non
 
 def prepare_verb(settings: PrepareSettings, data: SceneSettings, run: RunSettings, out: Path | None) -> None:
     """Write the capture with its poses and priors into `out`, and there the prepared scene that its runs share."""
-    accelerator = make_accelerator(run)
+    accelerator = make_accelerator(run, auto_compile=False)
 
     def prepare(on_all: OnAll) -> None:
         prepare_scene(data, out, settings, accelerator.device, run.seed)

@@ -120,8 +120,8 @@ class RunSettings(Settings):
     """The seed of the initial weights, the order of samples and all noise."""
     precision: Adjustable[Literal["no", "bf16", "fp16"] | None] = None
     """Mixed precision: no, bf16 or fp16; by default the launcher's --mixed_precision."""
-    compile: Adjustable[bool] = False
-    """Compile the prepared models with torch.compile."""
+    compile: Adjustable[bool | Literal["auto"]] = False
+    """Compile the prepared models. auto does so on a GPU that passes a self-check, unless deterministic."""
     deterministic: Adjustable[bool | None] = None
     """Deterministic kernels in place of TF32 and cuDNN autotuning; by default on for CPU, off for GPU."""
     find_unused_parameters: Adjustable[bool | None] = None

@@ -6,8 +6,9 @@ from pathlib import Path
 import joblib
 import pytest
 import torch
+from accelerate import Accelerator
 
-from toolkit import InputError, RunSettings, make_accelerator
+from toolkit import InputError, RunSettings, compiles, make_accelerator
 
 
 def test_a_cpu_run_takes_all_cores_whatever_the_launcher_set():
@@ -80,6 +81,29 @@ def test_determinism_is_the_cpu_default():
     assert torch.backends.cudnn.benchmark and not torch.are_deterministic_algorithms_enabled()
     make_accelerator(RunSettings())
     assert torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
+
+
+@pytest.mark.parametrize(
+    ("settings", "auto_compile", "works", "expected"),
+    [
+        ({}, True, True, True),
+        ({}, True, False, False),
+        ({}, False, True, False),
+        ({"deterministic": True}, True, True, False),
+    ],
+)
+def test_auto_compiles_on_a_gpu_that_passes_the_self_check(settings, auto_compile, works, expected, monkeypatch):
+    monkeypatch.setattr("toolkit.training.step.accelerator.compiler_works", lambda device: works)
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    assert not compiles(make_accelerator(RunSettings(compile="auto", deterministic=False)))
+    monkeypatch.delenv("ACCELERATE_USE_CPU")
+    monkeypatch.setattr(
+        "toolkit.training.step.accelerator.Accelerator", lambda cpu, **rest: Accelerator(cpu=True, **rest)
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", iter([True, *[False] * 100]).__next__)
+        accelerator = make_accelerator(RunSettings(compile="auto", **settings), auto_compile)
+    assert compiles(accelerator) == hasattr(accelerator.prepare(torch.nn.Linear(1, 1)), "_orig_mod") == expected
 
 
 def test_compile_wraps_prepared_models():

@@ -10,7 +10,7 @@ from pathlib import Path
 import joblib
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
-from accelerate.utils import set_seed
+from accelerate.utils import DynamoBackend, set_seed
 
 from toolkit.common.errors import InputError
 from toolkit.common.idle_threads import yield_to_other_programs
@@ -18,10 +18,14 @@ from toolkit.common.private_names import reset_accelerate_state
 from toolkit.common.randomness import derive_seed
 from toolkit.common.warning_log import warning_log
 from toolkit.training.settings import RunSettings
+from toolkit.training.step.compilation import compiler_works
 
 
-def make_accelerator(run: RunSettings) -> Accelerator:
-    """Build the Accelerator, choose threads and kernels, and seed all processes alike. Call it first."""
+def make_accelerator(run: RunSettings, auto_compile: bool = True) -> Accelerator:
+    """Build the Accelerator, choose threads and kernels, and seed all processes alike. Call it first.
+
+    Without `auto_compile`, run.compile=auto compiles nothing, which spares a verb the self-check.
+    """
     warning_log.start()
     _refuse_untested_launches()
     cpu = _is_set("ACCELERATE_USE_CPU") or not torch.cuda.is_available()
@@ -48,7 +52,7 @@ def make_accelerator(run: RunSettings) -> Accelerator:
     accelerator = Accelerator(
         cpu=cpu,  # without it, each CPU rank believes that it is the only one
         mixed_precision=precision,
-        dynamo_backend="inductor" if run.compile else "no",  # None would leave it to the launcher's config
+        dynamo_backend="inductor" if run.compile is True else "no",  # None would leave it to the launcher's config
         kwargs_handlers=[
             InitProcessGroupKwargs(timeout=timedelta(minutes=run.timeout_minutes)),
             DistributedDataParallelKwargs(find_unused_parameters=find_unused),
@@ -64,7 +68,9 @@ def make_accelerator(run: RunSettings) -> Accelerator:
     # Launchers set OMP_NUM_THREADS=1, which would leave all cores but one idle.
     torch.set_num_threads(run.threads or _cores_per_process(launched_processes))
     yield_to_other_programs()
-    _choose_kernels(deterministic, cpu, run.compile)
+    _choose_kernels(deterministic, cpu, run.compile is True)
+    if run.compile == "auto" and auto_compile and not (cpu or deterministic) and compiler_works(accelerator.device):
+        accelerator.state.dynamo_plugin.backend = DynamoBackend.INDUCTOR
     if cpu:
         _keep_freed_memory()
     set_seed(derive_seed(run.seed, "initial weights") % 2**32)
