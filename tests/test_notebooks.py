@@ -41,8 +41,11 @@ def execute(name, steps):
 def test_the_room_notebook():
     _, pages, bars = execute("room", 100)
     assert 4 <= bars < 30, "each of two runs has a bar for its steps, one for its colours, and one for any slow phase"
-    assert [page.startswith("<iframe") for page in pages] == [False, True] and "<iframe" in pages[0]
-    assert "data:image/" in pages[0] and "<svg" in pages[0]
+    plain, loaded, changed, mesh = pages
+    followed = plain, changed  # each run's cell has one page, which ends as its last
+    assert all(">finished" in page and "<iframe" not in page for page in followed)
+    assert mesh.startswith("<iframe") and "<iframe" in loaded[1:]
+    assert all("data:image/" in page and "<svg" in page for page in (*followed, loaded))
     assert summary("runs/room/manhattan")["metrics"]["manhattan"] > 0
     plain, changed = (weights(f"runs/room/{name}") for name in ("plain", "manhattan"))
     assert not plain["sdf.grid.table"].equal(changed["sdf.grid.table"])
@@ -50,7 +53,7 @@ def test_the_room_notebook():
 
 def test_the_new_recipe_notebook_and_the_file_that_it_ends_with(monkeypatch):
     cells, pages, _ = execute("new_recipe", 600)
-    assert summary("runs/painter")["metrics"]["val_psnr"] > 18 and "data:image/" in pages[0]
+    assert summary("runs/painter")["metrics"]["val_psnr"] > 18 and "data:image/" in pages[-1]
     Path("painter.py").write_text("\n\n".join(cell.source for cell in cells[:3]))
     monkeypatch.setenv("PYTHONHASHSEED", "0")
     assert fork("toolkit/__main__.py", "check", "painter.py").endswith("8 ok\n")

@@ -18,6 +18,8 @@ from collections.abc import Callable
 import psutil
 import torch
 
+from toolkit.common.private_names import TORCH_LIBRARY
+
 _SECONDS = 0.2  # between looks at the machine
 _SPARE_CORES = 0.3  # what a desktop's idle programs may use
 
@@ -31,12 +33,12 @@ def yield_to_other_programs() -> None:
 
 @functools.cache
 def _start_watching(process: int) -> None:
-    if start_team := getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None):
+    if start_team := getattr(ctypes.CDLL(TORCH_LIBRARY), "GOMP_parallel", None):
         threading.Thread(target=_watch, args=(start_team,), name="load watcher", daemon=True).start()
 
 
 def _watch(start_team: Callable[..., object]) -> None:
-    cores, threads = os.sched_getaffinity(0), torch.get_num_threads()
+    cores, threads = set(psutil.Process().cpu_affinity() or ()), torch.get_num_threads()
 
     def wait_until(busy: bool) -> None:
         while (_load_of_others(cores) + threads > len(cores) + _SPARE_CORES) != busy:

@@ -23,6 +23,9 @@ foreach_add_, foreach_sub_, foreach_mul_ = torch._foreach_add_, torch._foreach_s
 foreach_sub, foreach_mul = torch._foreach_sub, torch._foreach_mul
 foreach_copy_, foreach_norm = torch._foreach_copy_, torch._foreach_norm
 
+TORCH_LIBRARY = torch._C.__file__
+"""The shared object through which PyTorch's own OpenMP runtime is found."""
+
 INNER_SCHEDULERS = "_schedulers"
 """The attribute in which `SequentialLR` and `ChainedScheduler` hold their parts."""
 
