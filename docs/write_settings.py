@@ -24,8 +24,8 @@ KINDS = {"string": "text", "boolean": "true or false"}
 def in_words(schema: dict[str, Any]) -> str:
     if "anyOf" in schema:
         return " or ".join(map(in_words, schema["anyOf"]))
-    if "enum" in schema:
-        return ", ".join(map(str, schema["enum"]))
+    if choices := schema.get("enum", [schema["const"]] if "const" in schema else None):
+        return ", ".join(map(str, choices))
     if "prefixItems" in schema:
         return f"list of {len(schema['prefixItems'])}"
     if "items" in schema:

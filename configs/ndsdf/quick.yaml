@@ -1,5 +1,6 @@
 # A room, an object or a façade in about a minute on two CPU cores.
-steps: 700
+steps: 650
+batch_size: 12
 optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}
 loss: {eikonal: 0.05, normal: 0.05}  # a fused start has its thin parts, so it can bear stronger regularisers
 sampler: {min_weight: 0.001}

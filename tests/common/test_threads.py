@@ -2,16 +2,19 @@ import os
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import numba
 import numpy as np
 import pytest
+import threadpoolctl
 
 from tests.helpers import environment, fork, wait_until
 from toolkit.common import idle_threads, progress_bars
 from toolkit.common.numba_cache import helper
 from toolkit.common.numba_parallel import in_parallel
 from toolkit.common.numba_threads import match_torch_threads
+from toolkit.images.threads import read_ahead
 
 several_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core")
 
@@ -44,16 +47,28 @@ def test_idle_threads_sleep_only_while_other_programs_are_busy():
     assert busy > max(free, free_again) + 40
 
 
-def test_another_programs_load_is_seen():
-    with subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"]) as other:
-        try:
-            assert idle_threads._load_of_others(os.sched_getaffinity(0)) > 0.2
-        finally:
-            other.kill()
+def test_the_load_of_others_leaves_out_this_process_and_other_cores(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    clock.monotonic, clock.process_time = lambda: clock.now, lambda: 0.5 * clock.now
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+
+    def cpu_times(percpu):
+        return [SimpleNamespace(user=load * clock.now, nice=0, system=0.1 * clock.now) for load in (0.9, 0.7, 0.2)]
+
+    monkeypatch.setattr(idle_threads, "time", clock)
+    monkeypatch.setattr(idle_threads, "psutil", SimpleNamespace(cpu_times=cpu_times))
+    assert idle_threads._load_of_others({0, 2}) == pytest.approx(1.0 + 0.3 - 0.5)
+
+
+def test_overlapping_read_aheads_give_blas_its_threads_back():
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        list(zip(read_ahead(abs, range(3)), read_ahead(abs, range(3)), strict=True))
+        assert {each["num_threads"] for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas"} == {2}
 
 
 def test_a_users_own_wait_policy_is_left_alone(monkeypatch):
     monkeypatch.setenv("OMP_WAIT_POLICY", "active")
+    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
     monkeypatch.setattr(idle_threads, "_start_watching", lambda _: pytest.fail("it is watched"))
     idle_threads.yield_to_other_programs()
 

@@ -263,6 +263,13 @@ def test_large_photos_are_read_at_the_side_that_is_needed_and_stay_whole_for_tex
     assert load_scene(SceneSettings(path=folder, side=None)).frames[0].size == whole.shape[:2]
 
 
+def test_one_small_photo_leaves_the_large_ones_shrunk():
+    folder = Path(ball.write_transforms("scene"))
+    for path in sorted(folder.rglob("*.png"))[1:]:
+        Image.open(path).resize((256, 192)).save(path)
+    assert {frame.size for frame in load_scene(SceneSettings(path=folder, side=64)).frames} == {(48, 64)}
+
+
 def replace_text(path, old, new):
     path.write_text(path.read_text().replace(old, new, 1))
 

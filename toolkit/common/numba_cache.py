@@ -33,15 +33,17 @@ def helper(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     return njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", **options)
 
 
-class _Notice(event.Listener):
-    """Says why the run seems to hang, when the first kernel is not found in the cache."""
+@functools.cache
+def announce_compiling() -> None:
+    print("Compiling CPU kernels as they are needed: up to a minute in all, and only once.", file=sys.stderr)
 
-    said = False
+
+class _Notice(event.Listener):
+    """Says why the run seems to hang, when a kernel is not found in the cache."""
 
     def on_start(self, compilation: Any) -> None:
-        if not self.said and compilation.data["dispatcher"].py_func.__module__.startswith("toolkit."):
-            self.said = True
-            print("Compiling CPU kernels as they are needed: up to a minute in all, and only once.", file=sys.stderr)
+        if compilation.data["dispatcher"].py_func.__module__.startswith("toolkit."):
+            announce_compiling()
 
     def on_end(self, compilation: Any) -> None:
         pass

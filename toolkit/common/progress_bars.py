@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -36,7 +36,7 @@ def if_slow(items: Iterable[T], title: str, total: int | None = None) -> Iterabl
 
 
 @contextmanager
-def polled_bar(done: Callable[[], int], title: str, total: int) -> Iterator[None]:
+def polled_bar(done: Callable[[], int], title: str, total: int, **options: Any) -> Iterator[None]:
     """A bar for a library call that reports nothing. Another thread asks each second how much is `done`."""
 
     def poll() -> None:
@@ -44,13 +44,18 @@ def polled_bar(done: Callable[[], int], title: str, total: int) -> Iterator[None
             bar.update(min(done(), total) - bar.n)
 
     ended = threading.Event()
-    with progress_bar(title=title, total=total, leave=False) as bar:
+    with progress_bar(title=title, total=total, leave=False, **options) as bar:
         (poller := threading.Thread(target=poll, daemon=True)).start()
         try:
             yield
         finally:
             ended.set()
             poller.join()
+
+
+def busy_with(title: str) -> AbstractContextManager[None]:
+    """Names a phase of unknown length while it lasts."""
+    return polled_bar(lambda: 0, title, 1, bar_format="{desc}: {elapsed}", miniters=0)
 
 
 def in_a_notebook() -> bool:

@@ -5,6 +5,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import TypeVar
 
 import torch
@@ -22,7 +23,10 @@ def read_ahead(read: Callable[[T], R], items: Iterable[T], threads: int | None =
     threads = threads or torch.get_num_threads()
     waiting = iter(items)
     # NumPy's BLAS would start threads of its own in each of these, and leave them spinning.
-    with _thread_pools().limit(limits=1, user_api="blas"), ThreadPoolExecutor(threads) as pool:
+    # Of overlapping calls only the first sets the limit, as a later one would restore it.
+    blas = _thread_pools().select(user_api="blas")
+    is_limited = all(library["num_threads"] == 1 for library in blas.info())
+    with nullcontext() if is_limited else blas.limit(limits=1), ThreadPoolExecutor(threads) as pool:
         pending = deque(pool.submit(read, item) for item in itertools.islice(waiting, threads))
         while pending:
             result = pending.popleft().result()

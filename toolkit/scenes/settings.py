@@ -67,7 +67,7 @@ class SceneSettings(Settings):
     downscale: Annotated[float, Field(ge=1)] | None = None
     """Divide the photos' sides by this; by default by a whole number that follows side and max_megapixels."""
     side: Annotated[int, Field(ge=16)] | None = 1000
-    """Larger photos are shrunk as far as leaves their longer side this long. Textures use them at full size."""
+    """Larger photos are shrunk as far as leaves their longer side this long. Textures do not shrink them."""
     max_megapixels: PositiveFloat = 128
     """Limit on the pixels of all frames together. One takes 7 bytes on the training device, or 18 with priors."""
     ignore: tuple[Ignorable, ...] = ()

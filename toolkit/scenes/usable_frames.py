@@ -58,15 +58,7 @@ def usable_frames(capture: Capture, settings: SceneSettings) -> tuple[list[Frame
     photos = [examine(shot, capture.ignores_exif) for shot in if_slow(shots, "examining photos")]
     if every > 1:
         notes.append(f"One frame in {every} is used (data.every)")
-    downscale = settings.downscale
-    if downscale is None:
-        megapixels = sum(math.prod(photo.size) for photo in photos) / 1e6
-        downscale = math.ceil(math.sqrt(megapixels / settings.max_megapixels))
-        reason = f"as {megapixels:.4g} megapixels exceed data.max_megapixels"
-        if settings.side and (by_side := min(max(photo.size) for photo in photos) // settings.side) > downscale:
-            downscale, reason = by_side, f"which leaves data.side={settings.side} pixels or more"
-        if downscale > 1:
-            notes.append(f"Downscaled by {downscale}, {reason}")
+    downscales = _downscales(photos, settings, notes)
     if guessed := [shot.name for shot, photo in zip(shots, photos, strict=True) if photo.guessed]:
         warnings.append(
             f"{len(guessed)} photos ({some(guessed)}) have an EXIF rotation, and their size does not tell whether the "
@@ -81,7 +73,7 @@ def usable_frames(capture: Capture, settings: SceneSettings) -> tuple[list[Frame
         bare = [shot.name for shot, photo in zip(shots, photos, strict=True) if not _has_mask(shot, photo, kind)]
         if any(kind in shot.maps for shot in shots) and bare and kind not in settings.ignore:
             warnings.append(f"{len(bare)} of {len(shots)} frames have no {kind} and {meaning}: {some(bare)}.")
-    frames = [make_frame(shot, photo, downscale, settings.ignore) for shot, photo in zip(shots, photos, strict=True)]
+    frames = [make_frame(*each, settings.ignore) for each in zip(shots, photos, downscales, strict=True)]
     if any(shot.lens.distorts for shot in shots):
         share, loss = _undistortion(shots, photos, frames)
         if share > _LARGE_CROP:
@@ -91,6 +83,21 @@ def usable_frames(capture: Capture, settings: SceneSettings) -> tuple[list[Frame
         else:
             notes.append(f"Lens distortion is undone, which {loss}")
     return frames, left_out, notes, warnings
+
+
+def _downscales(photos: list[Photo], settings: SceneSettings, notes: list[str]) -> list[float]:
+    """What divides each photo's sides. Adds a note if it is not the user's own choice."""
+    if settings.downscale is not None:
+        return [settings.downscale] * len(photos)
+    megapixels = sum(math.prod(photo.size) for photo in photos) / 1e6
+    least = math.ceil(math.sqrt(megapixels / settings.max_megapixels))
+    factors: list[float] = [max(least, max(photo.size) // settings.side if settings.side else 1) for photo in photos]
+    if (most := max(factors)) > least:
+        some_less = "up to " * (min(factors) < most)
+        notes.append(f"Downscaled by {some_less}{most}, which leaves data.side={settings.side} pixels or more")
+    elif least > 1:
+        notes.append(f"Downscaled by {least}, as {megapixels:.4g} megapixels exceed data.max_megapixels")
+    return factors
 
 
 def _has_mask(shot: Shot, photo: Photo, kind: str) -> bool:

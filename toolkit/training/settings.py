@@ -290,6 +290,10 @@ def _explain(error: ValidationError, settings: type[Settings]) -> dict[str, str]
             sentence = explain_unknown_key(key, settings)
         elif problem["type"] == "missing" and key == ".".join(parts):
             sentence = f"{key} has no default. Set it, as in {key}=VALUE."
+        elif key in known and key in sentences and problem["type"] == "literal_error":  # a union's other member
+            sentence = (
+                f"{sentences.pop(key).removesuffix('.').partition(', unable to')[0]}, or {problem['ctx']['expected']}."
+            )
         elif key in known:
             sentence = f"{key} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}."
         else:  # a rule that ties several settings together

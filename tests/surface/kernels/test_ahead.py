@@ -26,5 +26,7 @@ def test_the_listed_types_are_those_that_a_step_uses():
 
 def test_another_process_fills_an_empty_cache_and_a_later_run_starts_none(tmp_path):
     variables = environment() | {"NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
-    first, second = (subprocess.check_output([sys.executable, "-c", COMPILES_ADAM], env=variables) for _ in range(2))
-    assert (first.split(), second.split()) == ([b"1", b"1", b"0.75"], [b"0", b"1", b"0.75"])
+    command = [sys.executable, "-c", COMPILES_ADAM]
+    first, second = (subprocess.run(command, env=variables, capture_output=True, text=True) for _ in range(2))
+    assert (first.stdout.split(), second.stdout.split()) == (["1", "1", "0.75"], ["0", "1", "0.75"])
+    assert "Compiling" in first.stderr and "Compiling" not in second.stderr

@@ -7,6 +7,7 @@ import trimesh
 from scipy.spatial import KDTree
 
 from toolkit.common.errors import InputError
+from toolkit.common.progress_bars import busy_with
 from toolkit.meshes.assets.decimation import decimate
 from toolkit.meshes.assets.files import AssetFiles
 from toolkit.meshes.assets.floor_plan import save_floor_plan
@@ -50,8 +51,11 @@ def export_asset(
     kind, body = "object" if settings.object else scene.mode, kept
     if closed := printed or (settings.object and guesses):
         wall, faces = _WALL * kept.extents.max() * (kind == "room"), settings.faces if printed else None
-        body = solid_mesh(kept, field, np.concatenate([planes, ground]), cell, sunk, wall, faces)
-    if len((asset := body if printed else decimate(body, settings.faces, cell)).faces) < 4:
+        with busy_with("closing the surface"):
+            body = solid_mesh(kept, field, np.concatenate([planes, ground]), cell, sunk, wall, faces)
+    with busy_with("decimating"):
+        asset = body if printed else decimate(body, settings.faces, cell)
+    if len(asset.faces) < 4:
         raise InputError("Nothing is left to export. Raise export.faces, or enlarge export.crop.")
     if settings.object:
         placement = around_object(body, placement, ground)
@@ -59,7 +63,8 @@ def export_asset(
     dense = _marked(body, kept, whole, cell) if closed else whole
     painter = Painter(whole, scene.frames, cell, not printed, ground) if scene.has_photos else None
     if painter and files.format in (".glb", ".obj") and settings.texture_size:
-        asset = textured(asset, dense, painter, settings.texture_size)
+        with busy_with("texturing"):
+            asset = textured(asset, dense, painter, settings.texture_size)
     else:
         if painter:
             color_vertices(dense, painter)
@@ -82,11 +87,12 @@ def export_asset(
     matrices = {"input_to_file": to_file @ from_input, "input_to_upright": placement.from_cube @ from_input}
     sources = {"up_from": placement.up_from, "scale_from": placement.scale_from}
     transform = {name: each.tolist() for name, each in matrices.items()} | sources
-    size = files.write(
-        placed, settings.unlit, transform, lambda path: save_floor_plan(path, upright, kind == "room", guessed)
-    )
-    if run_folder:
-        show_in_report(run_folder, upright, files, scene, placement)
+    with busy_with("writing"):
+        size = files.write(
+            placed, settings.unlit, transform, lambda path: save_floor_plan(path, upright, kind == "room", guessed)
+        )
+        if run_folder:
+            show_in_report(run_folder, upright, files, scene, placement)
     frame = ["The file itself has the input's axes and units."] * (settings.frame == "input")
     ends = [f"The floor plan is {files.plan}", f"The asset is {files.path}"]
     return [*_describe(upright, placement, size, guessed), *frame, *ends]

@@ -7,6 +7,7 @@ import numpy as np
 
 from toolkit.images import save_panels
 from toolkit.scenes.depth_maps import clay, normals_from_depth
+from toolkit.scenes.frames import evenly_spaced
 from toolkit.scenes.fusion.ray_casting import fused_depths
 from toolkit.scenes.scene import Scene
 from toolkit.scenes.stereo.pyramid import interpolated
@@ -18,7 +19,7 @@ _VIEWS = 4
 def draw_start(scene: Scene, path: Path) -> None:
     """Some photos, above what their cameras see of the scene's start."""
     assert scene.start is not None
-    frames = scene.training_frames[:: -(-len(scene.training_frames) // _VIEWS)]
+    frames = evenly_spaced(scene.training_frames, _VIEWS)
     views = Thumbnails.of(frames, sensor="sensor_depth" in scene.maps)
     depths = fused_depths(scene.start, replace(views, depth=np.stack(list(map(interpolated, views.depth)))))
     photos, surfaces = {}, {}

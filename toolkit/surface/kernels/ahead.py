@@ -39,9 +39,12 @@ def compile_ahead(device: torch.device) -> None:
     """Start compiling the CPU kernels that Numba's cache lacks, on all cores. Call it before the scene is loaded."""
     if device.type != "cpu" or os.environ.get("LOCAL_RANK", "0") != "0" or torch.get_num_threads() == 1 or _compilers:
         return
+    from toolkit.common.numba_cache import announce_compiling
+
     missing = [module for module in KERNELS if not all(_is_stored(kernel) for kernel, _ in signatures(module))]
     count, paths = min(torch.get_num_threads(), len(missing)), {"PYTHONPATH": os.pathsep.join(sys.path)}
     for share in (missing[first::count] for first in range(count)):
+        announce_compiling()
         command, quiet = [sys.executable, "-P", "-m", __name__, *share], subprocess.DEVNULL
         compiler = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, env=os.environ | paths)
         atexit.register(compiler.kill)

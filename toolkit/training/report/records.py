@@ -93,9 +93,8 @@ class RunRecord:
     @property
     def time_left(self) -> timedelta | None:
         """Of its steps, at their latest pace. Only a run that reports on itself knows how many it has."""
-        if not ("steps" in self.summary and (pace := self.curves.get("steps_per_second"))):
-            return None
-        return timedelta(seconds=round((self.summary["steps"] - self.summary["step"]) / max(pace[-1][1], 1e-9)))
+        left, pace = self.summary.get("steps", 0) - self.summary["step"], self.curves.get("steps_per_second")
+        return timedelta(seconds=round(left / max(pace[-1][1], 1e-9))) if left > 0 and pace else None
 
     @property
     def error(self) -> str:

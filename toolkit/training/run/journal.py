@@ -109,9 +109,10 @@ class Journal(Recorder):
     def follow(self) -> None:
         """Bring the report up to date, if it is time. The run's end says why, if that fails."""
         if self._report.is_due:
-            progress = self._progress
+            progress, now = self._progress, time.strftime("%Y-%m-%d %H:%M:%S")  # a killed run's page says no more
+            news = {"step": progress.done, "steps": progress.total, "seconds": progress.seconds, "at": now}
             with suppress(Exception):
-                self._report.update({"step": progress.done, "steps": progress.total, "seconds": progress.seconds})
+                self._report.update(news)
 
     def write_summary(self, status: str, **more: Any) -> None:
         progress = self._progress

@@ -35,7 +35,7 @@ def make_accelerator(run: RunSettings, auto_compile: bool = True) -> Accelerator
     if cpu and not _is_set("ACCELERATE_USE_CPU") and (cause := _why_the_gpu_is_unusable()):
         advice = "Install a PyTorch that suits the driver, or set ACCELERATE_USE_CPU=true."
         warnings.warn(f"This run uses the CPU, as PyTorch cannot use the GPU: {cause}. {advice}", stacklevel=2)
-    if not run.compile and (backend := os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no")).lower() != "no":
+    if run.compile is not True and (backend := os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no")).lower() != "no":
         warnings.warn(f"The launcher's dynamo backend {backend} is not used. run.compile=true compiles.", stacklevel=2)
     if precision == "fp16" and cpu:
         warnings.warn("fp16 needs a GPU, so this run uses float32. A CPU can use bf16.", stacklevel=2)
