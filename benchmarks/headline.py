@@ -204,8 +204,8 @@ def main() -> None:
     if out.exists():
         parser.error(f"{out} exists")
     for truth in (sensor, *(scene.truth for scene in scenes)):
-        if not (truth / "reference_points.ply").is_file():
-            parser.error(f"{truth} holds no reference_points.ply")
+        if not (truth / "camera-intrinsics.txt").is_file():
+            parser.error(f"{truth} holds no camera-intrinsics.txt")
 
     versions = [check_out(arguments.released, out), now := Checkout("now", ROOT, out / "now")]
     if {"draft", "stereo"} & {*parts}:
