@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pycolmap
 import pytest
 import torch
 import trimesh
@@ -103,7 +104,7 @@ def test_undistorted_pixels_show_what_lies_along_their_rays(model, parameters, d
     errors = color_errors(load_scene(SceneSettings(path=folder, downscale=downscale)))
     assert np.quantile(errors, 0.7) < 0.012 and errors[:, [0, -1]].max() < 0.01  # the corners too
     shot = read_capture(folder).shots[0]
-    camera = ball.pycolmap.Camera(model=model, width=64, height=48, params=parameters)
+    camera = pycolmap.Camera(model=model, width=64, height=48, params=parameters)
     directions = ball.pixel_rays().reshape(-1, 3)
     np.testing.assert_allclose(
         shot.lens.project(directions, shot.intrinsics(ball.SIZE)), camera.img_from_cam(directions), atol=1e-6

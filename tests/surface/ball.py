@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 
 import numpy as np
-import pycolmap
 from PIL import Image
 
 CENTRE, RADIUS = np.array([5.0, -3.0, 2.0]), 0.8
@@ -152,6 +151,8 @@ def write_scannet(folder):
 
 def write_colmap(folder, text=False, model="PINHOLE", parameters=(58, 60, 31, 25), world=None):
     """The files are COLMAP's own, and so is the model of the lens that the photos are taken through."""
+    import pycolmap  # `make gpu` does without it
+
     reconstruction = pycolmap.Reconstruction()
     camera = pycolmap.Camera(camera_id=7, model=model, width=SIZE[1], height=SIZE[0], params=parameters)
     reconstruction.add_camera_with_trivial_rig(camera)
