@@ -169,9 +169,9 @@ def evaluate(cfg: Config) -> dict[str, float]:
     data = pretraining.load_data(cfg.data, spec.size, intensity=spec.intensity)
     data.check_held_out(facts["training images"])
     results = validate(model, data, cfg, accelerator, cfg.out or cfg.in_run("held-out.png"))
-    accelerator.print(
-        data.describe(), *(f"step {step}: {name} {value:.4g}" for name, value in results.items()), sep="\n"
-    )
+    if accelerator.is_main_process:
+        toolkit.keep_scores(cfg.run.dir, "held-out", results, {"data.path": cfg.data.path})
+        print(data.describe(), *(f"step {step}: {name} {value:.4g}" for name, value in results.items()), sep="\n")
     return results
 
 

@@ -348,9 +348,9 @@ def evaluate(cfg: Config) -> dict[str, float]:
     data.check_held_out(facts["training images"])
     tile = fixed_tile(cfg.curriculum, model.encoder.spec.size, model.encoder.patch_size)
     results = validate(model, data, tile, cfg, accelerator, cfg.out or cfg.in_run("held-out.png"))
-    accelerator.print(
-        data.describe(), *(f"step {step}: {name} {value:.4g}" for name, value in results.items()), sep="\n"
-    )
+    if accelerator.is_main_process:
+        toolkit.keep_scores(cfg.run.dir, "held-out", results, {"data.path": cfg.data.path})
+        print(data.describe(), *(f"step {step}: {name} {value:.4g}" for name, value in results.items()), sep="\n")
     return {name: value for name, value in results.items() if name != "mean_fill_loss"}
 
 

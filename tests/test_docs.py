@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,9 @@ def blocks(page, language):
 
 
 def commands(block):
+    if re.search(r"(?m)^for .* do$", block):  # bash unrolls the loops
+        echoes = 'set -f; python() { echo python "$@"; }; toolkit() { echo toolkit "$@"; }\n'
+        block = subprocess.check_output(["bash", "-c", echoes + block], text=True)
     return [words for line in block.replace("\\\n", "").splitlines() if (words := shlex.split(line, comments=True))]
 
 
@@ -98,11 +102,14 @@ def test_the_quick_commands_run_as_written(page, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "0")
     Path("recipes").symlink_to(ROOT / "recipes")
     for words in commands(blocks(f"docs/{page}.md", "sh")[0]):
-        script, *rest = (
-            ["toolkit/__main__.py", *words[1:]] if words[0] == "toolkit" else [Path(words[2]).absolute(), *words[3:]]
+        words = [str(path) for word in words for path in (sorted(Path().glob(word)) if "*" in word else [word])]
+        script, *rest = words[1 + (words[0] == "accelerate") :]
+        output = (
+            fork("toolkit/__main__.py", script, *rest)
+            if words[0] == "toolkit"
+            else fork(Path(script).absolute(), *rest)
         )
-        output = fork(script, *rest)
-    assert output.endswith(("8 ok\n", "comparison.html\n"))
+    assert output.endswith(("8 ok\n", "arms.csv\n"))
 
 
 def test_the_python_examples_run():

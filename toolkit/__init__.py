@@ -9,6 +9,8 @@ from toolkit.training.checkpoints.adapters import save_adapter
 from toolkit.training.checkpoints.weights import load_trained, trained_facts
 from toolkit.training.config.command_line import main
 from toolkit.training.config.layers import load_config, resumed_facts
+from toolkit.training.report.comparison import Comparison, compare_runs
+from toolkit.training.report.scores import keep_scores
 from toolkit.training.run.run import Run
 from toolkit.training.run.trained_run import TrainedRun, load_run
 from toolkit.training.settings import (
@@ -38,6 +40,7 @@ __all__ = [
     "AbsolutePath",
     "Adjustable",
     "Batch",
+    "Comparison",
     "EpochConfig",
     "InputError",
     "Noise",
@@ -54,10 +57,12 @@ __all__ = [
     "Weight",
     "average_norm_statistics",
     "check_out",
+    "compare_runs",
     "compiles",
     "exponential_decay",
     "fingerprint_files",
     "guarded_step",
+    "keep_scores",
     "load_config",
     "load_run",
     "load_trained",

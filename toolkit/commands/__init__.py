@@ -42,7 +42,9 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("recipe", type=Path, metavar="RECIPE.py", help="or the name of a shipped one")
     check.add_argument("words", nargs="*", metavar="FILE.yaml | key=value", help="as for training", default=[])
     check.add_argument("--only", default="", metavar="TEXT", help="run only the rows whose title has this text")
-    report = add("report", "Write one HTML page that shows a run, or compares several.")
+    report = add("report", "Show a run or compare several, with means over those that differ only in their seed.")
     report.add_argument("runs", type=Path, nargs="+", metavar="RUN")
-    report.add_argument("--out", type=Path, metavar="FILE.html", help="by default RUN/report.html or comparison.html")
+    report.add_argument(
+        "--out", type=Path, metavar="FILE", help=".html or .csv; by default RUN/report.html or comparison.html"
+    )
     return parser

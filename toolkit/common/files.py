@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -62,6 +63,11 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def as_spreadsheet_text(cell: str, prefix: str = "'") -> str:
+    """A spreadsheet runs a cell that starts like a formula. A class named -1 is only a number."""
+    return prefix + cell if re.match(r"\s*[=+@-]", cell) and not re.fullmatch(r"[+-]\d+(\.\d+)?", cell) else cell
 
 
 def finite_or_none(values: dict[str, float]) -> dict[str, float | None]:

@@ -23,6 +23,7 @@ RUN_RECORDS = (
     "environment.json",
     "train.log",
     "metrics.jsonl",
+    "scores.jsonl",
     "summary.json",
     "error.txt",
     "report.html",

@@ -21,6 +21,7 @@ from toolkit.scenes.scene import Scene
 from toolkit.scenes.settings import SceneSettings
 from toolkit.training.report import write_report
 from toolkit.training.report.records import read_runs
+from toolkit.training.report.scores import keep_scores
 from toolkit.training.settings import RunSettings
 from toolkit.training.step.accelerator import make_accelerator
 
@@ -101,7 +102,10 @@ def depth_verb(scene: Scene, run: RunSettings, out: Path) -> None:
 def evaluate_verb(settings: EvaluateSettings, data: SceneSettings, run: RunSettings, out: Path | None) -> None:
     """Score a mesh against a reference, and print the scores."""
     if make_accelerator(run, auto_compile=False).is_main_process:
-        _print_results(evaluate_mesh(settings, data, run.dir, out))
+        _print_results(results := evaluate_mesh(settings, data, run.dir, out))
+        if run.dir and (mesh := Path(results["mesh"])).is_relative_to(run.dir):  # another's mesh is not its result
+            how = {key: results.pop(key) for key in ("reference", "protocol", "threshold")}
+            keep_scores(run.dir, mesh.relative_to(run.dir).as_posix().removesuffix(".ply"), results, how)
 
 
 def _default(path: Path, scene: Scene) -> Path:

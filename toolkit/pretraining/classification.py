@@ -1,7 +1,6 @@
 """Scores and predictions of a classifier, from the logits that `extract` collected."""
 
 import csv
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from toolkit.common.files import finite_or_none
+from toolkit.common.files import as_spreadsheet_text, finite_or_none
 from toolkit.common.results import Results, writing_result
 from toolkit.images.figures import score_table
 from toolkit.pretraining.data.samples import Images, unreadable_remark
@@ -58,10 +57,6 @@ def save_predictions(path: Path, logits: Features, images: Images, names: Sequen
         table = csv.writer(file)
         table.writerow(["image", "class", "probability"])
         for index, label, value in rows:
-            table.writerow([_as_text(images.files.name(index), "./"), _as_text(names[label], "'"), f"{value:.4f}"])
+            image, name = as_spreadsheet_text(images.files.name(index), "./"), as_spreadsheet_text(names[label])
+            table.writerow([image, name, f"{value:.4f}"])
     print(f"The classes of {len(classes):,} images are in {path}{unreadable_remark(images, len(classes))}")
-
-
-def _as_text(cell: str, prefix: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula. A class named -1 is only a number."""
-    return prefix + cell if re.match(r"\s*[=+@-]", cell) and not re.fullmatch(r"[+-]\d+(\.\d+)?", cell) else cell

@@ -99,7 +99,7 @@ def test_bad_input_is_refused():
 def test_points_lie_where_the_axis_labels_say(seed):
     chance = np.random.default_rng(seed)
     values = 10.0 ** chance.integers(-9, 9) * (10 ** chance.uniform(0, 6, 20) if seed % 2 else chance.normal(size=20))
-    drawing = charts.chart("loss", [list(zip(range(50, 1001, 50), values.tolist(), strict=True))])
+    drawing = charts.chart("loss", [list(zip(range(50, 1001, 50), values.tolist(), [0] * 20, strict=True))])
     scale = np.log10 if seed % 2 else np.asarray
     assert ("log scale" in drawing) == seed % 2
     heights, labels = np.array(re.findall(r'y="([\d.]+)" class="y">([^<]+)', drawing), float).T
@@ -112,12 +112,12 @@ def test_points_lie_where_the_axis_labels_say(seed):
 
 @pytest.mark.parametrize("values", [[0, 0], [3, 3], [-1e-30], [1, 1 + 1e-15], [0, 1e300]])
 def test_flat_and_extreme_curves_are_drawn(values):
-    assert not re.search("nan|inf", charts.chart("x", [[], list(enumerate(values))]))
+    assert not re.search("nan|inf", charts.chart("x", [[], [(step, x, 0) for step, x in enumerate(values)]]))
 
 
 def test_a_long_curve_is_thinned_to_its_means():
-    thinned = charts.thinned([(step, step % 2) for step in range(1, 54_001)])
-    assert len(thinned) == 270 and thinned[-1][0] == 54_000 and {value for _, value in thinned} == {0.5}
+    thinned = charts.thinned([(step, step % 2, 0) for step in range(1, 54_001)])
+    assert len(thinned) == 270 and thinned[-1][0] == 54_000 and {value for _, value, _ in thinned} == {0.5}
 
 
 def test_a_simplified_sphere_keeps_its_shape_sides_and_colours():

@@ -6,9 +6,9 @@ from statistics import fmean
 
 from markupsafe import Markup
 
-from toolkit.training.report.records import Curve
 from toolkit.training.report.templating import render
 
+Curve = list[tuple[int, float, float]]  # step, mean and standard deviation
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")  # safe for colour blindness
 _WIDTH, _HEIGHT = 340, 190
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 322, 10, 168
@@ -21,13 +21,14 @@ def color(index: int) -> str:
 
 
 def chart(name: str, curves: Sequence[Curve]) -> Markup:
-    """One curve for each run, which may be empty."""
+    """One curve for each arm, which may be empty, in a band of one standard deviation."""
     curves = [thinned(curve) for curve in curves]
-    values = [value for curve in curves for _, value in curve]
+    values = [value for curve in curves for _, value, _ in curve]
     last_step = max(curve[-1][0] for curve in curves if curve) or 1
     logarithmic = min(values) > 0 and max(values) > _LOG_SCALE_RATIO * min(values) and name != "lr"
     scale = math.log10 if logarithmic else float
-    low, high = scale(min(values)), scale(max(values))
+    least = min(values) if logarithmic else min(value - spread for curve in curves for _, value, spread in curve)
+    low, high = scale(least), scale(max(value + spread for curve in curves for _, value, spread in curve))
     margin = 0.05 * (high - low if high - low > 1e-6 * abs(high) else abs(high) or 1)
     low, high = low - margin, high + margin
 
@@ -38,10 +39,14 @@ def chart(name: str, curves: Sequence[Curve]) -> Markup:
         return round(_BOTTOM - (_BOTTOM - _TOP) * (scaled - low) / (high - low), 1)
 
     def line(index: int, curve: Curve) -> dict[str, object]:
-        points = " ".join(f"{x(step)},{y(scale(value))}" for step, value in curve)
+        def points(side: int, part: Curve) -> str:
+            return " ".join(f"{x(step)},{y(scale(max(mean + side * spread, least)))}" for step, mean, spread in part)
+
+        band = f"{points(1, curve)} {points(-1, curve[::-1])}" if any(spread for *_, spread in curve) else ""
         dotted = curve if len(curve) <= _MAX_DOTS else curve[-1:]
-        dots = [(x(step), y(scale(value)), f"step {step:,}: {value:.4g}") for step, value in dotted]
-        return {"points": points, "dots": dots, "color": color(index), "dash": 4 * (index // len(_COLORS))}
+        dots = [(x(step), y(scale(value)), f"step {step:,}: {value:.4g}") for step, value, _ in dotted]
+        dash = 4 * (index // len(_COLORS))
+        return {"points": points(0, curve), "band": band, "dots": dots, "color": color(index), "dash": dash}
 
     ticks = round_ticks(low, high, whole=logarithmic)
     return render(
@@ -62,7 +67,7 @@ def thinned(curve: Curve) -> Curve:
     """Means of neighbouring points, about one for each pixel."""
     size = math.ceil(len(curve) / _MAX_POINTS) or 1
     groups = (curve[start : start + size] for start in range(0, len(curve), size))
-    return [(group[-1][0], fmean(value for _, value in group)) for group in groups]
+    return [(group[-1][0], fmean(p[1] for p in group), fmean(p[2] for p in group)) for group in groups]
 
 
 def round_ticks(low: float, high: float, whole: bool = False) -> list[float]:

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 import yaml
 
 from toolkit.common.errors import InputError
+from toolkit.common.files import file_checksum
 from toolkit.common.text import MAX_SETTINGS_BYTES, check_yaml_size, read_json, read_text
 from toolkit.common.warning_log import START_OF_A_RUN, WARNING
 from toolkit.training.settings import flatten
 
 Curve = list[tuple[int, float]]
+SCORES = "scores.jsonl"
 START_PICTURE = "start.png"  # in a prepared scene
 
 
@@ -62,15 +64,34 @@ class RunRecord:
     def curves(self) -> dict[str, Curve]:
         """Each metric's finite values, by step."""
         curves: dict[str, Curve] = {}
-        path = self.folder / "metrics.jsonl"
-        for line in path.read_text(errors="replace").splitlines() if path.is_file() else ():
-            with suppress(ValueError, KeyError, TypeError, AttributeError):  # the line that a kill cut short
-                row = json.loads(line)
-                step = int(row.pop("step"))
-                for name, value in row.items():
-                    if isinstance(value, int | float) and math.isfinite(value):
-                        curves.setdefault(name, []).append((step, value))
+        for row in self._rows("metrics.jsonl"):
+            step = row.pop("step")
+            for name, value in row.items():
+                if isinstance(value, int | float) and math.isfinite(value):
+                    curves.setdefault(name, []).append((step, value))
         return curves
+
+    @cached_property
+    def evaluations(self) -> dict[str, dict[str, Any]]:
+        """The newest of each title that `keep_scores` stored since the run last trained."""
+        current = (row for row in self._rows(SCORES) if row["step"] == self.summary["step"])
+        return {row["title"]: row for row in current if {"title", "scores", "settings"} <= row.keys()}
+
+    @property
+    def scores(self) -> dict[str, float]:
+        return {f"{title}/{name}": x for title, row in self.evaluations.items() for name, x in row["scores"].items()}
+
+    def _rows(self, name: str) -> Iterator[dict[str, Any]]:
+        path = self.folder / name
+        for line in path.read_text(errors="replace").splitlines() if path.is_file() else ():
+            with suppress(ValueError, KeyError, TypeError):  # the line that a kill cut short
+                row = json.loads(line)
+                yield row | {"step": int(row["step"])}
+
+    @cached_property
+    def source(self) -> str:
+        """The checksum of the recipe that ran, if there was a file."""
+        return file_checksum(path) if (path := self.folder / "recipe.py").is_file() else ""
 
     @cached_property
     def settings(self) -> dict[str, Any]:
