@@ -29,6 +29,7 @@ class Config(EpochConfig):
     """What to train: full (everything), linear (the head, on cached features) or prompts (those and the head)."""
     data: pretraining.DataSettings = pretraining.DataSettings()
     view: ViewSettings = ViewSettings(crop_area=0.6)
+    augment: pretraining.AugmentSettings = pretraining.AugmentSettings()
     encoder: pretraining.EncoderSettings = pretraining.EncoderSettings(name="mini_resnet")
     optimizer: pretraining.OptimizerSettings = pretraining.OptimizerSettings(reference_batch_size=None, beta2=0.999)
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -96,6 +97,8 @@ def train(cfg: Config) -> Classifier:
         raise InputError(f"labels is for evaluate. To train on that table, set data.labels={cfg.labels}.")
     if linear and cfg.run.init_from:
         raise InputError("A linear probe computes its features before run.init_from is read. Use encoder.name.")
+    if linear and cfg.augment != pretraining.AugmentSettings():
+        raise InputError("A linear probe computes its features once, without augmentation. Leave augment out.")
     source = pretraining.open_source(cfg.encoder, cfg=cfg)
     data, source = pretraining.load_training_data(cfg.data, cfg.encoder, source, cfg, labelled=True)
     encoder = build_encoder(cfg, source=source)
@@ -114,6 +117,8 @@ def train(cfg: Config) -> Classifier:
         dataset = TensorDataset(features.values, features.labels)
     else:
         dataset = data.train.for_training(cfg.batch_size, cfg.run.workers)
+        if cfg.augment.rand_augment:
+            dataset = pretraining.RandAugmented(dataset, cfg.augment, encoder.spec)
     # Loader workers would have nothing to do for features that are in memory.
     loading = cfg.model_copy(update={"run": cfg.run.model_copy(update={"workers": 0})}) if linear else cfg
     train_labels = features.labels if linear else data.train.files.labels
@@ -123,6 +128,18 @@ def train(cfg: Config) -> Classifier:
     schedule = pretraining.Schedule(cfg.optimizer, cfg.batch_size, steps, len(data.train))
     optimizer = pretraining.make_optimizer(network, encoder, cfg.optimizer, cfg.batch_size)
     model, optimizer = accelerator.prepare(network.head if linear else network, optimizer)
+
+    def inputs_and_targets(batch: toolkit.Batch) -> tuple[Tensor, Tensor]:
+        """The targets are (B, classes) probabilities, as the loss on class indices has no deterministic CUDA kernel."""
+        if linear:
+            inputs, labels = batch.data
+        else:
+            pixels, aspects, labels, unreadable = ImageSamples(*batch.data)
+            inputs = random_view(pixels, aspects, batch.noise, view, size)
+            inputs = pretraining.erase(inputs, batch.noise, cfg.augment.erasing, encoder)
+            run.log(unreadable=unreadable.float().mean())
+        targets = labels[:, None] == torch.arange(len(data.classes), device=labels.device)
+        return pretraining.mix(inputs, targets.float(), batch.noise, cfg.augment)
 
     @torch.no_grad()
     def validate(run: Run) -> ClassScores:
@@ -143,17 +160,11 @@ def train(cfg: Config) -> Classifier:
         for step in run.steps():
             run.log(lr=schedule.apply(optimizer, step))
             optimizer.zero_grad()
-            for batch in loader.microbatches(loader.batch(step), model):
-                if linear:
-                    inputs, labels = batch.data
-                else:
-                    samples = ImageSamples(*batch.data)
-                    inputs = random_view(samples.pixels, samples.aspects, batch.noise, view, size)
-                    labels = samples.labels
-                    run.log(unreadable=samples.unreadable.float().mean())
-                # As probabilities, because the loss on class indices has no deterministic CUDA kernel.
-                truth = labels[:, None] == torch.arange(len(data.classes), device=labels.device)
-                loss = F.cross_entropy(model(inputs), truth.float(), label_smoothing=cfg.label_smoothing)
+            whole = loader.batch(step)
+            mixed = inputs_and_targets(whole) if cfg.augment.mixes else None  # a microbatch could part a pair
+            for batch in loader.microbatches(whole, model):
+                inputs, targets = (each[batch.rows] for each in mixed) if mixed else inputs_and_targets(batch)
+                loss = F.cross_entropy(model(inputs), targets, label_smoothing=cfg.label_smoothing)
                 accelerator.backward(loss * batch.share)
                 run.log(loss=loss)
             toolkit.guarded_step(optimizer, accelerator)
@@ -207,6 +218,8 @@ def evaluate(cfg: Config) -> ClassScores:
     scores = ClassScores.of(logits, classes)
     if accelerator.is_main_process:
         scores.save(out, kind, step=step, split=split)
+        settings = cfg.model_dump(mode="json", include={"images", "labels", "weights"})
+        toolkit.keep_scores(cfg.run.dir, split, {"accuracy": scores.accuracy, "loss": scores.loss}, settings)
         print(f"{scores.table()}\nThe scores of {len(logits.labels):,} of {len(images):,} images are in {out}")
     return scores
 

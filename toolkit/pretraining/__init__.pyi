@@ -1,3 +1,4 @@
+from .augmentation import AugmentSettings as AugmentSettings, RandAugmented as RandAugmented, erase as erase, mix as mix
 from .classification import ClassScores as ClassScores, save_predictions as save_predictions
 from .data.balance import balance_weights as balance_weights, describe_balance as describe_balance
 from .data.samples import (
