@@ -1,4 +1,4 @@
-"""Semantic segmentation with U²-Net or UPerNet: from a folder of images and masks to a model, scores and new masks.
+"""Semantic segmentation with any network: from a folder of images and masks to a model, scores and new masks.
 
 With no arguments it learns to tell discs, boxes and bars apart in generated pictures.
 """
@@ -22,19 +22,23 @@ Facts = dict[str, Any]
 
 
 class ModelSettings(Settings):
-    kind: Literal["u2net", "u2net_small", "u2net_full", "upernet"] = "u2net"
-    """The network: u2net (with SiLU and a pooling branch), the paper's u2net_small and u2net_full, or upernet."""
+    kind: Literal["u2net", "u2net_small", "u2net_full", "upernet", "unet", "deeplabv3plus", "segformer"] = "u2net"
+    """u2net has SiLU and a pooling branch, and the next two are the paper's. The last three need the smp extra."""
     width: PositiveFloat = 0.5
     """Multiplies all of U²-Net's channel counts, or those of UPerNet's decoder. 1 is the published size."""
     backbone: str = "resnet18.a1_in1k"
-    """UPerNet's backbone: a timm name, hf-hub:REPO, or a folder that timm saved."""
+    """For all but U²-Net: a timm name, hf-hub:REPO, or a folder that timm saved."""
     pretrained: bool = True
-    """Whether UPerNet's backbone starts from its published weights."""
+    """Whether the backbone starts from its published weights."""
+
+    @property
+    def has_backbone(self) -> bool:
+        return not self.kind.startswith("u2net")
 
     @model_validator(mode="after")
     def _refuse_unused_backbone(self) -> "ModelSettings":
-        if self.kind != "upernet" and self.backbone != ModelSettings.model_fields["backbone"].default:
-            raise ValueError("only UPerNet has a backbone; set model.kind=upernet")
+        if not self.has_backbone and self.backbone != ModelSettings.model_fields["backbone"].default:
+            raise ValueError("U²-Net has no backbone; set model.kind=upernet")
         return self
 
 
@@ -94,16 +98,21 @@ class Config(EpochConfig):
 
 
 def build_model(cfg: Config, facts: Facts) -> nn.Module:
-    """A trained run's `facts` also describe its backbone. The caller loads the weights, so nothing is downloaded."""
+    """Any module that takes (B, channels, H, W) images in [0, 1] to (B, classes, h, w) logits, or to several such.
+
+    A trained run's `facts` also describe its backbone. The caller loads the weights, so nothing is downloaded.
+    """
     classes, size = len(Classes.from_json(facts["classes"])), (facts["size"][0], facts["size"][1])
     intensity = Intensity.of_run(facts)  # None for 8-bit RGB
+    kind, name, pretrained = cfg.model.kind, cfg.model.backbone, cfg.model.pretrained and "backbone" not in facts
     model: nn.Module
-    if cfg.model.kind == "upernet":
-        pretrained = cfg.model.pretrained and "backbone" not in facts
-        backbone = segmentation.Backbone(cfg.model.backbone, pretrained, size, facts.get("backbone"), intensity)
+    if kind == "upernet":
+        backbone = segmentation.Backbone(name, pretrained, size, facts.get("backbone"), intensity)
         model = segmentation.UPerNet(classes, backbone, cfg.model.width)
+    elif kind in ("u2net", "u2net_small", "u2net_full"):
+        model = segmentation.U2Net(classes, kind, cfg.model.width, intensity)
     else:
-        model = segmentation.U2Net(classes, cfg.model.kind, cfg.model.width, intensity)
+        model = segmentation.SmpNetwork(kind, classes, name, pretrained, facts.get("backbone"), intensity)
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
@@ -156,7 +165,7 @@ def review(
 def train(cfg: Config) -> nn.Module:
     """Train on data.path, and return the EMA of the model."""
     accelerator = toolkit.make_accelerator(cfg.run)
-    pretrained = cfg.model.kind == "upernet" and cfg.model.pretrained
+    pretrained = cfg.model.has_backbone and cfg.model.pretrained
     data = segmentation.load_data(cfg.data, accelerator)
     data = segmentation.keep_window(data, cfg, cfg.model.backbone if pretrained else None)
     previews = segmentation.find_previews(cfg.preview_images, reader=data.reader)
@@ -179,7 +188,7 @@ def train(cfg: Config) -> nn.Module:
     cfg = cfg.model_copy(update={"augment": augment, "run": segmentation.match_classes(network, data, cfg)})
     ema = EMA(network)
     segmenter = Segmenter(ema.model, data.size, cfg.data, cfg.augment, cfg.predict, data.facts)
-    backbone = network.backbone if isinstance(network, segmentation.UPerNet) else None
+    backbone = network.backbone if isinstance(network, segmentation.UPerNet | segmentation.SmpNetwork) else None
     optimizer = segmentation.make_optimizer(network, cfg.optimizer, cfg.batch_size, backbone if pretrained else None)
     model, optimizer = accelerator.prepare(network, optimizer)
 
@@ -194,7 +203,8 @@ def train(cfg: Config) -> nn.Module:
         maximize="val_mean_iou",
         scoring=cfg.predict.model_dump(mode="json", exclude={"overlays"}),
     ) as run:
-        run.say(f"{segmentation.describe_model(ema.model, data.size)}\n{data.describe()}")
+        channels = data.reader.intensity.channels if data.reader.intensity else 3
+        run.say(f"{segmentation.describe_model(ema.model, data.size, channels)}\n{data.describe()}")
         run.say(about_augment)
         if sample_weights is not None:
             run.say(segmentation.describe_balance(data, sample_weights))
@@ -210,7 +220,8 @@ def train(cfg: Config) -> nn.Module:
             optimizer.zero_grad()
             for part in loader.microbatches(batch, model):
                 target = Target.from_labels(labels[part.rows], len(classes))
-                terms = compute_losses(model(images[part.rows]), target, class_weights, totals, cfg.loss)
+                outputs = segmentation.logits_of(model, images[part.rows])
+                terms = compute_losses(outputs, target, class_weights, totals, cfg.loss)
                 loss = sum(getattr(cfg.loss, name) * term for name, term in terms.items())
                 accelerator.backward(loss * part.share)
                 run.log(loss=loss, **terms)
@@ -257,6 +268,7 @@ def evaluate(cfg: Config) -> Scores:
         settings = cfg.model_dump(mode="json", include=keys)
         print(scores.table())
         segmentation.save_scores(out, scores, step=step, settings=settings)
+        toolkit.keep_scores(cfg.run.dir, "images" if cfg.images else cfg.split, scores.means, settings)
         segmentation.save_overlays(out / "overlays.png", segmenter, split, classes)
         print(f"The scores and pictures are in {out}")
     return scores

@@ -301,7 +301,7 @@ def test_presets_hold_only_what_differs_from_the_defaults(preset):
     ("function", "words", "message"),
     [
         (segment.train, "loss.cross_entropy=0 loss.dice=0", "all terms have weight 0"),
-        (segment.train, "model.backbone=resnet50", "only UPerNet has a backbone"),
+        (segment.train, "model.backbone=resnet50", "Net has no backbone"),
         (segment.train, "optimizer.kind=lion", "'sgd', 'adam' or 'adamw'"),
         (segment.train, "preview_images=nowhere", "does not exist"),
         (segment.train, "augment.warp_degrees=30", "does nothing while augment.warp is 0"),

@@ -73,14 +73,14 @@ def match_classes(network: nn.Module, data: LabelledImages, cfg: RecipeConfig) -
     Returns `cfg.run` with those weights in `init_skip`, so that `Run` loads only the others. Adds a note to `data`.
     """
     run = cfg.run
-    if not run.init_from or resumed_checkpoint(run, recipe_name(type(cfg))):
+    layers: Any = getattr(network, "class_layers", ())
+    if not (run.init_from and layers) or resumed_checkpoint(run, recipe_name(type(cfg))):
         return run
     tensors, about = read_weights(run.init_from, needs_frozen=False)
     if not isinstance(saved := about.get("facts", {}).get("classes"), dict):
         return run
     earlier, classes = Classes.from_json(saved), data.classes
     matches = _matches(earlier, classes)
-    layers: Any = network.class_layers
     own = {name: tensor for name, tensor in network.state_dict().items() if name.startswith(layers)}
     unchanged = len(earlier) == len(classes) and list(matches.values()) == list(range(len(classes)))
     if unchanged or any(
@@ -90,7 +90,7 @@ def match_classes(network: nn.Module, data: LabelledImages, cfg: RecipeConfig) -
     new, old = (torch.tensor(list(indices), dtype=torch.long) for indices in (matches.keys(), matches.values()))
     for name, tensor in own.items():
         rows = tensors[name][old].to(tensor)
-        if name == f"{layers[-1]}weight":  # it mixes one or more maps of the classes, so its inputs are classes too
+        if name == f"{layers[-1]}weight" and getattr(network, "mixes_classes", True):  # its inputs are classes too
             mixed = tensor[new].zero_().unflatten(1, (-1, len(classes)))
             mixed[:, :, new] = rows.unflatten(1, (-1, len(earlier)))[:, :, old]
             rows = mixed.flatten(1, 2)

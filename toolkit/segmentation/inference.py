@@ -15,7 +15,7 @@ from toolkit.segmentation.data.reader import Reader
 from toolkit.segmentation.data.settings import DataSettings
 from toolkit.segmentation.geometry import FILL, Letterbox, Size, paste, resize_image, round_up, scaled
 from toolkit.segmentation.losses import IGNORE
-from toolkit.segmentation.models.layers import resize
+from toolkit.segmentation.models.layers import logits_of, resize
 from toolkit.segmentation.settings import AugmentSettings, PredictSettings
 
 _SCORES_AT_ONCE = 2**24
@@ -72,7 +72,7 @@ class Segmenter:
     def _scores(self, pixels: np.ndarray) -> Tensor:
         """(B, C, H, W) for uint8 (B, H, W, 3), or for floats in [0, 1]."""
         images = torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2) / (1 if self.reader.intensity else 255)
-        logits = self.model(images)[0].float()
+        logits = logits_of(self.model, images)[0].float()
         if not self.extra_views:
             return logits
         height, width = pixels.shape[1:3]
@@ -81,7 +81,7 @@ class Segmenter:
             rows, columns = int(scale * height), int(scale * width)
             view = resize(images.flip(flipped), (rows, columns))
             view = F.pad(view, (0, width - columns, 0, height - rows), value=FILL / 255)
-            probabilities = self.model(view)[0][..., :rows, :columns].float().softmax(1)
+            probabilities = logits_of(self.model, view)[0][..., :rows, :columns].float().softmax(1)
             total += resize(probabilities, (height, width)).flip(flipped)
         return total / (1 + len(self.extra_views))
 

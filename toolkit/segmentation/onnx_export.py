@@ -15,6 +15,7 @@ from toolkit.images.onnx_graph import INPUT, Graph, raw_input, resize_like_pillo
 from toolkit.segmentation.data.labels.classes import Classes
 from toolkit.segmentation.geometry import FILL, MULTIPLE, Size, scaled
 from toolkit.segmentation.inference import Segmenter
+from toolkit.segmentation.models.layers import logits_of
 from toolkit.training.report.model_card import ModelCard
 from toolkit.training.settings import flatten
 
@@ -37,7 +38,7 @@ class _MainOutput(nn.Module):
         self.model = model
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.model(images)[0]
+        return logits_of(self.model, images)[0]
 
 
 def export_onnx(segmenter: Segmenter, run: Path, out: Path | None, best: bool = False) -> None:

@@ -1,7 +1,8 @@
 """Any timm network as a pyramid of feature maps."""
 
 import tempfile
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,8 @@ class Backbone(nn.Module):
         intensity: Intensity | None = None,
     ) -> None:
         super().__init__()
-        with tempfile.TemporaryDirectory() as folder:
-            if saved_config:
-                Path(folder, "config.json").write_text(saved_config, encoding="utf-8")
-            self._build(name, f"local-dir:{folder}" if saved_config else _source(name), pretrained, size, intensity)
+        with timm_source(name, saved_config) as source:
+            self._build(name, source, pretrained, size, intensity)
 
     def _build(
         self, name: str, source: str, pretrained: bool, size: tuple[int, int], intensity: Intensity | None
@@ -59,10 +58,8 @@ class Backbone(nn.Module):
             levels = sorted({stride: level for level, stride in enumerate(strides)}.values())[-4:]
 
         about = outline.pretrained_cfg
-        self.standardize = Standardize(
-            *((intensity.mean, intensity.std) if intensity else (about["mean"], about["std"]))
-        )
-        stem = _stem_options(name, about, intensity, pretrained)
+        self.standardize = Standardize.for_backbone(about, intensity)
+        stem = stem_options(name, about, intensity, pretrained)
         padded = tuple(side + -side % self.multiple for side in size)
         options, self.fixed_size = _find_size_options(source, about, padded, levels)
         self.network = _create(source, pretrained=pretrained, out_indices=levels, **options, **stem)
@@ -103,7 +100,16 @@ class Backbone(nn.Module):
         return [level.shape[1] for level in maps]
 
 
-def _stem_options(name: str, about: dict[str, Any], intensity: Intensity | None, pretrained: bool) -> dict[str, Any]:
+@contextmanager
+def timm_source(name: str, saved_config: str | None) -> Iterator[str]:
+    """What `timm.create_model` takes for a backbone's name, or for the config that a run saved of it."""
+    with tempfile.TemporaryDirectory() as folder:
+        if saved_config:
+            Path(folder, "config.json").write_text(saved_config, encoding="utf-8")
+        yield f"local-dir:{folder}" if saved_config else _source(name)
+
+
+def stem_options(name: str, about: dict[str, Any], intensity: Intensity | None, pretrained: bool) -> dict[str, Any]:
     own, wanted = about.get("input_size", (3,))[0], intensity.channels if intensity else 3
     if own == 3 or not pretrained:
         return {"in_chans": wanted} if intensity or own != 3 else {}

@@ -1,10 +1,13 @@
 """Parts that the networks share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from toolkit.images.intensity import Intensity
 
 # From here on, layers that mix C channels into C at every pixel outweigh the rest of a network. They are then
 # folded into the neighbouring layer's weights, which gives the same function up to rounding.
@@ -34,9 +37,23 @@ class Standardize(nn.Module):
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
 
+    @classmethod
+    def for_backbone(cls, about: Mapping[str, Any], intensity: Intensity | None) -> "Standardize":
+        """`about` is timm's `pretrained_cfg`."""
+        return cls(intensity.mean, intensity.std) if intensity else cls(about["mean"], about["std"])
+
     def forward(self, images: Tensor) -> Tensor:
         # Convolutions on few channels are much faster in this layout, and each layer passes it on.
         return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+
+
+def logits_of(model: nn.Module, images: Tensor) -> list[Tensor]:
+    """A network's (B, classes, H, W) outputs, the main one first, from its tensor, list or dict of any size."""
+    outputs = model(images)
+    outputs = (
+        [outputs] if isinstance(outputs, Tensor) else outputs.values() if isinstance(outputs, Mapping) else outputs
+    )
+    return [resize(logits, images.shape[-2:]) for logits in outputs]
 
 
 def resize(maps: Tensor, size: Sequence[int], align_corners: bool = False) -> Tensor:
