@@ -110,6 +110,7 @@ def train(cfg: Config) -> Classifier:
 
     dataset: Dataset
     if linear:
+        encoder.requires_grad_(False)  # also a network that build_model put in
         features = pretraining.extract(encoder, data.train, size, accelerator)
         held_out = data.held_out and pretraining.extract(encoder, data.held_out, size, accelerator)
         network.head.mean.copy_(features.values.mean(0))
@@ -218,7 +219,7 @@ def evaluate(cfg: Config) -> ClassScores:
     scores = ClassScores.of(logits, classes)
     if accelerator.is_main_process:
         scores.save(out, kind, step=step, split=split)
-        settings = cfg.model_dump(mode="json", include={"images", "labels", "weights"})
+        settings = cfg.model_dump(mode="json", exclude={"run", "out"})
         toolkit.keep_scores(cfg.run.dir, split, {"accuracy": scores.accuracy, "loss": scores.loss}, settings)
         print(f"{scores.table()}\nThe scores of {len(logits.labels):,} of {len(images):,} images are in {out}")
     return scores

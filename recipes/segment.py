@@ -206,6 +206,8 @@ def train(cfg: Config) -> nn.Module:
         channels = data.reader.intensity.channels if data.reader.intensity else 3
         run.say(f"{segmentation.describe_model(ema.model, data.size, channels)}\n{data.describe()}")
         run.say(about_augment)
+        if isinstance(network, segmentation.SmpNetwork) and cfg.model.width != ModelSettings().width:
+            run.say(f"warning: model.width has no effect on {cfg.model.kind}.")
         if sample_weights is not None:
             run.say(segmentation.describe_balance(data, sample_weights))
         samples.fill_cache(accelerator.process_index, accelerator.num_processes)

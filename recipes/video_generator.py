@@ -202,7 +202,7 @@ def evaluate(cfg: Config) -> dict[str, dict[str, float]]:
         generator, prompter, data, cfg.clips, cfg.output.seed, sampling, accelerator, sheet
     )
     if accelerator.is_main_process:
-        settings = cfg.model_dump(mode="json", include={"clips", "sampling", "decoding"})
+        settings = cfg.model_dump(mode="json", exclude={"run", "out"})
         toolkit.keep_scores(cfg.run.dir, "clips", scores, settings)
         print(f"{data.describe()}\n{video.save_scores(out, scores, step)}, and all generated clips in {sheet}")
     return scores

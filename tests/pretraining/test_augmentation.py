@@ -1,3 +1,4 @@
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ from scipy import stats
 from timm.data import rand_augment_transform
 from torch.utils.data import TensorDataset
 
+from tests import tiny
 from toolkit import InputError, Noise
 from toolkit.common.randomness import seed_host_generators
 from toolkit.pretraining import AugmentSettings, RandAugmented, erase, mix
@@ -84,3 +86,16 @@ def test_rand_augment_is_timms():
         assert np.array_equal(sample.pixels.permute(1, 2, 0), expected) and sample.labels == 7
         changed += not sample.pixels.equal(pixels[0])
     assert changed > 8
+
+
+def test_each_augmentation_changes_classifys_steps_and_microbatches_do_not():
+    def head(*words):
+        words = [tiny.WORDS["classify"], "encoder.name=micro_vit batch_size=6 steps=3", *words]
+        model = tiny.call("classify", "train", " ".join([*words, f"run.dir={next(folders)}"]))
+        return model.head.weight.detach()
+
+    tiny.write_data("classify")
+    folders, each = itertools.count(), ["mixup=1", "cutmix=1", "erasing=1", "rand_augment=9"]
+    plain, words = head(), [f"augment.{word}" for word in each]
+    assert not any(torch.allclose(head(word), plain, atol=1e-7) for word in words)
+    torch.testing.assert_close(head(*words, "microbatch_size=3"), head(*words), atol=1e-7, rtol=1e-4)

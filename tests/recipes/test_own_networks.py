@@ -55,6 +55,10 @@ def test_a_segmenters_build_model_can_return_any_module(monkeypatch):
     monkeypatch.setattr(segment, "build_model", lambda cfg, facts: Coarse(3, 3, 4, stride=4))
     use_segmenter()
     export_segmenter()
+    named = f"{tiny.WORDS['segment']} steps=1 data.class_names="
+    tiny.call("segment", "train", f"{named}[x,y,z] run.dir=b")
+    with pytest.raises(InputError, match="another order"):
+        tiny.call("segment", "train", f"{named}[z,y,x] run.init_from=b run.dir=c")
 
 
 def test_a_classifiers_build_model_can_take_any_network(monkeypatch):
@@ -65,8 +69,10 @@ def test_a_classifiers_build_model_can_take_any_network(monkeypatch):
 
     monkeypatch.setattr(classify, "build_model", build_model)
     tiny.write_data("classify")
-    augment = "augment.mixup=0.8 augment.cutmix=1 augment.erasing=0.5 augment.rand_augment=9"
-    trained = tiny.call("classify", "train", f"{tiny.WORDS['classify']} {augment} steps=3 run.dir=a")
+    tiny.call("classify", "train", f"{tiny.WORDS['classify']} mode=linear steps=3 run.dir=linear")
+    trained = tiny.call("classify", "train", f"{tiny.WORDS['classify']} optimizer.layer_decay=0.7 steps=3 run.dir=a")
+    with pytest.raises(InputError, match="not those of its timm network"):
+        tiny.call("classify", "export", "run.dir=a")
     scores = tiny.call("classify", "evaluate", "run.dir=a split=val")
     assert toolkit.compare_runs(["a"]).rows[0]["val/accuracy"] == scores.accuracy
     torch.testing.assert_close(toolkit.load_run("a", build_model).model.state_dict(), trained.state_dict())

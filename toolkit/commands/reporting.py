@@ -7,16 +7,11 @@ from toolkit.common.errors import InputError
 from toolkit.common.results import writing_result
 from toolkit.training.report import write_report
 from toolkit.training.report.comparison import ArmTables, write_csv
-from toolkit.training.report.records import read_runs
+from toolkit.training.report.records import read_runs, without_strays
 
 
 def report_runs(folders: Sequence[Path], out: Path | None) -> None:
-    strays = [path for path in folders if path.exists() and not (path / "summary.json").is_file()]
-    if len(strays) < len(folders):  # a shell's * also finds refused starts and earlier reports
-        folders = [path for path in folders if path not in strays]
-        for path in strays:
-            print(f"note: {path} is no run folder, and is left out.")
-    runs = read_runs(folders)
+    runs = read_runs(without_strays(folders))
     out = out or (runs[0].folder / "report.html" if len(runs) == 1 else Path("comparison.html"))
     if out.suffix.lower() not in (".html", ".htm", ".csv"):
         raise InputError(f"--out {out} must end in .html for the page, or in .csv for the table.")

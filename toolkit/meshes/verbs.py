@@ -105,7 +105,8 @@ def evaluate_verb(settings: EvaluateSettings, data: SceneSettings, run: RunSetti
         _print_results(results := evaluate_mesh(settings, data, run.dir, out))
         if run.dir and (mesh := Path(results["mesh"])).is_relative_to(run.dir):  # another's mesh is not its result
             how = {key: results.pop(key) for key in ("reference", "protocol", "threshold")}
-            keep_scores(run.dir, mesh.relative_to(run.dir).as_posix().removesuffix(".ply"), results, how)
+            name = mesh.relative_to(run.dir).as_posix()
+            keep_scores(run.dir, name.removesuffix(".ply"), results, how | {"cameras": settings.cameras}, [name])
 
 
 def _default(path: Path, scene: Scene) -> Path:

@@ -124,6 +124,8 @@ def make_optimizer(
 def _depths_below_top(encoder: Encoder) -> dict[nn.Parameter, int]:
     """1 for the last block and one more for each before it, down to the embeddings. Final norms go with the head."""
     network = encoder.network
+    if not hasattr(network, "group_matcher"):  # not timm's, so it counts as one block
+        return dict.fromkeys(network.parameters(), 1)
     layers = group_parameters(network, network.group_matcher(coarse=False), reverse=True)
     inner = {name: layer for name, layer in layers.items() if not name.startswith(("norm.", "fc_norm.", "head."))}
     top = max(inner.values()) + 1

@@ -74,7 +74,7 @@ def match_classes(network: nn.Module, data: LabelledImages, cfg: RecipeConfig) -
     """
     run = cfg.run
     layers: Any = getattr(network, "class_layers", ())
-    if not (run.init_from and layers) or resumed_checkpoint(run, recipe_name(type(cfg))):
+    if not run.init_from or resumed_checkpoint(run, recipe_name(type(cfg))):
         return run
     tensors, about = read_weights(run.init_from, needs_frozen=False)
     if not isinstance(saved := about.get("facts", {}).get("classes"), dict):
@@ -83,8 +83,15 @@ def match_classes(network: nn.Module, data: LabelledImages, cfg: RecipeConfig) -
     matches = _matches(earlier, classes)
     own = {name: tensor for name, tensor in network.state_dict().items() if name.startswith(layers)}
     unchanged = len(earlier) == len(classes) and list(matches.values()) == list(range(len(classes)))
-    if unchanged or any(
-        name not in tensors or fnmatchcase(name, skip) for name in own for skip in ("", *run.init_skip)
+    if not (unchanged or layers or run.init_skip):
+        raise InputError(
+            f"{run.init_from} has other classes or another order. Leave the output layer out with run.init_skip, or "
+            "give the network class_layers, as SmpNetwork has."
+        )
+    if (
+        unchanged
+        or not layers
+        or any(name not in tensors or fnmatchcase(name, skip) for name in own for skip in ("", *run.init_skip))
     ):
         return run
     new, old = (torch.tensor(list(indices), dtype=torch.long) for indices in (matches.keys(), matches.values()))

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import toolkit
-from tests.helpers import metric_rows, summary
+from recipes import template
+from tests.helpers import summary
 from tests.training.report.test_report import train
 from toolkit import InputError, compare_runs, keep_scores
 from toolkit.commands.reporting import report_runs
@@ -40,7 +41,7 @@ def test_arms_have_numpys_mean_and_deviation_in_python_a_terminal_a_table_and_a_
         assert all("{:.4g} ± {:.2g}".format(*expected) in text for text in (printed, page))
     assert [(row["test/fscore"], row["test/fscore n"]) for row in rows] == [(pytest.approx(5 / 3), 3), (12.5, 2)]
     assert "(2 of 3 runs)" in printed and "run.seed" not in printed and "test/name" not in printed
-    assert "<polygon" in page and len(metric_rows(runs[0])) > 1
+    assert "<polygon" in page
 
 
 def test_a_band_spans_one_deviation_to_each_side():
@@ -75,6 +76,27 @@ def test_scores_hold_until_the_next_evaluation_or_more_training():
     assert "<th>test/fscore</th><td>0.625" in Path("a/report.html").read_text()
     train("a")
     assert "test/fscore" not in compare_runs(["a"]).rows[0]
+
+
+def test_scores_go_with_the_file_that_they_are_of():
+    train("a", "steps=2")
+    Path("a/result.txt").write_text("first")
+    keep_scores(Path("a"), "test", {"fscore": 0.5}, files=["result.txt"])
+    assert compare_runs(["a"]).rows[0]["test/fscore"] == 0.5
+    Path("a/result.txt").write_text("second")
+    assert "test/fscore" not in compare_runs(["a"]).rows[0]
+
+
+def test_a_diverged_seed_is_missing_and_a_changed_run_stands_apart():
+    train("s0", "steps=4")
+    train("s1", "steps=4", "run.seed=1", "run.threads=1")
+    train("changed", "steps=4", "run.seed=2", "lr=1e-6", "run.stop_at_step=2")
+    train("changed", "steps=4", f"lr={template.Config().lr}", "run.allow_changes=true")
+    with Path("s1/metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "val_loss": null}\n')
+    changed, seeds = compare_runs(["s0", "s1", "changed"]).rows
+    assert (changed["runs"], seeds["runs"], seeds["val_loss n"]) == (1, 2, 1)
+    assert seeds["val_loss"] == summary("s0")["metrics"]["val_loss"]
 
 
 def test_scores_by_different_protocols_are_pointed_out():

@@ -85,7 +85,10 @@ def trained_encoder(run: Path | None, best: bool) -> tuple[Encoder, Path]:
     source = read_run(run := (best and best_checkpoint(run)) or run)
     own_base = source.spec.base == str(run.resolve())
     encoder = Encoder(replace(source.spec, base=None) if own_base else source.spec)
-    encoder.load_state_dict(source.weights)
+    try:
+        encoder.load_state_dict(source.weights)
+    except RuntimeError:
+        raise InputError(f"The weights of {run} are not those of its timm network. Use load_run or ONNX.") from None
     return encoder.requires_grad_(False).eval(), run
 
 

@@ -53,7 +53,7 @@ def logits_of(model: nn.Module, images: Tensor) -> list[Tensor]:
     outputs = (
         [outputs] if isinstance(outputs, Tensor) else outputs.values() if isinstance(outputs, Mapping) else outputs
     )
-    return [resize(logits, images.shape[-2:]) for logits in outputs]
+    return [resize(logits, images.shape[-2:]) for logits in outputs if logits.ndim == 4]
 
 
 def resize(maps: Tensor, size: Sequence[int], align_corners: bool = False) -> Tensor:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from toolkit.training.report.records import RunRecord
 
-_OF_ONE_RUN = {f"run.{key}" for key in ("seed", "dir", "resume", "allow_changes", "max_minutes", "stop_at_step")}
+_OF_THE_MACHINE = "threads", "workers", "prefetch_gb", "timeout_minutes", "trackers", "checkpoint_every", "keep_last"
+_OF_ONE_RUN = {f"run.{key}" for key in ("seed", "dir", "resume", "max_minutes", "stop_at_step", *_OF_THE_MACHINE)}
 
 
 class Estimate(NamedTuple):
@@ -42,7 +43,7 @@ class Arm:
     @cached_property
     def results(self) -> dict[str, Estimate]:
         """Of each metric's last value, and of the evaluations."""
-        found = [{name: curve[-1][1] for name, curve in run.curves.items()} | run.scores for run in self.runs]
+        found = [run.last_values | run.scores for run in self.runs]
         return {name: Estimate.of([each[name] for each in found if name in each]) for name in in_any(found)}
 
     def curve(self, metric: str) -> list[tuple[int, float, float]]:
@@ -55,13 +56,15 @@ class Arm:
 
 
 def group_into_arms(runs: Sequence[RunRecord]) -> list[Arm]:
-    """A run that is unfinished, has another recipe.py or repeats a seed is no replicate of the others."""
+    """A run that is unfinished, changed on the way, has another recipe.py or repeats a seed is no replicate."""
     groups: dict[tuple[str, int], list[RunRecord]] = {}
     repeats: Counter[tuple[str, str]] = Counter()
     for run in runs:
         settings = {key: value for key, value in run.settings.items() if key not in _OF_ONE_RUN}
         progress = None if run.summary["status"] == "finished" else (run.summary["status"], run.summary["step"])
-        method = json.dumps([settings, run.source, progress], sort_keys=True, default=str)
+        method = json.dumps(
+            [settings, run.source, progress, run.changed_on_the_way and run.name], sort_keys=True, default=str
+        )
         repeats[replicate := (method, str(run.settings.get("run.seed")))] += 1
         groups.setdefault((method, repeats[replicate]), []).append(run)
     return [Arm(_name([run.name for run in group], runs), group) for group in groups.values()]
@@ -77,4 +80,4 @@ def _name(names: list[str], runs: Sequence[RunRecord]) -> str:
     start = os.path.commonprefix(names)  # noqa: RUF071
     end = os.path.commonprefix([name[len(start) :][::-1] for name in names])[::-1]  # noqa: RUF071
     matching = sum(run.name.startswith(start) and run.name.endswith(end) for run in runs)
-    return f"{start}*{end}" if matching == len(names) > 1 else ", ".join(names)
+    return f"{start}*{end}" if (start or end) and matching == len(names) > 1 else ", ".join(names)

@@ -11,7 +11,7 @@ from typing import Any
 from toolkit.common.errors import InputError
 from toolkit.common.files import as_spreadsheet_text
 from toolkit.training.report.arms import group_into_arms, in_any
-from toolkit.training.report.records import RunRecord, read_runs
+from toolkit.training.report.records import RunRecord, read_runs, without_strays
 
 Table = dict[str, list[str | None]]  # by row, with a cell for each arm
 
@@ -73,8 +73,9 @@ class ArmTables:
     @property
     def notes(self) -> list[str]:
         """What would make the table mislead."""
-        unfinished = (run for run in self.runs if run.summary["status"] != "finished" and len(self.runs) > 1)
+        unfinished = (run for run in self.runs if run.summary["status"] != "finished")
         notes = [f"{run.name} is {run.summary['status']} at step {run.summary['step']}." for run in unfinished]
+        notes += [f"{run.name} may have changed its method on the way." for run in self.runs if run.changed_on_the_way]
         if len({run.source for run in self.runs}) > 1:
             notes.append("The runs' recipe.py files differ.")
         for title in in_any(run.evaluations for run in self.runs):
@@ -88,7 +89,7 @@ def compare_runs(folders: Iterable[str | Path]) -> Comparison:
     """Group the runs that differ only in their seed, as `toolkit report` does."""
     if isinstance(folders, str | Path) or not (paths := sorted(map(Path, folders))):
         raise InputError("compare_runs takes a list of run folders, such as Path('runs').glob('*').")
-    tables = ArmTables(read_runs(paths))
+    tables = ArmTables(read_runs(without_strays(paths)))
     return Comparison(tables.rows(), tables.text())
 
 

@@ -72,10 +72,29 @@ class RunRecord:
         return curves
 
     @cached_property
+    def last_values(self) -> dict[str, float]:
+        """Without the metrics whose last value was not finite."""
+        last = {name: (row["step"], value) for row in self._rows("metrics.jsonl") for name, value in row.items()}
+        return {name: curve[-1][1] for name, curve in self.curves.items() if curve[-1] == last[name]}
+
+    @cached_property
     def evaluations(self) -> dict[str, dict[str, Any]]:
-        """The newest of each title that `keep_scores` stored since the run last trained."""
+        """The newest of each title that `keep_scores` stored since the run last trained, or its scored file changed."""
         current = (row for row in self._rows(SCORES) if row["step"] == self.summary["step"])
-        return {row["title"]: row for row in current if {"title", "scores", "settings"} <= row.keys()}
+        newest = {row["title"]: row for row in current if {"title", "scores", "settings", "files"} <= row.keys()}
+        return {
+            title: row
+            for title, row in newest.items()
+            if all(self.checksum(name) == checksum for name, checksum in row["files"].items())
+        }
+
+    def checksum(self, name: str) -> str:
+        return file_checksum(path) if (path := self.folder / name).is_file() else ""
+
+    @property
+    def changed_on_the_way(self) -> bool:
+        """Whether it may have been trained by other settings or code than its last."""
+        return bool(self.settings.get("run.allow_changes")) or any(self.folder.glob("recipe-until-*.py"))
 
     @property
     def scores(self) -> dict[str, float]:
@@ -90,8 +109,7 @@ class RunRecord:
 
     @cached_property
     def source(self) -> str:
-        """The checksum of the recipe that ran, if there was a file."""
-        return file_checksum(path) if (path := self.folder / "recipe.py").is_file() else ""
+        return self.checksum("recipe.py")
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -178,6 +196,16 @@ def read_warnings(folder: Path) -> list[str]:
             lines.clear()
         lines += start.splitlines()
     return list(dict.fromkeys(line.removeprefix(WARNING) for line in lines if line.startswith(WARNING)))
+
+
+def without_strays(folders: Sequence[Path]) -> Sequence[Path]:
+    """A shell's * also finds refused starts and earlier reports."""
+    strays = [path for path in folders if path.exists() and not (path / "summary.json").is_file()]
+    if len(strays) == len(folders):
+        return folders
+    for path in strays:
+        print(f"note: {path} is no run folder, and is left out.")
+    return [path for path in folders if path not in strays]
 
 
 def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
