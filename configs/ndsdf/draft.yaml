@@ -1,4 +1,4 @@
-# A first look at a room, an object or a façade, in about 20 seconds on two CPU cores.
+# A first look at a room, an object or a façade, in about half a minute on two CPU cores.
 steps: 100
 optimizer: {kind: lazy_adamw, cooldown_fraction: 0.1}
 loss: {eikonal: 0.05, normal: 0.05}  # a fused start has its thin parts, so it can bear stronger regularisers
