@@ -219,8 +219,7 @@ def evaluate(cfg: Config) -> ClassScores:
     scores = ClassScores.of(logits, classes)
     if accelerator.is_main_process:
         scores.save(out, kind, step=step, split=split)
-        settings = cfg.model_dump(mode="json", exclude={"run", "out"})
-        toolkit.keep_scores(cfg.run.dir, split, {"accuracy": scores.accuracy, "loss": scores.loss}, settings)
+        toolkit.keep_scores(cfg.run.dir, split, {"accuracy": scores.accuracy, "loss": scores.loss}, cfg)
         print(f"{scores.table()}\nThe scores of {len(logits.labels):,} of {len(images):,} images are in {out}")
     return scores
 

@@ -170,7 +170,7 @@ def evaluate(cfg: Config) -> dict[str, float]:
     data.check_held_out(facts["training images"])
     results = validate(model, data, cfg, accelerator, cfg.out or cfg.in_run("held-out.png"))
     if accelerator.is_main_process:
-        toolkit.keep_scores(cfg.run.dir, "held-out", results, cfg.model_dump(mode="json", exclude={"run", "out"}))
+        toolkit.keep_scores(cfg.run.dir, "held-out", results, cfg)
         print(data.describe(), *(f"step {step}: {name} {value:.4g}" for name, value in results.items()), sep="\n")
     return results
 

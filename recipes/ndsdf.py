@@ -380,7 +380,7 @@ def train(cfg: Config, compute_losses: Callable[..., Terms] = compute_losses) ->
 
     A notebook can try other `compute_losses` without a copy of this file. Each term needs its weight in `cfg.loss`.
     """
-    accelerator = toolkit.make_accelerator(cfg.run, cfg.sampler.kind != "occupancy")  # whose shapes vary
+    accelerator = toolkit.make_accelerator(cfg.run, auto_compile=cfg.sampler.kind != "occupancy")  # whose shapes vary
     surface.compile_ahead(accelerator.device)
     cfg, scene = scenes.scene_for_training(cfg, accelerator)  # posed, corrected and fused, once for this run
     meshes.mesh_resolution(scene, cfg.mesh)  # refuses a mesh that is too fine, in time

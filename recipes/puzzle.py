@@ -349,7 +349,7 @@ def evaluate(cfg: Config) -> dict[str, float]:
     tile = fixed_tile(cfg.curriculum, model.encoder.spec.size, model.encoder.patch_size)
     results = validate(model, data, tile, cfg, accelerator, cfg.out or cfg.in_run("held-out.png"))
     if accelerator.is_main_process:
-        toolkit.keep_scores(cfg.run.dir, "held-out", results, cfg.model_dump(mode="json", exclude={"run", "out"}))
+        toolkit.keep_scores(cfg.run.dir, "held-out", results, cfg)
         print(data.describe(), *(f"step {step}: {name} {value:.4g}" for name, value in results.items()), sep="\n")
     return {name: value for name, value in results.items() if name != "mean_fill_loss"}
 

@@ -270,7 +270,7 @@ def evaluate(cfg: Config) -> Scores:
         settings = cfg.model_dump(mode="json", include=keys)
         print(scores.table())
         segmentation.save_scores(out, scores, step=step, settings=settings)
-        toolkit.keep_scores(cfg.run.dir, "images" if cfg.images else cfg.split, scores.means, settings)
+        toolkit.keep_scores(cfg.run.dir, "images" if cfg.images else cfg.split, scores.means, cfg)
         segmentation.save_overlays(out / "overlays.png", segmenter, split, classes)
         print(f"The scores and pictures are in {out}")
     return scores

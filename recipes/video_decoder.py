@@ -304,8 +304,7 @@ def evaluate(cfg: Config) -> dict[str, dict[str, float]]:
         raise InputError("No video is held out. Name others with videos=FOLDER.")
     scores = video.decoder_scores(decoder, data.val, cfg.clips or cfg.monitor.clips, cfg.decoding, accelerator)
     if accelerator.is_main_process:
-        settings = cfg.model_dump(mode="json", exclude={"run", "out"})
-        toolkit.keep_scores(cfg.run.dir, "held-out", scores, settings)
+        toolkit.keep_scores(cfg.run.dir, "held-out", scores, cfg)
         print(video.save_scores(out, scores, step))
     return scores
 

@@ -202,8 +202,7 @@ def evaluate(cfg: Config) -> dict[str, dict[str, float]]:
         generator, prompter, data, cfg.clips, cfg.output.seed, sampling, accelerator, sheet
     )
     if accelerator.is_main_process:
-        settings = cfg.model_dump(mode="json", exclude={"run", "out"})
-        toolkit.keep_scores(cfg.run.dir, "clips", scores, settings)
+        toolkit.keep_scores(cfg.run.dir, "clips", scores, cfg)
         print(f"{data.describe()}\n{video.save_scores(out, scores, step)}, and all generated clips in {sheet}")
     return scores
 

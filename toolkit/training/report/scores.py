@@ -11,14 +11,14 @@ from toolkit.common.errors import InputError
 from toolkit.common.results import is_run_folder
 from toolkit.training.report import write_report
 from toolkit.training.report.records import SCORES, read_runs
-from toolkit.training.settings import flatten
+from toolkit.training.settings import Settings, flatten
 
 
 def keep_scores(
     run_folder: Path | None,
     title: str,
     scores: Mapping[str, Any],
-    settings: Mapping[str, Any] | None = None,
+    settings: Settings | Mapping[str, Any] | None = None,
     files: Sequence[str] = (),
 ) -> None:
     """Add an evaluation's numbers to its run's report and comparisons, as TITLE/NAME. Call it on the main process.
@@ -30,6 +30,8 @@ def keep_scores(
         return
     (run,) = read_runs([run_folder])
     numbers = {name: x for name, x in flatten(scores).items() if isinstance(x, int | float) and math.isfinite(x)}
+    if isinstance(settings, Settings):
+        settings = settings.model_dump(mode="json", exclude={"run", "out"})
     given = {key: x for key, x in flatten(settings or {}).items() if key not in run.settings or run.settings[key] != x}
     row = {"title": title, "step": run.summary["step"], "scores": numbers, "settings": given}
     row["files"] = {name: run.checksum(name) for name in files}
