@@ -32,7 +32,7 @@ def read_video(
 
     With `fps` they are what is on the screen at evenly spaced times, whatever the file's own rate.
     """
-    with _opened(path) as (container, stream):
+    with open_video(path) as (container, stream):
         frames = container.decode(stream)
         for frame in shown_at(_with_end_times(frames, stream.guessed_rate or 25), fps) if fps else frames:
             if frame.colorspace not in READABLE_MATRICES:
@@ -49,27 +49,30 @@ def read_video(
 
 def read_stored_frames(path: Path, numbers: Collection[int]) -> Iterator[tuple[int, np.ndarray]]:
     """Those frames in sRGB, with their numbers. Unlike a player, it turns none and counts every one."""
-    with _opened(path, _EVERY_FRAME) as (container, stream):
+    with open_video(path, _EVERY_FRAME) as (container, stream):
         for number, frame in enumerate(islice(container.decode(stream), max(numbers) + 1)):
             if number in numbers:
                 yield number, to_srgb(frame, frame.width, frame.height)
 
 
 def count_stored_frames(path: Path) -> int:
-    with _opened(path, _EVERY_FRAME) as (container, stream):
+    with open_video(path, _EVERY_FRAME) as (container, stream):
         return stream.frames or sum(packet.size > 0 for packet in container.demux(stream))  # Matroska states no count
 
 
 @contextmanager
-def _opened(path: Path, options: dict[str, str] | None = None) -> Iterator[tuple[Any, Any]]:
+def open_video(path: Path, options: dict[str, str] | None = None) -> Iterator[tuple[Any, Any]]:
+    """PyAV's container and its first video stream."""
     av = import_extra("av", "capture")
+    # PyAV 18, the last for Python 3.11, refuses a title that is not UTF-8 unless told. Later ones lack the argument.
+    lenient = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
     try:
         # FFmpeg would take a name with a colon for a URL.
-        with path.open("rb") as file, av.open(file, container_options=options, metadata_errors="ignore") as container:
+        with path.open("rb") as file, av.open(file, container_options=options, **lenient) as container:
             if not container.streams.video:
                 raise InputError(f"{path} holds no video stream. Name a video.")
             stream = container.streams.video[0]
-            stream.thread_type = "AUTO"
+            stream.codec_context.thread_type = "AUTO"
             yield container, stream
     except (av.FFmpegError, OSError) as error:
         raise InputError(f"Cannot read the video {path}: {error.strerror}. Copy or convert it again.") from None

@@ -7,8 +7,9 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from toolkit.common.errors import InputError, import_extra
+from toolkit.common.errors import InputError
 from toolkit.images import read_rgb
+from toolkit.images.video import open_video
 from toolkit.scenes.files.unread import some
 from toolkit.scenes.preparing.names import photo_stems
 from toolkit.scenes.preparing.pictures import Pictures
@@ -57,11 +58,7 @@ def own_names(frames: Sequence[Path], pictures: Pictures) -> list[str]:
         photos = dict(zip(photo_stems(pictures.source), pictures.source, strict=True))
         return [str(photos[f.stem].relative_to(pictures.root)) if f.stem in photos else f.name for f in frames]
     numbers = sorted(int(frame.stem) for frame in frames if frame.stem.isdecimal())
-    with (
-        pictures.source.open("rb") as file,
-        import_extra("av", "capture").open(file, metadata_errors="ignore") as video,
-    ):
-        stream = video.streams.video[0]
+    with open_video(pictures.source) as (video, stream):
         stamps = sorted(
             packet.pts for packet in video.demux(stream) if packet.pts is not None and not packet.is_discard
         )
