@@ -2,8 +2,7 @@
 
 python benchmarks/pretraining.py byol CIFAR10 OUT      kNN, and a linear probe
 python benchmarks/pretraining.py mae CIFAR10 OUT       fine-tuning on a tenth of the labels, with and without it
-python benchmarks/pretraining.py puzzle_cifar CIFAR10 OUT  the same for the puzzle
-python benchmarks/pretraining.py puzzle PATHOLOGY OUT  a classifier of deep prompts, with and without it
+python benchmarks/pretraining.py puzzle CIFAR10 OUT   the same for the puzzle
 python benchmarks/pretraining.py views
 python benchmarks/pretraining.py listing NEW_FOLDER    write a million empty files there, and list them
 
@@ -54,7 +53,7 @@ def mae(data: Path, out: Path, settings: list[str]) -> dict[str, Any]:
     return fine_tune_after("mae", data, out, settings)
 
 
-def puzzle_cifar(data: Path, out: Path, settings: list[str]) -> dict[str, Any]:
+def puzzle(data: Path, out: Path, settings: list[str]) -> dict[str, Any]:
     return fine_tune_after("puzzle", data, out, settings)
 
 
@@ -71,16 +70,6 @@ def fine_tune_after(recipe: str, data: Path, out: Path, settings: list[str]) -> 
     for start, finished in pending.items():
         runs = list(finished)
         results[start] = {"runs": runs, "mean_test_accuracy": mean(run["test_accuracy"] for run in runs)}
-    return results
-
-
-def puzzle(data: Path, out: Path, settings: list[str]) -> dict[str, Any]:
-    results = {"puzzle": train("puzzle/pathology", data, out / "puzzle", *settings)}
-    spec = json.loads(next((out / "puzzle/checkpoints").glob("step-*/manifest.json")).read_text())["facts"]["encoder"]
-    shape = f"encoder.size={spec['size']}", f"encoder.prompt_count={spec['prompt_count']}", "eval_every=null"
-    flips = "view.flip_vertical=0.5"  # tissue has no preferred orientation
-    for name, source in (("with", out / "puzzle"), ("without", spec["base"])):
-        results[name] = train("classify/prompts", data, out / name, f"encoder.name={source}", *shape, flips)
     return results
 
 
@@ -131,7 +120,7 @@ def listing(folder: Path) -> dict[str, Any]:
 
 
 def main() -> None:
-    jobs = {job.__name__: job for job in (byol, mae, puzzle, puzzle_cifar)}
+    jobs = {job.__name__: job for job in (byol, mae, puzzle)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=[*jobs, "views", "listing"])
     parser.add_argument("data", type=Path, nargs="?")
