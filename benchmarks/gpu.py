@@ -28,28 +28,22 @@ print("PyTorch", torch.__version__, torch.cuda.get_device_properties(0))"""
 
 
 def checks(out: Path) -> Checks:
-    def tests(*words: str) -> list[str]:
-        return ["-m", "pytest", "-m", "gpu", "-v", "--tb=short", "--durations=5", *words]
-
     def speed(part: str, *words: str, compiled: bool = False) -> list[str]:
-        shortened = ["--paper-minutes", "0.5", "--settings", "steps=2000", "mesh.resolution=192", "preview_downscale=4"]
+        shortened = ["--paper-minutes", "0.5", "--settings", "steps=1000", "mesh.resolution=192", "preview_downscale=4"]
         folder, eager = (f"{part}-compiled", []) if compiled else (part, ["run.compile=false"])
         return ["benchmarks/speed.py", str(out / folder), "--only", part, *shortened, *eager, *words]
 
     marked = (path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text("utf-8"))
     files = [str(path.relative_to(ROOT)) for path in marked]
-    kernels, ndsdf = ([file for file in files if part in file] for part in ("tests/surface/", "test_ndsdf"))
-    compiling, photos_alone = "never_waits", "data.ignore=[prior_depth,prior_normal]"  # the first takes minutes
+    side_by_side = ["--numprocesses=auto", "--maxprocesses=6", "--dist=worksteal"]  # most of a test is host work
+    photos_alone = "data.ignore=[prior_depth,prior_normal]"
     return {
-        "tests of the kernels": tests(*kernels),
-        "tests of ND-SDF": tests(*ndsdf, "-k", f"not {compiling}"),
+        "tests": ["-m", "pytest", "-m", "gpu", "-v", "--tb=short", "--durations=5", *side_by_side, *files],
         "speed of the kernels": speed("kernels"),
         "phases of a step": speed("phases"),
         "from photos to an asset, by phase": speed("run", photos_alone),
         "the same, compiled": speed("run", photos_alone, compiled=True),
         "race against the paper's configuration": speed("race"),
-        **{file: tests(file) for file in files if file not in kernels + ndsdf},
-        "tests of ND-SDF's host syncs, eager and compiled": tests(*ndsdf, "-k", compiling),
         "the toolkit's overhead": ["benchmarks/overhead.py", "--rounds", "5", "--long", "0"],
     }
 

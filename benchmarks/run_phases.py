@@ -94,7 +94,8 @@ def show_run_phases(words: list[str], out: Path, device: torch.device, step_floo
 
 def _seconds_to_run(code: str) -> float:
     started = time.perf_counter()
-    subprocess.run([sys.executable, "-c", f"import gc, os; gc.disable(); {code}; os._exit(0)"], check=True)
+    # -P keeps the working directory off the path: a checkout's toolkit/ holds no recipes.
+    subprocess.run([sys.executable, "-P", "-c", f"import gc, os; gc.disable(); {code}; os._exit(0)"], check=True)
     return time.perf_counter() - started
 
 
