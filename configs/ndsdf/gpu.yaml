@@ -1,10 +1,10 @@
-# A full-size room on one GPU: 8 times the rays of the CPU presets, and four times their resolution.
-steps: 10000
+# A full-size room on one GPU. A step's time goes into launching kernels, so it takes few steps of many rays.
+steps: 1000
 batch_size: 16
-rays_per_image: 512
+rays_per_image: 2048
 optimizer: {cooldown_fraction: 0.1}
 loss: {eikonal: 0.05, normal: 0.05}  # a fused start has its thin parts, so it can bear stronger regularisers
-eval_every: 2500
+eval_every: null
 data:
   side: 1500
   stereo: {megapixels: 64, neighbours: 10}
@@ -16,4 +16,3 @@ sampler:
 mesh:
   cell_size: auto
   resolution: 512  # without depth to fuse
-run: {compile: auto}
