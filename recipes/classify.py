@@ -31,7 +31,9 @@ class Config(EpochConfig):
     view: ViewSettings = ViewSettings(crop_area=0.6)
     augment: pretraining.AugmentSettings = pretraining.AugmentSettings()
     encoder: pretraining.EncoderSettings = pretraining.EncoderSettings(name="mini_resnet")
-    optimizer: pretraining.OptimizerSettings = pretraining.OptimizerSettings(reference_batch_size=None, beta2=0.999)
+    optimizer: pretraining.OptimizerSettings = pretraining.OptimizerSettings(
+        scratch_lr=3e-3, reference_batch_size=None, beta2=0.999
+    )
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Label smoothing ε: the target is (1 − ε) one-hot + ε / classes."""
     balance: Annotated[float, Field(ge=0, le=1)] = 0.0

@@ -4,11 +4,13 @@ import csv
 import json
 import resource
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tifffile
+import timm
 import torch
 from PIL import Image
 
@@ -22,14 +24,14 @@ from toolkit.training.config.layers import load_config
 NODATA = [(42113, "s", 0, "-9999", True)]
 
 
-def rates(recipe, words, name, pretrained=True):
-    """Of the encoder's last weight, and of the model's."""
+def rates(recipe, words, name, rms=0.02):
+    """Of the encoder's last weight, and of the model's. Without `rms`, the weights are random."""
     cfg = load_config(recipe.Config, [*words.split(), f"encoder.name={name}", "encoder.size=32"])
     source = pretraining.open_source(cfg.encoder)
     with torch.device("meta"):
         encoder = pretraining.make_encoder(cfg.encoder, source, "all")
         model = torch.nn.Sequential(encoder, torch.nn.Linear(1, 1))
-    encoder.pretrained = pretrained
+    encoder.pretrained, encoder.spec = bool(rms), replace(encoder.spec, weight_rms=rms)
     groups = pretraining.make_optimizer(model, encoder, cfg.optimizer, cfg.batch_size).param_groups
     found = {parameter: group["lr"] for group in groups for parameter in group["params"]}
     return pytest.approx([found[[*part.parameters()][-1]] for part in model])
@@ -37,15 +39,29 @@ def rates(recipe, words, name, pretrained=True):
 
 def test_rates_suit_the_kind_of_encoder_unless_one_is_set():
     small, base = "vit_small_patch16_224", "vit_base_patch16_224"
-    assert rates(classify, "", small) == [1e-5, 1e-3]
-    assert rates(classify, "finetune.yaml", base) == [1.5e-5, 1e-3]
-    assert rates(classify, "", base, pretrained=False) == [1.5e-4, 1e-3]
-    assert rates(classify, "", "resnet18") == [1e-3, 1e-3]
-    assert rates(classify, "", "mini_vit") == [1e-3, 1e-3]
+    assert rates(classify, "", small) == [2e-5, 3e-3]
+    assert rates(classify, "finetune.yaml", base) == [3e-5, 1e-3]
+    assert rates(classify, "", base, rms=None) == [1.5e-4, 3e-3]
+    assert rates(classify, "", "resnet18") == [2e-4, 3e-3]
+    assert rates(classify, "", "resnet18", rms=0.5) == [3e-3, 3e-3]
+    assert rates(classify, "", "mini_vit") == [3e-3, 3e-3]
     assert rates(classify, "optimizer.lr=0.01", small) == [0.01, 0.01]
-    assert rates(mae, "cifar10.yaml", small) == [1e-5, 2e-3]
-    assert rates(puzzle, "", small) == [1e-5, 2.5e-3]
-    assert rates(byol, "", small) == [1e-5, 5e-4]
+    assert rates(mae, "cifar10.yaml", small) == [2e-5, 2e-3]
+    assert rates(puzzle, "", small) == [2e-5, 2.5e-3]
+    assert rates(byol, "", small) == [2e-5, 5e-4]
+
+
+def test_the_rate_follows_the_weights_that_a_run_began_with_even_when_they_have_gone(capsys):
+    network = timm.create_model("resnet10t")
+    for kernel in (each for each in network.parameters() if each.ndim > 1):
+        kernel.data = 0.005 * torch.randn_like(kernel).sign()
+    timm.models.save_for_hf(network, "published", safe_serialization=True)
+    write_images()
+    words = ["data.path=data", "encoder.name=published", "encoder.size=32", "steps=3", "batch_size=4", "run.dir=a"]
+    classify.train(load_config(classify.Config, [*words, "optimizer.lr=0.1", "run.stop_at_step=2"]))
+    shutil.rmtree("published")
+    classify.train(load_config(classify.Config, ["run.dir=a", "optimizer.lr=null", "run.allow_changes=true"]))
+    assert "Peak learning rate: 5e-05 for the encoder" in capsys.readouterr().out
 
 
 def test_dinov2_takes_the_size_at_which_it_is_evaluated():

@@ -8,7 +8,7 @@ from toolkit.common.errors import InputError
 from toolkit.data.layouts import some
 from toolkit.images.intensity import Intensity
 from toolkit.pretraining.data.samples import ImageData, load_data
-from toolkit.pretraining.models.encoder import EncoderSpec
+from toolkit.pretraining.models.encoder import EncoderSpec, weight_rms
 from toolkit.pretraining.settings import DataSettings, EncoderSettings
 from toolkit.training.checkpoints.weights import read_weights
 from toolkit.training.config.layers import resumed_facts
@@ -27,7 +27,10 @@ def load_training_data(
     and statistics, the pooling, and the order of the classes.
     """
     saved = resumed_facts(cfg, "encoder.name", "encoder", "intensity", "classes")
-    earlier = saved or _initial_facts(cfg)
+    initial, about = (
+        read_weights(cfg.run.init_from, needs_frozen=False) if cfg.run.init_from and not saved else ({}, {})
+    )
+    earlier = saved or about.get("facts", {})
     trained = EncoderSpec.from_json(earlier["encoder"]) if "encoder" in earlier else None
     inherited = trained.intensity if trained else source.spec.intensity if source.weights else None
     if not saved and encoder.keep_window is False:
@@ -45,11 +48,12 @@ def load_training_data(
         fitted = replace(fitted, norm_eps=trained.norm_eps, pool=trained.pool)
     if trained and trained.channels == fitted.channels and not data.intensity:
         fitted = replace(fitted, mean=trained.mean, std=trained.std)
-    return data, replace(source, fitted=fitted, initialised=cfg.run.init_from is not None)
-
-
-def _initial_facts(cfg: RecipeConfig) -> dict[str, Any]:
-    return read_weights(cfg.run.init_from, needs_frozen=False)[1].get("facts", {}) if cfg.run.init_from else {}
+    rms = (
+        trained.weight_rms
+        if saved and trained
+        else weight_rms(initial, "encoder.network.") or weight_rms(source.weights)
+    )
+    return data, replace(source, fitted=replace(fitted, weight_rms=rms), initialised=cfg.run.init_from is not None)
 
 
 def _check_head(earlier: dict[str, Any], classes: tuple[str, ...], cfg: RecipeConfig) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from toolkit.pretraining.lars import LARS
-from toolkit.pretraining.models.encoder import Encoder
+from toolkit.pretraining.models.encoder import Encoder, weight_rms
 from toolkit.pretraining.settings import OptimizerSettings
 from toolkit.training.step.schedules import scale_lr, warmup_cosine
 
@@ -24,17 +24,19 @@ def _peak_lr(settings: OptimizerSettings, batch_size: int) -> float:
 def _encoder_limit(encoder: Encoder, settings: OptimizerSettings) -> tuple[float, str] | None:
     """The highest default rate in batches of up to 256, and the kind of encoder; None for a small one.
 
-    Adam moves each weight by about the rate, whatever its gradient, so a layer's output moves in proportion to its
-    width. Networks with BatchNorm bear far more.
+    Adam moves each weight by about the rate, whatever its gradient. So trained weights bear a rate in proportion to
+    their size, which differs sevenfold among ResNet-18s, and a layer's output moves in proportion to its width.
+    Networks with BatchNorm bear far more.
     """
     network = encoder.network
     if sum(each.numel() for each in network.parameters() if each.requires_grad) < _SMALL_ENCODER:
         return None
+    rms = encoder.pretrained and (encoder.spec.weight_rms or weight_rms(encoder.state_dict()))
     if any(hasattr(module, "track_running_stats") for module in network.modules()):
-        return (1e-3, "a pretrained network with BatchNorm") if encoder.pretrained else None
-    tuning = 3e-5 if settings.layer_decay < 1 else 1e-5  # the decay spares the first blocks, which bear least
-    at_384 = tuning if encoder.pretrained else 3e-4
-    kind = f"a {'pretrained' if encoder.pretrained else 'new'} {type(network).__name__} of width {encoder.width}"
+        return (1e-2 * rms, f"a pretrained network with BatchNorm and weights of {rms}") if rms else None
+    share = 3e-3 if settings.layer_decay < 1 else 1e-3  # the decay spares the first blocks, which bear least
+    family = f"{type(network).__name__} of width {encoder.width}"
+    at_384, kind = (share * rms, f"a pretrained {family} with weights of {rms}") if rms else (3e-4, f"a new {family}")
     return at_384 * 384 / max(encoder.width, 384), kind
 
 

@@ -4,8 +4,9 @@ timm is imported where it is used: it takes seconds to load, and a recipe's --he
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
+from statistics import median
 from typing import Any, Literal
 
 import torch
@@ -37,6 +38,8 @@ class EncoderSpec:
     """Where its weights came from, as long as nothing but prompts has been trained since."""
     intensity: Intensity | None = None
     """The window that takes its images to [0, 1], unless they are 8-bit RGB."""
+    weight_rms: float | None = None
+    """The size of the trained weights that its run began with, from which its default learning rate follows."""
 
     @property
     def channels(self) -> int:
@@ -51,8 +54,8 @@ class EncoderSpec:
         return replace(self, arguments=arguments, mean=mean, std=std, intensity=intensity)
 
     def to_json(self) -> dict[str, Any]:
-        """Without an unset window, as released runs have it: a resume compares the two."""
-        return {key: value for key, value in asdict(self).items() if key != "intensity" or value}
+        """Without the unset keys that released runs lack: a resume compares the two."""
+        return {key: value for key, value in asdict(self).items() if value or key not in ("intensity", "weight_rms")}
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "EncoderSpec":
@@ -153,6 +156,12 @@ class Encoder(nn.Module):
         network.conv1 = nn.Conv2d(self.spec.channels, network.conv1.out_channels, 3, stride, padding=1, bias=False)
         nn.init.kaiming_normal_(network.conv1.weight, mode="fan_out", nonlinearity="relu")
         network.maxpool = nn.Identity()
+
+
+def weight_rms(weights: Mapping[str, Tensor], prefix: str = "network.") -> float | None:
+    """The median over a network's matrices and kernels of their root mean square."""
+    own = [t for name, t in weights.items() if name.startswith(prefix) and name.endswith("weight") and t.ndim > 1]
+    return float(f"{median(float(t.float().norm()) / t.numel() ** 0.5 for t in own):.2g}") if own else None
 
 
 def synchronize_batch_norms(model: nn.Module) -> None:
