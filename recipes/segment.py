@@ -51,9 +51,16 @@ class LossSettings(Settings):
     """The weight of the binary cross-entropy of each class against the rest."""
     class_weights: Literal["equal", "sqrt", "median"] | tuple[NonNegativeFloat, ...] = "equal"
     """Class weights of the cross-entropy: equal, median (median frequency / class frequency), its sqrt, or a list."""
+    stride: PositiveInt | None = None
+    """The loss takes one pixel of each square of this side (1, 3 or 5); by default 1, or 5 beyond 256 classes."""
+
+    def stride_for(self, classes: int) -> int:
+        return self.stride or (5 if classes > 256 else 1)
 
     @model_validator(mode="after")
-    def _need_a_term(self) -> "LossSettings":
+    def _check(self) -> "LossSettings":
+        if self.stride not in (None, 1, 3, 5):
+            raise ValueError("loss.stride must be 1, 3 or 5, so that a square has a middle pixel")
         if not (self.cross_entropy or self.dice or self.bce):
             raise ValueError("all terms have weight 0; raise loss.cross_entropy, loss.dice or loss.bce")
         if self.class_weights != "equal" and not self.cross_entropy:
@@ -105,12 +112,13 @@ def build_model(cfg: Config, facts: Facts) -> nn.Module:
     classes, size = len(Classes.from_json(facts["classes"])), (facts["size"][0], facts["size"][1])
     intensity = Intensity.of_run(facts)  # None for 8-bit RGB
     kind, name, pretrained = cfg.model.kind, cfg.model.backbone, cfg.model.pretrained and "backbone" not in facts
+    stride = cfg.loss.stride_for(classes)
     model: nn.Module
     if kind == "upernet":
         backbone = segmentation.Backbone(name, pretrained, size, facts.get("backbone"), intensity)
-        model = segmentation.UPerNet(classes, backbone, cfg.model.width)
+        model = segmentation.UPerNet(classes, backbone, cfg.model.width, stride)
     elif kind in ("u2net", "u2net_small", "u2net_full"):
-        model = segmentation.U2Net(classes, kind, cfg.model.width, intensity)
+        model = segmentation.U2Net(classes, kind, cfg.model.width, intensity, stride)
     else:
         model = segmentation.SmpNetwork(kind, classes, name, pretrained, facts.get("backbone"), intensity)
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -171,7 +179,7 @@ def train(cfg: Config) -> nn.Module:
     previews = segmentation.find_previews(cfg.preview_images, reader=data.reader)
     classes, shares = data.classes, torch.from_numpy(data.split("train").shares)
     class_weights = segmentation.class_weights(cfg.loss.class_weights, shares).to(accelerator.device)
-    background = int(shares.argmax())
+    background, stride = int(shares.argmax()), cfg.loss.stride_for(len(classes))
     samples = segmentation.TrainingSamples(data, cfg.data)
     total_samples = cfg.epochs and cfg.epochs * len(samples)
     schedule = segmentation.Schedule.plan(cfg.optimizer, cfg.batch_size, cfg.total_steps(len(samples)), total_samples)
@@ -217,12 +225,13 @@ def train(cfg: Config) -> nn.Module:
             batch, images, labels = load_and_augment(run, loader, step, cfg, size, background)
             run.log(lr=lr, batch_size=schedule.batch_size_at(step), input_height=size[0], input_width=size[1])
 
+            labels = segmentation.strided(labels, stride)
             # The denominators are all-reduced, so that a labelled pixel weighs the same in any microbatch or process.
             totals = accelerator.reduce(segmentation.pixel_totals(labels, class_weights), "mean")
             optimizer.zero_grad()
             for part in loader.microbatches(batch, model):
                 target = Target.from_labels(labels[part.rows], len(classes))
-                outputs = segmentation.logits_of(model, images[part.rows])
+                outputs = segmentation.logits_of(model, images[part.rows], stride)
                 terms = compute_losses(outputs, target, class_weights, totals, cfg.loss)
                 loss = sum(getattr(cfg.loss, name) * term for name, term in terms.items())
                 accelerator.backward(loss * part.share)

@@ -315,6 +315,8 @@ def test_refusals(recipe, words, message):
     "words", ["run.precision=fp16", "run.precision=bf16 optimizer.kind=lars", "run.deterministic=true"]
 )
 def test_on_a_gpu(recipe, words):
+    if recipe is classify:
+        words += " augment.mixup=0.8 augment.cutmix=1 augment.erasing=0.5"
     assert next(train(recipe, f"{words} steps=30 run.dir=a").parameters()).is_cuda
     assert metric_rows("a")[-1]["skipped_updates"] < 0.5
     verb(recipe, "embed", "run.dir=a images=data/val")

@@ -316,10 +316,16 @@ def test_refusals(function, words, message):
         verb(function, words)
 
 
+def test_a_loss_on_a_ninth_of_the_pixels_learns_all_of_them():
+    write_pairs(count=7)
+    train("steps=60 data.size=64 optimizer.lr=0.01 loss.stride=3 ema_decay=0 run.dir=a")
+    assert summary("a")["metrics"]["val_mean_iou"] > 0.7
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["", "model.kind=u2net model.backbone=resnet18.a1_in1k model.width=0.25"])
 @pytest.mark.parametrize(
-    "words", ["run.precision=fp16 optimizer.kind=sgd", "run.precision=bf16", "run.deterministic=true"]
+    "words", ["run.precision=fp16 optimizer.kind=sgd", "run.precision=bf16", "run.deterministic=true loss.stride=3"]
 )
 def test_on_a_gpu(kind, words):
     write_pairs(count=7)

@@ -26,7 +26,7 @@ from .losses import (
 from .metrics import Scores as Scores
 from .models.backbone import Backbone as Backbone
 from .models.cost import describe_model as describe_model
-from .models.layers import logits_of as logits_of
+from .models.layers import logits_of as logits_of, strided as strided
 from .models.smp import SmpNetwork as SmpNetwork
 from .models.u2net import U2Net as U2Net
 from .models.upernet import UPerNet as UPerNet

@@ -28,6 +28,7 @@ ADDED: dict[str, Any] = {
     "condition.truncate": True,
     "data.intensity": "fixed",
     "data.pixels": "rgb",
+    "loss.stride": 1,
     "optimizer.scratch_lr": None,
 }
 """What a run that lacks the key was trained with. A new setting needs a row if its default changes the method."""

@@ -47,13 +47,43 @@ class Standardize(nn.Module):
         return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
 
 
-def logits_of(model: nn.Module, images: Tensor) -> list[Tensor]:
-    """A network's (B, classes, H, W) outputs, the main one first, from its tensor, list or dict of any size."""
+def logits_of(model: nn.Module, images: Tensor, stride: int = 1) -> list[Tensor]:
+    """A network's (B, classes, H, W) outputs, the main one first, from its tensor, list or dict of any size.
+
+    With a `stride` they are (B, classes, H // stride, W // stride), at the pixels that `strided` takes.
+    """
     outputs = model(images)
     outputs = (
         [outputs] if isinstance(outputs, Tensor) else outputs.values() if isinstance(outputs, Mapping) else outputs
     )
-    return [resize(logits, images.shape[-2:]) for logits in outputs if logits.ndim == 4]
+    size, wanted = images.shape[-2:], strided(images, stride).shape[-2:]
+    return [
+        each if each.shape[-2:] == wanted else resize_strided(each, size, stride) for each in outputs if each.ndim == 4
+    ]
+
+
+def strided(maps: Tensor, stride: int) -> Tensor:
+    """The middle pixel of each whole square of an odd side."""
+    height, width = (side - side % stride for side in maps.shape[-2:])
+    return maps[..., stride // 2 : height : stride, stride // 2 : width : stride]
+
+
+def resize_strided(maps: Tensor, size: Sequence[int], stride: int) -> Tensor:
+    """`strided(resize(maps, size), stride)`, without the pixels between."""
+    if stride == 1:
+        return resize(maps, size)
+    factors = [
+        (side + 1e-6) / (stride * own) for side, own in zip(size, maps.shape[-2:], strict=True)
+    ]  # it rounds down
+    return F.interpolate(maps, scale_factor=factors, mode="bilinear")
+
+
+def convolve_strided(maps: Tensor, kernel: Tensor, bias: Tensor | None, stride: int) -> Tensor:
+    """`strided` of a padded 3x3 convolution, without the pixels between."""
+    if stride == 1:
+        return F.conv2d(maps, kernel, bias, padding=1)
+    first, (height, width) = stride // 2 - 1, (side - side % stride for side in maps.shape[-2:])
+    return F.conv2d(maps[..., first:height, first:width], kernel, bias, stride)
 
 
 def resize(maps: Tensor, size: Sequence[int], align_corners: bool = False) -> Tensor:

@@ -1,14 +1,16 @@
 """U²-Net (Qin et al. 2020): a U-Net whose stages are small residual U-Nets."""
 
+import functools
+from collections.abc import Iterator
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit.images.intensity import Intensity
-from toolkit.segmentation.models.layers import MANY_CLASSES, Standardize, Unit, resize
+from toolkit.segmentation.models.layers import MANY_CLASSES, Standardize, Unit, convolve_strided, resize, resize_strided
 from toolkit.segmentation.models.norms import allow_batch_of_one
 
 Variant = Literal["u2net", "u2net_small", "u2net_full"]
@@ -75,14 +77,21 @@ class U2Net(nn.Module):
 
     `u2net_small` and `u2net_full` are the paper's networks. `u2net` is the small one with SiLU and a pooling branch
     below its decoder. `width` multiplies every channel count. `intensity` gives the input's channels, if not RGB.
+    In training it computes only the pixels that `strided` takes at `loss_stride`.
     """
 
     class_layers = ("sides.", "fuse.")  # with an output for each class; the last mixes the classes
 
     def __init__(
-        self, classes: int, variant: Variant = "u2net", width: float = 1, intensity: Intensity | None = None
+        self,
+        classes: int,
+        variant: Variant = "u2net",
+        width: float = 1,
+        intensity: Intensity | None = None,
+        loss_stride: int = 1,
     ) -> None:
         super().__init__()
+        self.loss_stride = loss_stride
 
         def scaled(channels: int) -> int:
             return max(1, round(channels * width))
@@ -124,20 +133,26 @@ class U2Net(nn.Module):
             below = resize(decoded[0], skip.shape[-2:])
             branch = [self.pooling(below)] if self.pooling and index == 0 else []
             decoded.insert(0, block(torch.cat([below, skip, *branch], dim=1)))
-        sides = [resize(side(maps), images.shape[-2:]) for side, maps in zip(self.sides, decoded, strict=True)]
+        stride = self.loss_stride if self.training else 1
+        sides = _side_outputs(decoded, [(side.weight, side.bias) for side in self.sides], stride)
         if self.fuse.out_channels >= MANY_CLASSES:
-            return [self._fuse_folded(decoded), *sides]
-        return [self.fuse(torch.cat(sides, dim=1)), *sides]
+            return [self._fuse_folded(decoded, stride), *sides]
+        return [self.fuse(torch.cat(outputs := list(sides), dim=1)), *outputs]
 
-    def _fuse_folded(self, decoded: list[Tensor]) -> Tensor:
+    def _fuse_folded(self, decoded: list[Tensor], stride: int) -> Tensor:
         """A 1x1 convolution commutes with resizing, so each side output's slice of it folds into that side's kernel."""
-        parts: list[Tensor] = []
+        layers: list[tuple[Any, Any]] = []
         mixes = self.fuse.weight.flatten(1).chunk(len(decoded), dim=1)  # each (C, C)
-        for mix, side, maps in zip(mixes, self.sides, decoded, strict=True):
+        for mix, side in zip(mixes, self.sides, strict=True):
             weight, bias = side.parameters()
-            offset = F.linear(bias, mix, None if parts else self.fuse.bias)
-            parts.append(F.conv2d(maps, torch.tensordot(mix, weight, dims=1), offset, padding=1))
-        fused, *coarser = parts
-        for part in coarser:
-            fused += resize(part, fused.shape[-2:])
-        return fused
+            layers.append(
+                (torch.tensordot(mix, weight, dims=1), F.linear(bias, mix, None if layers else self.fuse.bias))
+            )
+        return functools.reduce(Tensor.add_, _side_outputs(decoded, layers, stride))
+
+
+def _side_outputs(decoded: list[Tensor], layers: list[tuple[Any, Any]], stride: int) -> Iterator[Tensor]:
+    """Each stage's logits at the size of the first, by its layer's kernel and bias."""
+    yield convolve_strided(decoded[0], *layers[0], stride)
+    for maps, layer in zip(decoded[1:], layers[1:], strict=True):
+        yield resize_strided(F.conv2d(maps, *layer, padding=1), decoded[0].shape[-2:], stride)

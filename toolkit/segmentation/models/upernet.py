@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit.segmentation.models.backbone import Backbone
-from toolkit.segmentation.models.layers import MANY_CLASSES, Unit, resize
+from toolkit.segmentation.models.layers import MANY_CLASSES, Unit, convolve_strided, resize
 from toolkit.segmentation.models.norms import allow_batch_of_one
 
 _POOLED_SIDES = (1, 2, 3, 6)
@@ -38,12 +38,16 @@ class PyramidPooling(nn.Module):
 
 
 class UPerNet(nn.Module):
-    """Returns one map of logits at the input's size. `width` multiplies the decoder's 256 channels."""
+    """Returns one map of logits at the input's size. `width` multiplies the decoder's 256 channels.
+
+    In training it computes only the pixels that `strided` takes at `loss_stride`.
+    """
 
     class_layers = ("head.1.", "sharpen.")  # with an output for each class; the last mixes the classes
 
-    def __init__(self, classes: int, backbone: Backbone, width: float = 1) -> None:
+    def __init__(self, classes: int, backbone: Backbone, width: float = 1, loss_stride: int = 1) -> None:
         super().__init__()
+        self.loss_stride = loss_stride
         channels = max(1, round(256 * width))
         *finer, coarsest = backbone.channels
         self.backbone = backbone
@@ -65,17 +69,18 @@ class UPerNet(nn.Module):
             merged = lateral(maps) + resize(merged, maps.shape[-2:])
             pyramid.append(smoother(merged))
         fused = self.fuse(torch.cat([resize(level, merged.shape[-2:]) for level in pyramid], dim=1))
-        if self.sharpen.out_channels >= max(MANY_CLASSES, fused.shape[1]):
-            logits = self._sharpen_folded(fused, padded.shape[-2:])
+        stride = self.loss_stride if self.training else 1
+        if stride > 1 or self.sharpen.out_channels >= max(MANY_CLASSES, fused.shape[1]):
+            logits = self._sharpen_folded(fused, padded.shape[-2:], stride)
         else:
             logits = self.sharpen(resize(self.head(fused), padded.shape[-2:]))
-        return [logits[..., : images.shape[-2], : images.shape[-1]]]
+        return [logits[..., : images.shape[-2] // stride, : images.shape[-1] // stride]]
 
-    def _sharpen_folded(self, fused: Tensor, size: torch.Size) -> Tensor:
+    def _sharpen_folded(self, fused: Tensor, size: torch.Size, stride: int) -> Tensor:
         """The head's 1x1 convolution commutes with resizing, so it folds into the 3x3 one that follows."""
         unit, classifier = self.head
         # The bias rides on a channel of ones, so that the zero padding removes it at the border.
         features = F.pad(unit(fused), (0, 0, 0, 0, 0, 1), value=1)
         weight, bias = classifier.parameters()
         kernel = torch.einsum("ocyx,cf->ofyx", self.sharpen.weight, torch.column_stack([weight.flatten(1), bias]))
-        return F.conv2d(resize(features, size), kernel, self.sharpen.bias, padding=1)
+        return convolve_strided(resize(features, size), kernel, self.sharpen.bias, stride)
