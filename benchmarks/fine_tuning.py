@@ -31,7 +31,7 @@ def accuracy(data: Path, model: str, rate: float | None, size: int, seed: int, *
         if rate:
             torch.set_num_threads(1)
             torch.set_float32_matmul_precision("high")  # as in the recipe
-            words = ["train", str(data), folder, model, f"--lr={rate}", f"--size={size}", f"--seed={seed}"]
+            words = ["train", str(data), folder, f"--model={model}", f"--lr={rate}", f"--size={size}", f"--seed={seed}"]
             return peer.train(peer.parse(words))
         words = [f"data.path={data}", f"encoder.name={model}", f"encoder.size={size}", f"run.dir={folder}"]
         words += [f"run.seed={seed}", "run.threads=1", "eval_every=null", *settings]

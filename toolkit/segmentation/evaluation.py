@@ -24,10 +24,9 @@ def score_split(segmenter: Segmenter, split: Split, classes: Classes, accelerato
     """Predict and score each image at its own resolution. Call it on all processes, which share the images."""
     read = functools.partial(segmenter.reader.read_pair, classes=classes)
     confusion = np.zeros((len(classes), len(classes)), np.int64)
-    for image, truth in read_ahead(
-        read, split.pairs[accelerator.process_index :: accelerator.num_processes], threads=2
-    ):
-        confusion += confusion_matrix(truth, segmenter(image), len(classes))
+    pairs = read_ahead(read, split.pairs[accelerator.process_index :: accelerator.num_processes], threads=2)
+    for (_, truth), (predicted,) in segmenter.of_each(pairs, lambda pair: pair[:1]):
+        confusion += confusion_matrix(truth, predicted, len(classes))
     return Scores(np.sum(gather_parts(accelerator, [confusion]), axis=0), classes.names, len(split.pairs))
 
 

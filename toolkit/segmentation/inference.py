@@ -1,9 +1,10 @@
 """From one image of any size to its labels. C classes; scores are logits, or probabilities under TTA."""
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,8 +19,10 @@ from toolkit.segmentation.losses import IGNORE
 from toolkit.segmentation.models.layers import logits_of, resize
 from toolkit.segmentation.settings import AugmentSettings, PredictSettings
 
+T = TypeVar("T")
 _SCORES_AT_ONCE = 2**24
-_WINDOW_PIXELS_AT_ONCE = {"cpu": 2**18, "gpu": 2**21}
+_PIXELS_AT_ONCE = {"cpu": 2**18, "gpu": 2**21}
+_MOST_IMAGES_AT_ONCE = 16  # each waits in memory at its full size
 
 
 class Segmenter:
@@ -51,23 +54,48 @@ class Segmenter:
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
-    @torch.no_grad()
     def __call__(self, image: np.ndarray) -> np.ndarray:
         """(H, W) class indices for an (H, W, 3) uint8 image, or for (H, W, C) raw values like the training images'."""
-        image = self.reader.to_input(image)
-        size = image.shape[0], image.shape[1]
-        if self.window is None:
-            box = Letterbox.fit(size, self.size)
-            boxed = paste(resize_image(image, box.content), self.size, box.top, box.left)
-            return best_classes([self._scores(boxed[None])[0][:, *box.region]], box.content, size)
-        working_size = scaled(size, self.scale)
-        return best_classes(self._slide(resize_image(image, working_size), self.window), working_size, size)
+        return next(self._predict([image]))
 
     def of_slices(self, slices: np.ndarray, file: Path | None = None) -> np.ndarray:
         """(N, H, W) for (N, H, W, C) that were read from `file`, with IGNORE where they hold no data."""
-        labels = np.stack([self(np.require(image, requirements=["C", "W"])) for image in slices])  # views of a volume
+        labels = np.stack([*self._predict(slices)])
         labels[self.reader.missing(slices, file)] = IGNORE
         return labels
+
+    def of_each(self, items: Iterable[T], images: Callable[[T], Any]) -> Iterator[tuple[T, list[np.ndarray]]]:
+        """Each item with the class indices of its `images`. It reads a few items ahead, to fill its batches."""
+        items = iter(items)
+        for first in items:
+            group = [first, *itertools.islice(items, self._batch_size - 1 if len(images(first)) == 1 else 0)]
+            predicted = self._predict(image for item in group for image in images(item))
+            for item in group:
+                yield item, [*itertools.islice(predicted, len(images(item)))]
+
+    @property
+    def _batch_size(self) -> int:
+        return 1 if self.window else min(self._at_once(self.size), _MOST_IMAGES_AT_ONCE)
+
+    @torch.no_grad()
+    def _predict(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        inputs = (self.reader.to_input(np.require(image, requirements=["C", "W"])) for image in images)  # from views
+        while group := [*itertools.islice(inputs, self._batch_size)]:
+            sizes = [(image.shape[0], image.shape[1]) for image in group]
+            if self.window:
+                working = scaled(sizes[0], self.scale)
+                yield best_classes(self._slide(resize_image(group[0], working), self.window), working, sizes[0])
+                continue
+            boxes = [Letterbox.fit(size, self.size) for size in sizes]
+            boxed = [
+                paste(resize_image(image, box.content), self.size, box.top, box.left)
+                for image, box in zip(group, boxes, strict=True)
+            ]
+            for scores, box, size in zip(self._scores(np.stack(boxed)), boxes, sizes, strict=True):
+                yield best_classes([scores[:, *box.region]], box.content, size)
+
+    def _at_once(self, size: Size) -> int:
+        return max(1, _PIXELS_AT_ONCE["cpu" if self.device.type == "cpu" else "gpu"] // math.prod(size))
 
     def _scores(self, pixels: np.ndarray) -> Tensor:
         """(B, C, H, W) for uint8 (B, H, W, 3), or for floats in [0, 1]."""
@@ -90,8 +118,7 @@ class Segmenter:
         tops, row_weights = _windows_along(image.shape[0], window[0], self.settings.overlap, self.device)
         lefts, column_weights = _windows_along(image.shape[1], window[1], self.settings.overlap, self.device)
         height, width = row_weights.shape[1], column_weights.shape[1]
-        budget = _WINDOW_PIXELS_AT_ONCE["cpu" if self.device.type == "cpu" else "gpu"]
-        at_once, canvas = max(1, budget // (height * width)), round_up((height, width))
+        at_once, canvas = self._at_once((height, width)), round_up((height, width))
         band = None
         for top, next_top, row_weight in zip(tops, [*tops[1:], image.shape[0]], row_weights, strict=True):
             for first in range(0, len(lefts), at_once):

@@ -115,14 +115,17 @@ def save_predictions(
     on_main_process(accelerator, lambda: _claim(results, classes, sources))
     names = list(cases)[accelerator.process_index :: accelerator.num_processes]
     decoded: Iterable[Volume | str] = read_ahead(_read_or_explain, (cases[name] for name in names), threads=1)
+    segmented = segmenter.of_each(decoded, lambda volume: () if isinstance(volume, str) else volume.slices)
     faults, refusals = [], []
-    for name, volume in zip(names, progress_bar(decoded, total=len(names), unit="image", delay=2), strict=True):
+    for name, (volume, found) in zip(
+        names, progress_bar(segmented, total=len(names), unit="image", delay=2), strict=True
+    ):
         if isinstance(volume, str):
             faults.append(volume)
             continue
         for note in volume.notes:
             warnings.warn(f"Volumes in {cases[name].files[0].parent} {note}.", stacklevel=1)
-        labels = segmenter.of_slices(volume.slices, cases[name].files[0])
+        labels = np.where(segmenter.reader.missing(volume.slices, cases[name].files[0]), IGNORE, found)
         mask_path, *overlay_paths = paths_of(name)
         try:
             with results.writing(mask_path) as partial:

@@ -1,9 +1,11 @@
 """Checkpoint folders: sealed by a manifest, renamed into place, verified before use, pruned last."""
 
+import functools
 import hashlib
 import json
 import re
 import shutil
+import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -117,7 +119,7 @@ def find_damage(checkpoint: Path) -> str | None:
         return "manifest.json is missing or unreadable"
     for name, checksum in manifest["sha256"].items():
         try:
-            if file_checksum(checkpoint / name) != checksum:
+            if _recent_checksum(checkpoint / name) != checksum:
                 return f"{name} does not match its checksum"
         except OSError as error:
             return f"{name} cannot be read ({error.strerror})"
@@ -125,6 +127,19 @@ def find_damage(checkpoint: Path) -> str | None:
         if not frozen_files.find_whole(checkpoint, name, manifest):
             return frozen_files.describe_damage(checkpoint, name, manifest)
     return None
+
+
+def _recent_checksum(path: Path) -> str:
+    """A verb asks four times for its gigabytes. A file of the last two seconds could change and keep its times."""
+    status = path.stat()
+    if time.time() - status.st_ctime < 2:
+        return file_checksum(path)
+    return _checksum_of(path, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns, time.monotonic() // 60))
+
+
+@functools.lru_cache(64)
+def _checksum_of(path: Path, state: object) -> str:
+    return file_checksum(path)
 
 
 def verified(checkpoint: Path) -> Path:
