@@ -1,6 +1,7 @@
 """The segmentation presets from launch to scores, and prediction on a very large image.
 
-python benchmarks/segmentation.py camvid DATA OUT     test scores of the preset, and of a plain FPN loop in its time
+python benchmarks/segmentation.py camvid DATA OUT     test scores of the preset
+python benchmarks/segmentation.py fpn DATA OUT MINUTES BACKBONE RATE   those of a plain loop, on CamVid
 python benchmarks/segmentation.py membrane DATA OUT   the preset, on the held-out sections
 python benchmarks/segmentation.py large RUN OUT       peak memory of predict on an image of 8,000 x 8,000
 
@@ -60,19 +61,20 @@ def read_camvid(data: Path, split: str, device: torch.device) -> tuple[Tensor, T
     return F.pad((images - centre) / spread, padding).to(device), F.pad(labels, padding, value=UNLABELLED).to(device)
 
 
-def plain_fpn(data: Path, minutes: float) -> dict[str, object]:
+def fpn(data: Path, out: Path, settings: list[str]) -> dict[str, object]:
     """Whole images, flips, cross-entropy and AdamW on a cosine. All of its time goes to training steps."""
     import segmentation_models_pytorch as smp
 
+    minutes, backbone, rate = float(settings[0]), settings[1], float(settings[2])
     device = make_accelerator(RunSettings()).device  # the same threads, kernels and allocator as the recipe
-    model = smp.FPN("tu-resnet18.a1_in1k", encoder_weights=True, classes=CLASSES).to(
+    model = smp.FPN(f"tu-{backbone}", encoder_weights=True, classes=CLASSES).to(
         device, memory_format=torch.channels_last
     )
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     images, labels = read_camvid(data, "train", device)
     started, steps, waiting = time.monotonic(), 0, []  # type: ignore[var-annotated]
     while (progress := (time.monotonic() - started) / (60 * minutes)) < 1:
-        optimizer.param_groups[0]["lr"] = 1e-3 * (1 + math.cos(math.pi * progress)) / 2
+        optimizer.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * progress)) / 2
         waiting = waiting or list(torch.randperm(len(images), device=device).split(8))
         chosen = waiting.pop()
         flipped = torch.rand(len(chosen), 1, 1, device=device) < 0.5
@@ -98,9 +100,7 @@ def camvid(data: Path, out: Path, settings: list[str]) -> dict[str, object]:
     launch("evaluate", f"run.dir={out / 'run'}", "split=test")
     scores = json.loads((out / "run/evaluation/test/scores.json").read_text())
     per_class = [entry["iou"] for entry in scores["classes"].values()]
-    recipe = {**figures, "step": scores["step"], "test_mean_iou": scores["mean_iou"], "test_iou": per_class}
-    print(json.dumps({"recipe": recipe}), flush=True)
-    return {"recipe": recipe, "plain_fpn": plain_fpn(data, figures["minutes"])}
+    return {**figures, "step": scores["step"], "test_mean_iou": scores["mean_iou"], "test_iou": per_class}
 
 
 def membrane(data: Path, out: Path, settings: list[str]) -> dict[str, object]:
@@ -117,7 +117,7 @@ def large(run: Path, out: Path, settings: list[str]) -> dict[str, object]:
 
 
 def main() -> None:
-    jobs = {job.__name__: job for job in (camvid, membrane, large)}
+    jobs = {job.__name__: job for job in (camvid, fpn, membrane, large)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("source", type=Path)

@@ -1,6 +1,6 @@
-# Small street scenes on two CPU cores: many cheap steps on crops, with the rare classes favoured.
-steps: 1800
-eval_every: 600
+# Small street scenes on two CPU cores: many cheap steps on crops, which favour the rare classes.
+steps: 4300
+eval_every: 2150
 data:
   fit: crop
   size: 128
@@ -8,12 +8,11 @@ data:
   rare_crops: 0.3
 model:
   kind: upernet
+  backbone: convnext_atto.d2_in1k
   width: 0.25
-loss:
-  class_weights: sqrt
 optimizer:
   lr: 2e-3
-  backbone_lr_factor: 0.5
+  backbone_lr_factor: 0.15
 augment:
   shift: 0
   crop: 0
