@@ -26,6 +26,20 @@ def segment(image, size=(64, 64), data=None, augment=None, **predict):
     return Segmenter(model, size, *settings)(image), model.seen
 
 
+def test_batched_images_and_volumes_keep_their_own_labels():
+    truths = [
+        [blocks(seed + k, size=(32, 16 + seed)) for k in range(count)]
+        for seed, count in enumerate([1, 0, 3, 20, *[1] * 20])
+    ]
+    model, batches = ByColor(), []
+    model.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
+    segmenter = Segmenter(model, (32, 64), DataSettings(), AugmentSettings(), PredictSettings())
+    found = list(segmenter.of_each(truths, lambda slices: [TINTS[labels] for labels in slices]))
+    assert len(found) == 24 and batches == [16, 16, 4, 8]
+    for truth, (item, predicted) in zip(truths, found, strict=True):
+        assert item is truth and np.array_equal(predicted, truth)
+
+
 @pytest.mark.parametrize("size", [(350, 525), (525, 350), (31, 200), (1, 9)])
 @pytest.mark.parametrize("tta", [False, True])
 def test_the_letterbox_is_undone_exactly(size, tta):

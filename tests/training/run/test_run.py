@@ -4,7 +4,9 @@ import math
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -163,6 +165,17 @@ def test_pruning_keeps_the_newest_and_the_best_across_a_resume():
     train("run.keep_best=2", "run.keep_last=1", "run.stop_at_step=7", during=report)
     train(during=report)
     assert saved_steps() == [4, 6, 12]
+
+
+def test_an_old_checkpoint_is_read_once_to_verify_it_until_it_changes(monkeypatch):
+    train("run.stop_at_step=4")
+    checkpoint, read, checksum, later = store.newest_checkpoint(Path("a")), [], store.file_checksum, time.time() + 10
+    monkeypatch.setattr(store, "file_checksum", lambda path: read.append(path) or checksum(path))
+    monkeypatch.setattr(store, "time", SimpleNamespace(time=lambda: later, monotonic=lambda: 0))
+    assert not store.find_damage(checkpoint) and not store.find_damage(checkpoint)
+    assert len(read) == len(set(read)) > 0
+    (checkpoint / "optimizer.bin").write_bytes(b"cut")
+    assert "optimizer.bin does not match" in store.find_damage(checkpoint)
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before():

@@ -134,7 +134,9 @@ def _recent_checksum(path: Path) -> str:
     status = path.stat()
     if time.time() - status.st_ctime < 2:
         return file_checksum(path)
-    return _checksum_of(path, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns, time.monotonic() // 60))
+    return _checksum_of(
+        path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, time.monotonic() // 60)
+    )
 
 
 @functools.lru_cache(64)
