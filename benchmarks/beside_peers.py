@@ -69,8 +69,9 @@ def write_data(folder: Path, kind: str, work: Workload) -> None:
             own.mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels := picture()).save(own / f"{split}{index}.jpg", quality=90)
         elif split == "train" and index < 10:
-            folder.mkdir(parents=True, exist_ok=True)
-            write_video(folder / f"{index}.mp4", (np.roll(p, t, 1) for p in [picture()] for t in range(24)), 8)
+            write_video(
+                folder / f"class{index % 2}/{index}.mp4", (np.roll(p, t, 1) for p in [picture()] for t in range(24)), 8
+            )
         if kind == "masks":
             (folder / f"{split}annot").mkdir(exist_ok=True)
             Image.fromarray(pixels[..., 0] // 64).save(folder / f"{split}annot/{split}{index}.png")

@@ -45,13 +45,16 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, each on one core")
     arguments = parser.parse_args()
-    arms = [(data, model, rate) for data, model in product(arguments.data, RATES) for rate in (None, *RATES[model])]
+    arms: dict[str, tuple[float | None, list[str]]] = {"classify": (None, []), "half the steps": (None, ["steps=150"])}
     with ProcessPoolExecutor(arguments.jobs, get_context("spawn")) as pool:
-        pending = [[pool.submit(accuracy, *arm, arguments.size, seed) for seed in (1, 2, 3)] for arm in arms]
-        for (data, model, rate), runs in zip(arms, pending, strict=True):
+        pending = {}
+        for data, model in product(arguments.data, RATES):
+            for side, (rate, words) in (arms | {f"timm at {rate:g}": (rate, []) for rate in RATES[model]}).items():
+                runs = [pool.submit(accuracy, data, model, rate, arguments.size, seed, *words) for seed in (1, 2, 3)]
+                pending[f"{data.name}, {model}, {side}"] = runs
+        for name, runs in pending.items():
             scores = [100 * run.result() for run in runs]
-            side = f"timm at {rate:g}" if rate else "classify"
-            print(f"{data.name}, {model}, {side}: {mean(scores):.1f} ± {stdev(scores):.1f}", flush=True)
+            print(f"{name}: {mean(scores):.1f} ± {stdev(scores):.1f}", flush=True)
 
 
 if __name__ == "__main__":

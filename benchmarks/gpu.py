@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
-SECONDS_PER_CHECK = 300
+SECONDS_PER_CHECK = 600
 Checks = dict[str, list[str]]  # Python's arguments, by name
 
 _DEVICE = """import sys, torch
@@ -29,9 +29,9 @@ print("PyTorch", torch.__version__, torch.cuda.get_device_properties(0))"""
 
 def checks(out: Path) -> Checks:
     def speed(part: str, *words: str, compiled: bool = False) -> list[str]:
-        shortened = ["--paper-minutes", "0.5", "--settings", "steps=1000", "mesh.resolution=192", "preview_downscale=4"]
-        folder, eager = (f"{part}-compiled", []) if compiled else (part, ["run.compile=false"])
-        return ["benchmarks/speed.py", str(out / folder), "--only", part, *shortened, *eager, *words]
+        shortened = ["--paper-minutes", "0.5", "--settings", "mesh.resolution=192", "preview_downscale=4"]
+        folder = out / (f"{part}-compiled" if compiled else part)
+        return ["benchmarks/speed.py", str(folder), "--only", part, *shortened, f"run.compile={compiled}", *words]
 
     marked = (path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text("utf-8"))
     files = [str(path.relative_to(ROOT)) for path in marked]

@@ -1,4 +1,7 @@
-"""What the plain loops share: their command line, their loop and their folders of images."""
+"""What the plain loops share: their command line, their loop and their folders of images.
+
+Libraries are imported where they are used, so that no verb is timed with one that it does not need.
+"""
 
 import argparse
 import itertools
@@ -7,16 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timm.optim import create_optimizer_v2
-from timm.scheduler import CosineLRScheduler
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
-from torchvision import transforms
-from torchvision.datasets import ImageFolder
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 Options = argparse.Namespace
-_BICUBIC = transforms.InterpolationMode.BICUBIC
 
 
 def parse(words: list[str] | None = None) -> Options:
@@ -43,6 +41,9 @@ def batches(options: Options, data: Dataset) -> Iterator[Any]:
 
 def fit(options: Options, model: nn.Module, data: Dataset, loss: Callable[..., Tensor]) -> None:
     """AdamW with a warm-up and a cosine. `loss` takes the tensors of a batch."""
+    from timm.optim import create_optimizer_v2
+    from timm.scheduler import CosineLRScheduler
+
     optimizer = create_optimizer_v2(model.train(), "adamw", options.lr, weight_decay=0.05)
     schedule = CosineLRScheduler(optimizer, options.steps, warmup_t=options.steps // 10, t_in_epochs=False)
     for step, batch in enumerate(batches(options, data)):
@@ -59,10 +60,14 @@ def restored(options: Options, model: nn.Module) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def images(options: Options, split: str, mean: Any = 0.5, std: Any = 0.25, more: tuple[Any, ...] = ()) -> ImageFolder:
-    fitting = [transforms.Resize(options.size, _BICUBIC), transforms.CenterCrop(options.size)]
+def images(options: Options, split: str, mean: Any = 0.5, std: Any = 0.25, more: tuple[Any, ...] = ()) -> Any:
+    from torchvision import transforms
+    from torchvision.datasets import ImageFolder
+
+    bicubic = transforms.InterpolationMode.BICUBIC
+    fitting = [transforms.Resize(options.size, bicubic), transforms.CenterCrop(options.size)]
     if split == "train":
-        crop = transforms.RandomResizedCrop(options.size, (0.6, 1), interpolation=_BICUBIC)
+        crop = transforms.RandomResizedCrop(options.size, (0.6, 1), interpolation=bicubic)
         fitting = [crop, transforms.RandomHorizontalFlip(), *more]
     standardizing = [transforms.ToTensor(), transforms.Normalize(mean, std)]
     return ImageFolder(options.data / split, transforms.Compose(fitting + standardizing))

@@ -27,7 +27,7 @@ def evaluate(options: Options, model: Any = None) -> float:
 
 
 def embed(options: Options) -> None:
-    encoder = restored(options, build(options, mask_ratio=0)).vit
+    encoder = restored(options, build(options, mask_ratio=0.0)).vit
     features = outputs(options, lambda inputs: encoder(inputs).last_hidden_state[:, 0], images(options, "test"))
     np.save(options.folder / "features.npy", features)
 

@@ -81,6 +81,13 @@ def test_a_title_that_is_not_utf8_does_no_harm():
     assert len(list(read_video(Path("a.mp4")))) == 1
 
 
+def test_an_unknown_codec_is_refused():
+    write_timed("a.mp4", "h264", [0])
+    Path("a.mp4").write_bytes(Path("a.mp4").read_bytes().replace(b"avc1", b"zzzz"))
+    with pytest.raises(InputError, match="no decoder"):
+        next(read_video(Path("a.mp4")))
+
+
 def test_pixels_that_are_not_square_are_made_so():
     write_timed("a.mp4", "h264", [0], sample_aspect_ratio=Fraction(3, 2))
     assert next(read_video(Path("a.mp4"))).shape == (32, 48, 3)

@@ -325,7 +325,13 @@ def test_a_loss_on_a_ninth_of_the_pixels_learns_all_of_them():
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["", "model.kind=u2net model.backbone=resnet18.a1_in1k model.width=0.25"])
 @pytest.mark.parametrize(
-    "words", ["run.precision=fp16 optimizer.kind=sgd", "run.precision=bf16", "run.deterministic=true loss.stride=3"]
+    "words",
+    [
+        "run.precision=fp16 optimizer.kind=sgd",
+        "run.precision=bf16",
+        "run.deterministic=true",
+        "run.deterministic=true loss.stride=3",
+    ],
 )
 def test_on_a_gpu(kind, words):
     write_pairs(count=7)

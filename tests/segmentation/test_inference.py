@@ -26,7 +26,8 @@ def segment(image, size=(64, 64), data=None, augment=None, **predict):
     return Segmenter(model, size, *settings)(image), model.seen
 
 
-def test_batched_images_and_volumes_keep_their_own_labels():
+def test_batched_images_and_volumes_keep_their_own_labels(monkeypatch):
+    monkeypatch.setattr(inference, "_SCORES_AT_ONCE", 16 * 32 * 64)
     truths = [
         [blocks(seed + k, size=(32, 16 + seed)) for k in range(count)]
         for seed, count in enumerate([1, 0, 3, 20, *[1] * 20])
@@ -35,7 +36,7 @@ def test_batched_images_and_volumes_keep_their_own_labels():
     model.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
     segmenter = Segmenter(model, (32, 64), DataSettings(), AugmentSettings(), PredictSettings())
     found = list(segmenter.of_each(truths, lambda slices: [TINTS[labels] for labels in slices]))
-    assert len(found) == 24 and batches == [16, 16, 4, 8]
+    assert len(found) == 24 and batches == [16, 8, 16, 4]
     for truth, (item, predicted) in zip(truths, found, strict=True):
         assert item is truth and np.array_equal(predicted, truth)
 

@@ -72,6 +72,8 @@ def open_video(path: Path, options: dict[str, str] | None = None) -> Iterator[tu
             if not container.streams.video:
                 raise InputError(f"{path} holds no video stream. Name a video.")
             stream = container.streams.video[0]
+            if stream.codec_context is None:
+                raise InputError(f"Cannot read the video {path}: FFmpeg has no decoder for it. Convert it to H.264.")
             stream.codec_context.thread_type = "AUTO"
             yield container, stream
     except (av.FFmpegError, OSError) as error:

@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ def export_encoder(run: Path | None, out: Path | None, accelerator: Accelerator,
     }
     own = {
         "format_version": WHOLE_WEIGHTS_VERSION,
-        "encoder": spec.to_json(),
+        "encoder": replace(spec, weight_rms=None).to_json(),  # a run that starts from it measures its own
         "magnitude": magnitude(encoder.state_dict()),
     }
     config: dict[str, Any] = {"plainloop": own}

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit.common.errors import InputError
+from toolkit.segmentation.data.labels.classes import Classes
 from toolkit.segmentation.data.reader import Reader
 from toolkit.segmentation.data.settings import DataSettings
 from toolkit.segmentation.geometry import FILL, Letterbox, Size, paste, resize_image, round_up, scaled
@@ -22,7 +23,7 @@ from toolkit.segmentation.settings import AugmentSettings, PredictSettings
 T = TypeVar("T")
 _SCORES_AT_ONCE = 2**24
 _PIXELS_AT_ONCE = {"cpu": 2**18, "gpu": 2**21}
-_MOST_IMAGES_AT_ONCE = 16  # each waits in memory at its full size
+_VALUES_HELD = 2**25  # of the images that wait for a batch at their full size
 
 
 class Segmenter:
@@ -49,6 +50,9 @@ class Segmenter:
         vertical = [-2] if augment.enabled and augment.flip_vertical else []
         horizontal = [-1] if augment.enabled and augment.flip_horizontal else []
         self.extra_views = [(0.83, vertical), (0.67, horizontal)] if predict.tta else []
+        classes = len(Classes.from_json(facts["classes"])) if facts and "classes" in facts else 1
+        fitting = min(self._at_once(size), _SCORES_AT_ONCE // (classes * math.prod(size)))
+        self._batch_size = 1 if self.window else max(fitting, 1)
 
     @property
     def device(self) -> torch.device:
@@ -68,14 +72,14 @@ class Segmenter:
         """Each item with the class indices of its `images`. It reads a few items ahead, to fill its batches."""
         items = iter(items)
         for first in items:
-            group = [first, *itertools.islice(items, self._batch_size - 1 if len(images(first)) == 1 else 0)]
-            predicted = self._predict(image for item in group for image in images(item))
+            group, held = [first], [*images(first)]
+            while len(held) < self._batch_size and sum(image.size for image in held) < _VALUES_HELD:
+                if not (more := [*itertools.islice(items, 1)]):
+                    break
+                group, held = group + more, [*held, *images(*more)]
+            predicted = self._predict(held)
             for item in group:
                 yield item, [*itertools.islice(predicted, len(images(item)))]
-
-    @property
-    def _batch_size(self) -> int:
-        return 1 if self.window else min(self._at_once(self.size), _MOST_IMAGES_AT_ONCE)
 
     @torch.no_grad()
     def _predict(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:

@@ -2,8 +2,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.segmentation.test_losses_and_metrics import losses
 from toolkit import segmentation
 from toolkit.segmentation import Backbone, U2Net, UPerNet, models
+from toolkit.segmentation.losses import IGNORE
 
 CLASSES = 300
 
@@ -27,6 +29,21 @@ def test_folded_layers_are_the_same_function_for_less(kind, monkeypatch):
     plain_flops, *plain = run()
     assert flops < plain_flops / 3
     torch.testing.assert_close(folded, plain, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("labelled_rows", [0, 3])
+def test_picked_losses_equal_the_dense_ones(labelled_rows, monkeypatch):
+    logits, weights = (5 * torch.randn(2, CLASSES, 5, 6)).requires_grad_(), torch.rand(CLASSES)
+    labels = (50 * torch.randint(6, (2, 5, 6))).short()
+    labels[:, labelled_rows:] = IGNORE
+
+    def run():
+        terms = losses(logits, labels, weights)
+        return terms, [torch.autograd.grad(term.sum(), logits) for term in terms]
+
+    picked = run()
+    monkeypatch.setattr(segmentation.losses, "MANY_CLASSES", 10**6)
+    torch.testing.assert_close(picked, run())
 
 
 @pytest.mark.parametrize("stride", [3, 5])

@@ -174,7 +174,10 @@ def test_an_old_checkpoint_is_read_once_to_verify_it_until_it_changes(monkeypatc
     monkeypatch.setattr(store, "time", SimpleNamespace(time=lambda: later, monotonic=lambda: 0))
     assert not store.find_damage(checkpoint) and not store.find_damage(checkpoint)
     assert len(read) == len(set(read)) > 0
-    (checkpoint / "optimizer.bin").write_bytes(b"cut")
+    before = (file := checkpoint / "optimizer.bin").stat()
+    time.sleep(0.02)  # a file system's clock is coarse
+    file.write_bytes(bytes(before.st_size))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert "optimizer.bin does not match" in store.find_damage(checkpoint)
 
 
