@@ -1,6 +1,6 @@
-# Small street scenes on two CPU cores: many cheap steps on crops, which favour the rare classes.
-steps: 4300
-eval_every: 2150
+# Small street scenes on two CPU cores: cheap steps on crops, which favour the rare classes.
+steps: 2600
+eval_every: null
 data:
   fit: crop
   size: 128
@@ -8,7 +8,7 @@ data:
   rare_crops: 0.3
 model:
   kind: upernet
-  backbone: convnext_atto.d2_in1k
+  backbone: convnext_pico.d1_in1k
   width: 0.25
 optimizer:
   lr: 2e-3
