@@ -1,6 +1,7 @@
 """BYOL with timm and torchvision."""
 
 import copy
+from typing import Any
 
 import numpy as np
 import timm
@@ -37,7 +38,7 @@ def build(options: Options) -> nn.Sequential:
     def head(inputs: int) -> nn.Module:
         return nn.Sequential(nn.Linear(inputs, 512), nn.BatchNorm1d(512), nn.ReLU(), nn.Linear(512, 128, bias=False))
 
-    encoder = timm.create_model(options.model, num_classes=0)
+    encoder: Any = timm.create_model(options.model, num_classes=0)
     return nn.Sequential(encoder, head(encoder.num_features), head(128)).to(DEVICE)
 
 
@@ -49,7 +50,8 @@ def train(options: Options) -> None:
         with torch.no_grad():
             for slow, fast in zip(target.parameters(), online.parameters(), strict=False):
                 slow.lerp_(fast, 0.01)
-        return -sum(F.cosine_similarity(online(a), target(b)).mean() for a, b in ((first, second), (second, first)))
+        one, other = (F.cosine_similarity(online(a), target(b)) for a, b in ((first, second), (second, first)))
+        return -(one + other).mean()
 
     fit(options, online, TwoViews(options), loss)
 

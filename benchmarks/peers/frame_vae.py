@@ -15,7 +15,9 @@ from peers.common import DEVICE, Options, fit, parse, restored
 
 def build() -> Any:
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 3, "up_block_types": ["UpDecoderBlock2D"] * 3}
-    model = AutoencoderKL(**blocks, block_out_channels=(16, 32, 32), norm_num_groups=8, mid_block_add_attention=False)
+    model: Any = AutoencoderKL(
+        **blocks, block_out_channels=(16, 32, 32), norm_num_groups=8, mid_block_add_attention=False
+    )
     return model.to(DEVICE)
 
 

@@ -11,7 +11,7 @@ from peers.common import DEVICE, Options, fit, images, outputs, parse, restored
 def build(options: Options, mask_ratio: float = 0.75) -> Any:
     encoder = {"hidden_size": 192, "num_hidden_layers": 12, "num_attention_heads": 3, "intermediate_size": 768}
     decoder = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 256}
-    sizes = encoder | {f"decoder_{name}": value for name, value in decoder.items()}
+    sizes: dict[str, Any] = encoder | {f"decoder_{name}": value for name, value in decoder.items()}
     return ViTMAEForPreTraining(ViTMAEConfig(image_size=options.size, mask_ratio=mask_ratio, **sizes)).to(DEVICE)
 
 
