@@ -60,7 +60,7 @@ class LossSettings(Settings):
     @model_validator(mode="after")
     def _check(self) -> "LossSettings":
         if self.stride not in (None, 1, 3, 5):
-            raise ValueError("loss.stride must be 1, 3 or 5, so that a square has a middle pixel")
+            raise ValueError("there is no such stride; set loss.stride to 1, 3 or 5")
         if not (self.cross_entropy or self.dice or self.bce):
             raise ValueError("all terms have weight 0; raise loss.cross_entropy, loss.dice or loss.bce")
         if self.class_weights != "equal" and not self.cross_entropy:
