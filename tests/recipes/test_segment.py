@@ -242,7 +242,7 @@ def test_resume_is_exact_and_validation_leaves_training_alone(words, no_pictures
 def test_a_stop_cuts_the_last_validation_short_and_the_resume_makes_up_for_it(no_pictures, monkeypatch):
     write_pairs(count=7)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(segmentation.Segmenter, "__call__", lambda *arguments: signal.raise_signal(signal.SIGTERM))
+        patch.setattr(segmentation.Segmenter, "of_each", lambda *arguments: signal.raise_signal(signal.SIGTERM))
         train("steps=2 run.dir=a")
     assert (summary("a")["status"], summary("a")["step"]) == ("stopped", 2)
     assert "val_mean_iou" not in summary("a")["metrics"]
