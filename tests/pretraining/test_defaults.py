@@ -125,7 +125,8 @@ def test_init_from_keeps_the_window_and_one_that_hides_the_images_is_asked_about
     write_bands("brighter", scale=2)
     train(classify, "steps=1 run.dir=a")
     train(classify, "steps=1 run.dir=b data.path=brighter run.init_from=a")
-    assert facts("b")["encoder"] == facts("a")["encoder"] and facts("b")["intensity"] == facts("a")["intensity"]
+    assert (spec := facts("b")["encoder"]).pop("weight_rms") > 0  # only b began with trained weights
+    assert spec == facts("a")["encoder"] and facts("b")["intensity"] == facts("a")["intensity"]
     for path in Path("brighter").rglob("*.tif"):
         tifffile.imwrite(path, 5 * tifffile.imread(path))
     with pytest.raises(InputError, match="keep_window=false"):
