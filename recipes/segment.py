@@ -225,7 +225,7 @@ def train(cfg: Config) -> nn.Module:
             batch, images, labels = load_and_augment(run, loader, step, cfg, size, background)
             run.log(lr=lr, batch_size=schedule.batch_size_at(step), input_height=size[0], input_width=size[1])
 
-            labels = segmentation.strided(labels, stride)
+            labels = segmentation.strided(labels, stride)  # (B, H // stride, W // stride), as the logits will be
             # The denominators are all-reduced, so that a labelled pixel weighs the same in any microbatch or process.
             totals = accelerator.reduce(segmentation.pixel_totals(labels, class_weights), "mean")
             optimizer.zero_grad()
